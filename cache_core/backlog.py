@@ -1,0 +1,101 @@
+"""Changes on their way to a store."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Generic
+
+from cache_core.budget import MB
+from cache_core.codecs import V
+from cache_core.forks import ForkAware
+from cache_core.hot import Entry
+
+MAX_BYTES = 256 * MB
+# Gathers a burst of hits into one transaction. It is also the longest that an idle writer delays exit.
+LINGER_SECONDS = 0.05
+
+# A new value, or for a key that was only used: its new time of expiry, or None to leave that alone.
+Change = Entry[V] | float | None
+
+
+class Backlog(ForkAware, Generic[V]):
+    """Writes, uses and counts, kept in order of use so that the store evicts in that order too.
+
+    A writer thread lives only while there is work. It is no daemon, so the interpreter waits for it at exit.
+    """
+
+    def __init__(self, write: Callable[[dict[str, Change[V]], Counter[str]], None]) -> None:
+        self._write = write
+        self._reset()
+        self.watch_forks()
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._draining = threading.RLock()
+        self._waiting: dict[str, Change[V]] = {}
+        self._writing: dict[str, Change[V]] = {}
+        self._counts: Counter[str] = Counter()
+        self._bytes = 0
+        self._scheduled = False
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:  # The parent writes what was pending.
+            self._reset()
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes > MAX_BYTES
+
+    def add(self, changes: Iterable[tuple[str, Change[V]]], counts: Mapping[str, int]) -> None:
+        with self._lock:
+            for key, change in changes:
+                earlier = self._waiting.pop(key, None)
+                if isinstance(change, Entry):
+                    self._bytes += change.size
+                elif isinstance(earlier, Entry):
+                    change = Entry(earlier.value, earlier.size, change or earlier.expires)
+                self._waiting[key] = change or earlier
+            self._counts.update(counts)
+            if self._scheduled:
+                return
+            self._scheduled = True
+        writer = threading.Timer(LINGER_SECONDS, self._drain_scheduled)
+        writer.daemon = False
+        try:
+            writer.start()
+        except RuntimeError:  # No thread can start while the interpreter exits; `drain` still works.
+            self._scheduled = False
+
+    def pending(self, key: str) -> Entry[V] | None:
+        """The value that the store is about to get under this key."""
+        with self._lock:
+            changes = (self._waiting.get(key), self._writing.get(key))
+        return next((change for change in changes if isinstance(change, Entry)), None)
+
+    def drain(self) -> None:
+        """Return when all that was added before the call is in the store."""
+        with self._draining:
+            with self._lock:
+                self._writing, self._waiting = self._waiting, {}
+                counts, self._counts = +self._counts, Counter()
+                self._bytes = 0
+            try:
+                if self._writing or counts:
+                    self._write(self._writing, counts)
+            finally:
+                self._writing = {}
+
+    @contextmanager
+    def cancelling(self, keys: Iterable[str] | None) -> Iterator[None]:
+        """Forget these keys, or all, and write nothing until the block ends."""
+        with self._draining:
+            with self._lock:
+                for key in list(self._waiting if keys is None else keys):
+                    self._waiting.pop(key, None)
+            yield
+
+    def _drain_scheduled(self) -> None:
+        with self._draining:
+            self._scheduled = False
+            self.drain()

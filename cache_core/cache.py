@@ -1,0 +1,221 @@
+"""`Cache[V]`: the one interface to every kind of cached value."""
+
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Generic
+
+from cache_core.backlog import Change
+from cache_core.budget import Budget
+from cache_core.codecs import Codec, V
+from cache_core.flights import Flights
+from cache_core.forks import ForkAware
+from cache_core.hot import Entry, HotTier
+from cache_core.keys import Namespace
+from cache_core.stats import Stats, TierStats
+from cache_core.stored import StoredTier
+from cache_core.stores import Location, open_store
+
+
+class Cache(ForkAware, Generic[V]):
+    """Values under string keys, in memory and in a store that other processes share.
+
+    A cache may lose an entry but never changes one: a damaged entry or a failing store is a counted, logged
+    miss. All methods are safe from several threads. None can't be a value, because it means a miss.
+
+    Args:
+        namespace: Which values these are.
+        codec: How they become bytes.
+        cache: A folder or "memory://". By default `PROMPT_CACHE_URL`, or else the user's cache folder.
+        budget: Byte limits. The least recently used entries go first.
+        ttl: Seconds that an entry lives, or None for no limit.
+        sliding: Whether a hit or a touch starts the `ttl` again.
+        write_behind: Whether `put` may return before the store has the value. Reads see it at once, and
+            `flush` and exit wait for it.
+    """
+
+    def __init__(
+        self,
+        namespace: Namespace,
+        codec: Codec[V],
+        cache: Location = None,
+        *,
+        budget: Budget | None = None,
+        ttl: float | None = None,
+        sliding: bool = False,
+        write_behind: bool = False,
+    ) -> None:
+        if ttl is not None and not 0 < ttl < math.inf:
+            raise ValueError(f"ttl is a positive number of seconds, or None for no limit, not {ttl!r}.")
+        if not isinstance(budget, Budget | None):
+            raise TypeError(f"A budget is given as Budget(hot='64MB', disk='1GB'), not as {budget!r}.")
+        budget = budget or Budget()
+        self.namespace = namespace
+        self._codec = codec
+        self._ttl = ttl
+        self._sliding = sliding
+        self._write_behind = write_behind
+        self._hot = HotTier[V](namespace.default_hot_bytes if budget.hot is None else budget.hot)
+        store = open_store(cache)
+        self._stored = StoredTier(store, namespace, codec, budget.disk) if store else None
+        self._flights = Flights[V]()
+        self._lock = threading.Lock()
+        self._counts: Counter[str] = Counter()
+        self._hot_hits = 0
+        self._revision = 0  # Tells a reader that what it fetched from the store may be outdated.
+        self.watch_forks()
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child and self._lock.locked():  # A vanished thread was changing the hot tier.
+            self._lock = threading.Lock()
+            self._hot = HotTier(int(self._hot.maxsize))
+
+    def get(self, key: str) -> V | None:
+        return self.get_many([key]).get(key)
+
+    def get_many(self, keys: Iterable[str]) -> dict[str, V]:
+        """The values of those keys that have one, with one read of the store at most."""
+        wanted = list(dict.fromkeys(keys))
+        found, hot_hits = self._look_up(wanted)
+        self._record(found, {"hits": len(found), "misses": len(wanted) - len(found)}, hot_hits)
+        return found
+
+    def peek_many(self, keys: Iterable[str]) -> dict[str, V]:
+        """Like `get_many`, for keys that may prove useless: nothing is counted and no TTL is renewed."""
+        return self._look_up(list(keys))[0]
+
+    def put(self, key: str, value: V) -> None:
+        self.put_many({key: value})
+
+    def put_many(self, values: Mapping[str, V]) -> None:
+        """Store values. The last counts as the most recently used."""
+        self._put(values)
+
+    def get_or_compute_many(
+        self, keys: Sequence[str], compute_missing: Callable[[list[str]], Iterable[V]]
+    ) -> list[V]:
+        """A value for each key. `compute_missing` gets all the misses at once and returns theirs in order.
+
+        A key that another thread is computing is awaited, and counts as a hit. If that thread fails, only it
+        sees the error, and this one computes the key itself.
+        """
+        values: dict[str, V] = {}
+        wanted = list(dict.fromkeys(keys))
+        while wanted:
+            with self._flights.claim(wanted) as (own, others):
+                own.values.update(self.get_many(own.keys))
+                if missing := [key for key in own.keys if key not in own.values]:
+                    computed = list(compute_missing(list(missing)))
+                    if len(computed) != len(missing):
+                        raise ValueError(f"Got {len(computed)} values for {len(missing)} missing keys.")
+                    own.values.update(self._put(dict(zip(missing, computed, strict=True))))
+            for flight in others.values():
+                flight.landed.wait()
+            shared = {key: flight.values[key] for key, flight in others.items() if key in flight.values}
+            self._record((), {"hits": len(shared)}, len(shared))
+            values |= own.values | shared
+            wanted = [key for key in others if key not in shared]
+        return [values[key] for key in keys]
+
+    def touch(self, keys: Iterable[str]) -> None:
+        """Mark keys as used in every tier, the last as the most recent."""
+        self._record(list(keys), {})
+
+    def count(self, counts: Mapping[str, int]) -> None:
+        """Add to a front's own counters, which `stats` shows and the store sums over processes."""
+        self._record((), counts)
+
+    def keys(self) -> list[str]:
+        """Every live key of the namespace."""
+        now = time.time()
+        with self._lock:
+            hot = self._hot.live_keys(now)
+        return sorted({*hot, *(self._stored.keys() if self._stored else ())})
+
+    def delete(self, key: str) -> None:
+        self._remove([key])
+
+    def clear(self) -> None:
+        """Delete every entry of this namespace. Other `Cache` objects keep their hot tiers."""
+        self._remove(None)
+
+    def flush(self) -> None:
+        """Wait until the store has all writes, uses and counts."""
+        if self._stored:
+            self._stored.backlog.drain()
+
+    @property
+    def stats(self) -> Stats:
+        with self._lock:
+            counts, hot = self._counts.copy(), self._hot
+            tiers = {
+                "hot": TierStats(self._hot_hits, hot.evictions, len(hot), int(hot.currsize), int(hot.maxsize))
+            }
+        hits, misses, errors = counts.pop("hits", 0), counts.pop("misses", 0), 0
+        if stored := self._stored:
+            usage = stored.usage()
+            errors = stored.counts["errors"]
+            tiers[stored.store.name] = TierStats(
+                hits - tiers["hot"].hits, stored.counts["evictions"], usage.entries, usage.bytes, usage.budget
+            )
+        return Stats(hits, misses, errors, tiers, dict(counts))
+
+    def _look_up(self, keys: list[str]) -> tuple[dict[str, V], int]:
+        """The values found, in the order of `keys`, and how many of them were in memory."""
+        now = time.time()
+        with self._lock:
+            entries = {key: entry for key in keys if (entry := self._in_memory(key, now))}
+            revision = self._revision
+        in_memory = len(entries)
+        if self._stored and in_memory < len(keys):
+            fetched = self._stored.read([key for key in keys if key not in entries])
+            with self._lock:
+                if revision == self._revision:
+                    for key, entry in fetched.items():
+                        self._hot.offer(key, entry)
+            entries |= fetched
+        return {key: entries[key].value for key in keys if key in entries}, in_memory
+
+    def _in_memory(self, key: str, now: float) -> Entry[V] | None:
+        entry = self._hot.live(key, now) or (self._stored.backlog.pending(key) if self._stored else None)
+        return entry if entry and entry.is_live(now) else None
+
+    def _put(self, values: Mapping[str, V]) -> dict[str, V]:
+        expires = time.time() + self._ttl if self._ttl else None
+        snapshots = {key: self._codec.snapshot(value) for key, value in values.items()}
+        entries = {key: Entry(value, self._codec.size(value), expires) for key, value in snapshots.items()}
+        with self._lock:
+            self._revision += 1
+            for key, entry in entries.items():
+                self._hot.offer(key, entry)
+            if self._stored:
+                self._stored.backlog.add(entries.items(), {})
+        if self._stored and (not self._write_behind or self._stored.backlog.is_full):
+            self.flush()
+        return snapshots
+
+    def _record(self, used: Iterable[str], counts: Mapping[str, int], hot_hits: int = 0) -> None:
+        now = time.time()
+        renewed = now + self._ttl if self._ttl and self._sliding else None
+        uses: list[tuple[str, Change[V]]] = [(key, renewed) for key in used]
+        with self._lock:
+            self._counts.update(counts)
+            self._hot_hits += hot_hits
+            for key, _ in uses:
+                if (entry := self._hot.live(key, now)) and renewed:
+                    entry.expires = renewed
+            if self._stored and (uses or any(counts.values())):
+                self._stored.backlog.add(uses, counts)
+
+    def _remove(self, keys: list[str] | None) -> None:
+        with self._stored.backlog.cancelling(keys) if self._stored else nullcontext():
+            # The store goes first, or a reader could put a deleted value back into the hot tier.
+            if self._stored:
+                self._stored.delete(keys)
+            with self._lock:
+                self._revision += 1
+                for key in list(self._hot) if keys is None else keys:
+                    self._hot.pop(key, None)

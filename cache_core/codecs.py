@@ -1,0 +1,68 @@
+"""How values become bytes. Nothing is ever pickled."""
+
+import io
+from abc import ABC, abstractmethod
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+V = TypeVar("V")
+
+
+class Codec(ABC, Generic[V]):
+    """Converts one type of value. Every caller of a key gets the same object, so values must not change."""
+
+    @abstractmethod
+    def encode(self, value: V) -> bytes:
+        """The stored form of a value."""
+
+    @abstractmethod
+    def decode(self, data: memoryview) -> V:
+        """The value again. The checksum of `data` has been verified."""
+
+    @abstractmethod
+    def size(self, value: V) -> int:
+        """The bytes of memory that a value keeps alive."""
+
+    def snapshot(self, value: V) -> V:
+        """A value that its producer can't change any more. The default suits immutable types."""
+        return value
+
+
+class BytesCodec(Codec[bytes]):
+    """Bytes as they are."""
+
+    def encode(self, value: bytes) -> bytes:
+        return value
+
+    def decode(self, data: memoryview) -> bytes:
+        return bytes(data)
+
+    def size(self, value: bytes) -> int:
+        return len(value)
+
+    def snapshot(self, value: bytes) -> bytes:
+        if not isinstance(value, bytes | bytearray | memoryview):
+            raise TypeError(f"This cache holds bytes, not {type(value).__name__}.")
+        return bytes(value)
+
+
+class ArrayCodec(Codec[NDArray[Any]]):
+    """Read-only numpy arrays, stored in the NPY format."""
+
+    def encode(self, value: NDArray[Any]) -> bytes:
+        buffer = io.BytesIO()
+        np.lib.format.write_array(buffer, value, allow_pickle=False)
+        return buffer.getvalue()
+
+    def decode(self, data: memoryview) -> NDArray[Any]:
+        return self.snapshot(np.lib.format.read_array(io.BytesIO(data), allow_pickle=False))
+
+    def size(self, value: NDArray[Any]) -> int:
+        return value.nbytes
+
+    def snapshot(self, value: NDArray[Any]) -> NDArray[Any]:
+        copy = np.array(value)
+        copy.flags.writeable = False
+        return copy

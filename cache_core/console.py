@@ -1,0 +1,55 @@
+"""What the command-line tools share: common options, and mistakes reported in one line."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from cache_core.budget import parse_size
+from cache_core.stores import LOCATION_VARIABLE
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+cache_option = click.option(
+    "--cache",
+    metavar="WHERE",
+    help=f"A folder or memory://. [default: ${LOCATION_VARIABLE}, or your cache folder]",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, one object a line.")
+
+
+def size_option(name: str, description: str) -> Callable[[F], F]:
+    return click.option(name, type=parse_size, metavar="SIZE", help=description)
+
+
+def one_line(message: object) -> str:
+    return " ".join(line.strip() for line in str(message).splitlines())
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelled out, so that a terminal doesn't obey them."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+class Program(click.Group):
+    """A top-level command. The library raises ValueError or OSError for whatever a user can get wrong."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        logging.basicConfig(format="Warning: %(message)s", level=logging.WARNING)
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_: print(
+                    f"Warning: {one_line(message)}", file=sys.stderr
+                )
+                return super().invoke(ctx)
+        except BrokenPipeError:  # click ends quietly, as a command before `head` should.
+            raise
+        except click.exceptions.NoArgsIsHelpError:
+            raise
+        except click.UsageError as error:
+            raise click.UsageError(error.format_message()) from error  # Without a context it prints no usage.
+        except (ValueError, OSError) as error:
+            raise click.ClickException(printable(one_line(error))) from error

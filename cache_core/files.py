@@ -1,0 +1,19 @@
+"""Writing files that are never seen half-written."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft path that takes the place of `path` only if the block finishes."""
+    path = path.resolve()  # Write through a symbolic link rather than replace it.
+    # The suffix stays last because image and video writers choose their format by it.
+    draft = path.with_name(f".draft-{secrets.token_hex(8)}{path.suffix}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

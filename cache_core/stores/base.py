@@ -1,0 +1,71 @@
+"""The contract that every store keeps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cache_core.keys import Namespace
+
+
+class StoreError(OSError):
+    """A store failed. A `Cache` counts this and goes on."""
+
+
+class Record(NamedTuple):
+    data: bytes | bytearray | None
+    expires: float | None  # Seconds since the epoch.
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a store holds of one kind, and the counters of all processes that have used it."""
+
+    entries: int = 0
+    bytes: int = 0
+    budget: int | None = None
+    counters: dict[str, int] = field(default_factory=dict)
+
+
+class Store(ABC):
+    """Bytes under a namespace and a key, shared by threads and processes.
+
+    Expired entries are never returned. Every failure is a `StoreError`.
+    """
+
+    name: str
+
+    @abstractmethod
+    def open(self, namespace: Namespace, budget: int | None) -> None:
+        """Get ready to serve a namespace: delete what has expired, and set the kind's budget if given."""
+
+    @abstractmethod
+    def read(self, namespace: Namespace, keys: Sequence[str]) -> dict[str, Record]:
+        """The records that exist. Their data may be damaged. Reading doesn't count as a use."""
+
+    @abstractmethod
+    def write(self, namespace: Namespace, records: Mapping[str, Record], counts: Mapping[str, int]) -> int:
+        """Apply records, least recently used first, add to the counters, and return the number evicted.
+
+        A record without data marks its key as used and, if it has an expiry, renews that.
+        """
+
+    @abstractmethod
+    def keys(self, namespace: Namespace) -> list[str]:
+        """Every key of the namespace."""
+
+    @abstractmethod
+    def delete(self, namespace: Namespace, keys: Sequence[str] | None) -> None:
+        """Delete some keys, or with None the whole namespace."""
+
+    @abstractmethod
+    def usage(self) -> dict[str, Usage]:
+        """Usage by kind."""
+
+    @abstractmethod
+    def prune(self, kind: str, max_bytes: int | None = None) -> int:
+        """Delete what has expired or exceeds the budget or `max_bytes`, and return how many entries went."""
+
+    @abstractmethod
+    def clear(self, kind: str) -> int:
+        """Delete a kind's entries and counters, and return how many entries went."""

@@ -1,0 +1,159 @@
+"""The SQLite index of a cache folder: its schema, and a connection that outlives damage and forks."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from cache_core.forks import ForkAware
+from cache_core.stores.base import StoreError
+
+FORMAT_VERSION = 1
+BUSY_SECONDS = 10
+
+# The default page of 4 KB would hold a single embedding of 2 KB.
+SCHEMA = f"""
+PRAGMA page_size = 16384;
+PRAGMA auto_vacuum = FULL;
+BEGIN;
+PRAGMA user_version = {FORMAT_VERSION};
+CREATE TABLE entries (
+    namespace TEXT NOT NULL, key TEXT NOT NULL, kind TEXT NOT NULL, size INTEGER NOT NULL,
+    used INTEGER NOT NULL, expires REAL, file TEXT, value BLOB, UNIQUE (namespace, key)
+);
+CREATE INDEX by_use ON entries (kind, used);
+CREATE INDEX by_expiry ON entries (expires) WHERE expires IS NOT NULL;
+CREATE INDEX by_file ON entries (kind, file) WHERE file IS NOT NULL;
+CREATE TABLE kinds (
+    kind TEXT PRIMARY KEY, budget INTEGER NOT NULL, entries INTEGER DEFAULT 0, bytes INTEGER DEFAULT 0
+);
+CREATE TABLE counters (kind TEXT, name TEXT, value INTEGER NOT NULL, PRIMARY KEY (kind, name));
+CREATE TRIGGER added AFTER INSERT ON entries BEGIN
+    UPDATE kinds SET entries = entries + 1, bytes = bytes + new.size WHERE kind = new.kind;
+END;
+CREATE TRIGGER removed AFTER DELETE ON entries BEGIN
+    UPDATE kinds SET entries = entries - 1, bytes = bytes - old.size WHERE kind = old.kind;
+END;
+COMMIT;
+PRAGMA journal_mode = WAL;
+"""
+
+
+class NewerFormatError(ValueError):
+    """The folder was written by a later release, and is left untouched."""
+
+
+def _is_damage(error: Exception) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    # SQLite reports a damaged schema or header as a plain error, and our statements cause no others.
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+
+class Index(ForkAware):
+    """One connection, opened on demand. A damaged index is deleted, and the next writer starts a new one."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "index.sqlite3"
+        self._lock = threading.Lock()
+        self._connection: sqlite3.Connection | None = None
+        self._inode: int | None = None
+        self.watch_forks()
+
+    def __del__(self) -> None:
+        self._disconnect()
+
+    def before_fork(self) -> None:
+        # A child that inherits an open connection believes that it holds its parent's file locks.
+        self._lock.acquire()
+        self._disconnect()
+
+    def after_fork(self, in_child: bool) -> None:
+        self._lock.release()
+
+    def exists(self) -> bool:
+        return self._current_inode() is not None
+
+    @contextmanager
+    def transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:
+        with self._lock:
+            try:
+                with self._connect() as db:
+                    db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                    yield db
+            except (sqlite3.Error, OSError, UnicodeDecodeError) as error:
+                self._recover(error)
+                raise StoreError(f"{self.path.parent}: {error}") from error
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._connection is not None and self._inode == self._current_inode():
+            return self._connection
+        self._disconnect()
+        if not self.exists():
+            self._create()
+        self._inode = self._current_inode()
+        try:
+            return self._open("mode=rw")
+        except sqlite3.OperationalError:
+            if os.access(self.path.parent, os.W_OK):
+                raise
+            return self._open("immutable=1")  # Even a reader of a WAL database creates files beside it.
+
+    def _open(self, options: str) -> sqlite3.Connection:
+        uri = f"{self.path.as_uri()}?{options}"
+        db = sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+        try:
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
+                raise NewerFormatError(
+                    f"The cache in {self.path.parent} has format {version}, and this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade yoloe-cache, or choose another folder."
+                )
+            db.executescript("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 4194304;")
+        except BaseException:
+            db.close()
+            raise
+        self._connection = db
+        return db
+
+    def _create(self) -> None:
+        for folder in (self.path.parent.parent, self.path.parent):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with self._replacement_lock():
+            if self.exists():
+                return
+            draft = self.path.with_suffix(".draft")
+            _unlink_database(draft)
+            with closing(sqlite3.connect(draft)) as db:
+                db.executescript(SCHEMA)
+            _unlink_database(self.path)
+            draft.rename(self.path)
+
+    def _recover(self, error: Exception) -> None:
+        if _is_damage(error) or isinstance(error, UnicodeDecodeError):
+            with suppress(OSError), self._replacement_lock():
+                if self._inode == self._current_inode():  # Otherwise another process has replaced it.
+                    _unlink_database(self.path)
+            self._disconnect()
+
+    def _replacement_lock(self) -> FileLock:
+        return FileLock(self.path.with_suffix(".lock"), timeout=BUSY_SECONDS)
+
+    def _current_inode(self) -> int | None:
+        try:
+            return self.path.stat().st_ino
+        except OSError:
+            return None
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+
+def _unlink_database(path: Path) -> None:
+    for suffix in ("", "-wal", "-shm", "-journal"):
+        path.with_name(path.name + suffix).unlink(missing_ok=True)

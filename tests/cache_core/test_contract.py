@@ -1,0 +1,211 @@
+"""What a `Cache` promises, over every store and both ways of writing."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from cache_core import ArrayCodec, Budget, BytesCodec, Cache, Namespace, make_key
+
+THINGS = Namespace("things")
+SETUPS = ["memory", "disk", "disk alone", "disk behind", "disk alone behind"]
+
+
+@pytest.fixture(params=SETUPS)
+def setup(request):
+    return request.param
+
+
+@pytest.fixture
+def open_cache(setup, tmp_path):
+    """Opens a cache. With "alone" there is no hot tier, so the store must do all the work."""
+
+    def open_cache(namespace=THINGS, codec=None, limit=None, **options):
+        budget = Budget(hot=0 if "alone" in setup else limit, disk=limit)
+        location = "memory://" if setup == "memory" else tmp_path / "cache"
+        codec = codec or BytesCodec()
+        return Cache(namespace, codec, location, budget=budget, write_behind="behind" in setup, **options)
+
+    return open_cache
+
+
+shared = pytest.mark.parametrize("setup", SETUPS[1:])
+
+
+@pytest.mark.parametrize("value", [b"", b"small", bytes(range(256)) * 1000], ids=len)
+def test_a_value_comes_back_before_and_after_flush(open_cache, value):
+    cache = open_cache()
+    assert cache.get("a") is None
+    cache.put("a", b"former")
+    cache.put("a", value)
+    assert cache.get("a") == value
+    cache.flush()
+    assert cache.get_many(["b", "a", "a"]) == {"a": value}
+    assert cache.keys() == ["a"]
+    assert (cache.stats.hits, cache.stats.misses, cache.stats.hit_rate) == (2, 2, 0.5)
+
+
+def test_only_misses_are_computed_in_one_batch(open_cache):
+    cache, batches = open_cache(), []
+
+    def compute(keys):
+        batches.append(keys)
+        return [key.upper().encode() for key in keys]
+
+    cache.put("b", b"cached")
+    assert cache.get_or_compute_many(["c", "b", "a", "c"], compute) == [b"C", b"cached", b"A", b"C"]
+    assert cache.get_or_compute_many(["a"], compute) == [b"A"]
+    assert batches == [["c", "a"]]
+
+
+def test_a_short_answer_stores_nothing(open_cache):
+    cache = open_cache()
+    with pytest.raises(ValueError, match="1 values for 2"):
+        cache.get_or_compute_many(["a", "b"], lambda keys: [b"x"])
+    assert cache.keys() == []
+
+
+def test_concurrent_callers_compute_each_key_once(open_cache):
+    cache, computed, start = open_cache(), [], threading.Barrier(8)
+
+    def compute(keys):
+        computed.extend(keys)
+        threading.Event().wait(0.05)
+        return [key.encode() for key in keys]
+
+    def ask(first):
+        keys = [str((first + i) % 10) for i in range(5)]
+        start.wait()
+        return cache.get_or_compute_many(keys, compute) == [key.encode() for key in keys]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(ask, range(8)))
+    assert sorted(computed) == list("0123456789")
+    assert (cache.stats.hits, cache.stats.misses) == (30, 10)
+
+
+def test_a_waiter_survives_the_failure_of_the_one_it_waited_for(open_cache):
+    cache, computing = open_cache(), threading.Event()
+
+    def fail(keys):
+        computing.set()
+        threading.Event().wait(0.1)
+        raise KeyError("broken")
+
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(cache.get_or_compute_many, ["a"], fail)
+        computing.wait()
+        assert cache.get_or_compute_many(["a"], lambda keys: [b"mine"]) == [b"mine"]
+    assert isinstance(first.exception(), KeyError)
+
+
+def test_a_computation_that_needs_its_own_key_fails_rather_than_hangs(open_cache):
+    cache = open_cache()
+    with pytest.raises(RuntimeError, match="key that it is computing"):
+        cache.get_or_compute_many(["a"], lambda keys: cache.get_or_compute_many(keys, list))
+
+
+@pytest.mark.parametrize("use", ["get_many", "touch"])
+def test_the_least_recently_used_entry_goes_first(open_cache, use):
+    cache = open_cache(limit=3500)
+    cache.put_many(dict.fromkeys("abc", bytes(1000)))
+    cache.flush()
+    getattr(cache, use)(["a"])
+    cache.put("d", bytes(1000))
+    assert cache.keys() == ["a", "c", "d"]
+    assert cache.stats.evictions >= 1
+    assert 3000 <= cache.stats.bytes <= 3500
+
+
+def test_an_oversized_value_displaces_only_its_own_key(open_cache):
+    cache = open_cache(limit=1000)
+    cache.put_many({"a": b"kept", "b": b"former"})
+    cache.put("b", bytes(100_000))
+    cache.flush()
+    assert cache.get_many("ab") == {"a": b"kept"}
+
+
+@pytest.mark.parametrize("sliding", [False, True])
+def test_only_a_sliding_ttl_is_renewed_by_hits(open_cache, advance, sliding):
+    cache = open_cache(ttl=100, sliding=sliding)
+    cache.put("a", b"x")
+    cache.flush()
+    advance(60)
+    assert cache.get("a") == b"x"
+    cache.flush()
+    advance(60)
+    assert cache.get("a") == (b"x" if sliding else None)
+    cache.flush()
+    advance(101)
+    cache.touch(["a"])
+    cache.flush()
+    assert cache.get("a") is None
+    assert cache.keys() == []
+
+
+def test_delete_and_clear_also_cancel_pending_writes(open_cache):
+    cache = open_cache()
+    cache.put_many({"a": b"1", "b": bytes(100_000), "c": b"3"})
+    cache.delete("a")
+    assert cache.keys() == ["b", "c"]
+    cache.put("d", b"4")
+    cache.clear()
+    cache.flush()
+    assert cache.get_many("abcd") == {}
+    assert cache.stats.bytes == 0
+
+
+def test_nobody_can_change_a_cached_array(open_cache):
+    cache, array = open_cache(codec=ArrayCodec()), np.arange(4, dtype=np.float32)
+    cache.put("a", array)
+    array[:] = 9
+    cache.flush()
+    assert cache.get("a").tolist() == [0, 1, 2, 3]
+    with pytest.raises(ValueError, match="read-only"):
+        cache.get("a")[0] = 9
+
+
+@shared
+def test_namespaces_are_apart_and_kinds_have_their_own_budgets(open_cache):
+    namespaces = [THINGS, Namespace("things", 2), Namespace("things", 1, "other weights")]
+    for number, namespace in enumerate(namespaces):
+        cache = open_cache(namespace)
+        assert cache.get("a") is None
+        cache.put("a", bytes([number]))
+        cache.flush()
+    cache.clear()
+    flood = open_cache(Namespace("flood"), limit=5000)
+    flood.put_many({str(i): bytes(1000) for i in range(50)})
+    flood.flush()
+    assert [open_cache(namespace).get("a") for namespace in namespaces] == [b"\0", b"\1", None]
+
+
+@shared
+def test_a_stored_entry_keeps_its_expiry_in_another_hot_tier(open_cache, advance):
+    writer = open_cache(ttl=100)
+    writer.put("a", b"x")
+    writer.flush()
+    advance(60)
+    reader = open_cache(ttl=100)
+    assert reader.get("a") == b"x"
+    assert reader.stats.tiers["hot"].hits == 0
+    advance(60)
+    assert reader.get("a") is None
+
+
+def test_keys_are_stable_and_keep_parts_apart():
+    assert make_key("ab", "c") != make_key("a", "bc")
+    assert make_key("é") == make_key("é".encode())
+    assert make_key("") == "af5570f5a1810b7af78caf4bc70a660f0df51e42baf91d4de5b2328de0e83dfc"
+
+
+@pytest.mark.parametrize(("text", "size"), [(7, 7), ("512MB", 512e6), ("1.5 GiB", 1.5 * 2**30), ("2k", 2000)])
+def test_sizes_are_read_as_typed(text, size):
+    assert Budget(hot=text).hot == size
+
+
+@pytest.mark.parametrize("text", [-1, "much", "1,5GB", ""])
+def test_a_bad_size_is_refused(text):
+    with pytest.raises(ValueError, match="not a size"):
+        Budget(disk=text)
