@@ -1,0 +1,22 @@
+"""The `yoloe-cache` command. Its modules import torch and Ultralytics only once they need a model."""
+
+import click
+
+from cache_core.commands import cache_commands
+from cache_core.console import Program
+from yoloe_cache.cli.demo import demo
+from yoloe_cache.cli.detect import detect
+from yoloe_cache.cli.embeddings import embed, inspect
+
+
+@click.group(cls=Program, commands=[demo, detect, embed, inspect, cache_commands])
+@click.version_option(package_name="yoloe-cache")
+def main() -> None:
+    """Detect objects from text prompts, with the text encoder run once per class name.
+
+    \b
+      yoloe-cache demo
+      yoloe-cache detect yard.jpg --classes "person,fire truck" --save-dir out
+      yoloe-cache embed --classes "person,fire truck" --output yard.npz
+      yoloe-cache detect photos/ --embeddings yard.npz --json
+    """

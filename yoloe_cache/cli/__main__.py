@@ -1,0 +1,3 @@
+from yoloe_cache.cli import main
+
+main(prog_name="yoloe-cache")

@@ -1,0 +1,46 @@
+"""`embed` and `inspect`: writing NPZ files and looking into them."""
+
+import json
+from pathlib import Path
+
+import click
+
+from cache_core.console import json_option, printable
+from yoloe_cache import npz
+from yoloe_cache.cli.detector import DetectorOptions, classes_option, detector_options, timed_prompts
+
+
+@click.command()
+@classes_option
+@click.option(
+    "--output", "-o", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The NPZ to write."
+)
+@detector_options
+def embed(classes: list[str] | None, output: Path, detector: DetectorOptions) -> None:
+    """Save class embeddings to an NPZ file, which Ultralytics can load too."""
+    if classes is None:
+        raise click.UsageError("Give the names with --classes.")
+    npz.check_destination(output)
+    model = detector.load()
+    summary = timed_prompts(model, lambda: model.set_classes(classes))
+    model.save_prompt_embeddings(output)
+    click.echo(f"Saved {len(model.names):,} classes to {output}")
+    click.echo(summary, err=True)
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@json_option
+def inspect(file: Path, as_json: bool) -> None:
+    """Show the classes in an NPZ file, and the model that it is for."""
+    saved = npz.load_prompt_embeddings(file)
+    fingerprint = saved.fingerprint.weights if saved.fingerprint else None
+    shape = saved.embeddings.shape
+    if as_json:
+        fields = {"model": saved.model, "fingerprint": fingerprint, "shape": shape, "names": saved.names}
+        click.echo(json.dumps(fields))
+        return
+    click.echo(f"Model:       {printable(saved.model)}")
+    click.echo(f"Fingerprint: {printable(fingerprint or 'none, so only the name of the model is checked')}")
+    click.echo(f"Embeddings:  float32 {shape}")
+    click.echo("\n".join(f"{index:>6}  {printable(name)}" for index, name in enumerate(saved.names)))

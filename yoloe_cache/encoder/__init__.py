@@ -1,0 +1,1 @@
+"""Turning class names into vectors."""
