@@ -1,0 +1,1 @@
+"""The scripts that draw, train and score the small `shapes` model in `assets/`."""
