@@ -148,6 +148,11 @@ class Cache(ForkAware, Generic[V]):
             self._stored.backlog.drain()
 
     @property
+    def capacity(self) -> float:
+        """The bytes that the roomiest tier may hold. A scan larger than this gets no hits the next time."""
+        return max(math.inf if tier.budget is None else tier.budget for tier in self.stats.tiers.values())
+
+    @property
     def stats(self) -> Stats:
         with self._lock:
             counts, hot = self._counts.copy(), self._hot

@@ -74,7 +74,7 @@ def why_classes_are_fixed(network: Network) -> str | None:
 
 
 def has_classes(model: YOLOE) -> bool:
-    """Whether the model has anything to look for: prompts that were set or saved with it, or fixed classes."""
+    """Whether there is anything to look for: prompts, set or saved with the model, or fixed classes."""
     network = model.model
     return not is_network(network) or hasattr(network, "pe") or bool(why_classes_are_fixed(network))
 

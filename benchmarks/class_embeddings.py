@@ -1,0 +1,126 @@
+"""`set_classes` and whole `detect` processes beside stock, with a seeded full-size 11s and encoder."""
+
+import json
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measure import Figures, duration, medians, process, report, timed, workplace
+
+MODEL = "yoloe-11s-seg.pt"
+REPEATS = 7
+
+
+def load(side: str) -> Any:
+    if side == "stock":
+        from benchmarks.stock import load_stock
+
+        return load_stock(MODEL)
+    from yoloe_cache import CachedYOLOE
+
+    return CachedYOLOE(MODEL)
+
+
+def coco() -> list[str]:
+    return Path("coco.txt").read_text().splitlines()
+
+
+def prepare() -> Figures:
+    from tests.support import seeded
+
+    seeded.write_full_size_encoders(Path(), with_image_tower=True)
+    seeded.write_checkpoint(MODEL)
+    Path("bus.jpg").write_bytes(seeded.PHOTOS[0].read_bytes())
+    for dataset in ("coco", "lvis"):
+        Path(f"{dataset}.txt").write_text("\n".join(seeded.dataset_names(dataset)))
+    model = load("ours")
+    figures = timed(lambda: model.set_classes(coco()))
+    model.save_prompt_embeddings("coco.npz")
+    return {"call": figures["seconds"]}
+
+
+def unseen_names() -> Figures:
+    """Both encoders are in memory. Stock's `set_classes` would reload its own, so it is spared that."""
+    stock, ours, names = load("stock"), load("ours"), coco()
+
+    def run_stock() -> None:
+        stock.set_classes(names, stock.model.get_text_pe(names, cache_clip_model=True))
+
+    def run_ours() -> Figures:
+        ours.cache.clear()
+        return timed(lambda: ours.set_classes(names))
+
+    contenders = {"stock": partial(timed, run_stock), "ours": run_ours}
+    medians(contenders, 2)  # TorchScript optimises in its first runs.
+    figures = medians(contenders, REPEATS)
+    assert (stock.model.pe - ours.model.pe).abs().max() < 1e-5
+    return {side: figures[side]["seconds"] for side in figures}
+
+
+def first_call(side: str) -> Figures:
+    model, names = load(side), coco()
+    return {"call": timed(lambda: model.set_classes(names))["seconds"]}
+
+
+def stock_script(prompts: str) -> Figures:
+    model = load("stock")
+    if prompts == "npz":
+        model.load_prompt_embeddings("coco.npz")
+    else:
+        model.set_classes(coco())
+    model.predict("bus.jpg")
+    return {}
+
+
+def many_names(copies: str) -> Figures:
+    """LVIS's 1,203 names, each copy behind another letter so that the copies share no work."""
+    import resource
+
+    model = load("ours")
+    model.cache.clear()
+    model.set_classes(coco())
+    lvis = Path("lvis.txt").read_text().splitlines()
+    names = [f"{letter} {name}" for letter in "abcdefghij"[: int(copies)] for name in lvis]
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds = timed(lambda: model.set_classes(names))["seconds"]
+    return {
+        "call": seconds,
+        "added": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / 1e6,
+    }
+
+
+def child(step: Callable[..., Figures], *arguments: str) -> Callable[[], Figures]:
+    return partial(process, "-m", "benchmarks.class_embeddings", step.__name__, *arguments)
+
+
+def main() -> None:
+    print(f"The very first call, which hashes and converts the encoder: {duration(child(prepare)()['call'])}")
+    unseen = child(unseen_names)()
+    report("set_classes, 80 unseen names, encoder loaded", unseen["stock"], unseen["ours"])
+    first = medians({side: child(first_call, side) for side in ("stock", "ours")}, REPEATS)
+    report(
+        "set_classes, 80 cached names, first call in a process", first["stock"]["call"], first["ours"]["call"]
+    )
+    detect = partial(
+        process, "-m", "yoloe_cache.cli", "detect", "bus.jpg", "--json", "--classes", ",".join(coco())
+    )
+    whole = medians({"ours": detect} | {how: child(stock_script, how) for how in ("encode", "npz")}, REPEATS)
+    for how, title in (("encode", "encodes"), ("npz", "loads an NPZ")):
+        report(f"warm detect process; the peer {title}", whole[how]["seconds"], whole["ours"]["seconds"])
+        report("  peak memory", whole[how]["megabytes"], whole["ours"]["megabytes"], "{:.0f} MB".format)
+    for count, figures in medians(
+        {"1,203": child(many_names, "1"), "12,030": child(many_names, "10")}, 3
+    ).items():
+        print(
+            f"{count} unseen names: {duration(figures['call'])}, peak memory +{figures['added']:.0f} MB"
+        )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
+    else:
+        with workplace():
+            main()

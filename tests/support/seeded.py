@@ -1,0 +1,162 @@
+"""Seeded stand-ins for the published weights: the same architectures and file formats, random numbers."""
+
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import cv2
+import torch
+import torch.nn.functional as F
+import ultralytics
+from torch import nn
+from ultralytics.nn.modules import Conv
+
+PHOTOS = [ultralytics.ASSETS / "bus.jpg", ultralytics.ASSETS / "zidane.jpg"]
+NAMES = ["person", "bus", "fire truck", "fire hydrant", "a photo of a tie", "Crème brûlée"]
+CHECKPOINTS = ["yoloe-v8s-seg.pt", "yoloe-11s-seg.pt", "yoloe-26n-seg.pt"]
+
+
+def dataset_names(dataset):
+    path = ultralytics.ASSETS.with_name("cfg") / "datasets" / f"{dataset}.yaml"
+    return list(ultralytics.utils.YAML.load(path)["names"].values())
+
+
+def tokenize(texts, truncate=True):
+    from yoloe_cache.encoder.tokens import padded_tokens
+
+    return padded_tokens(texts)
+
+
+def stock_yoloe(model, **options):
+    """Stock Ultralytics. Its `clip` package comes from git, so open_clip's equal tokenizer stands in."""
+    sys.modules["clip"] = SimpleNamespace(clip=SimpleNamespace(tokenize=tokenize))
+    return ultralytics.YOLOE(model, **options)
+
+
+class Attention(nn.Module):
+    def __init__(self, width, heads, causal):
+        super().__init__()
+        self.qkv_proj, self.out_proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.heads, self.causal = heads, causal
+
+    def forward(self, x):
+        query, key, value = self.qkv_proj(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
+        return self.out_proj(attended.transpose(1, 2).flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, width, heads, causal):
+        super().__init__()
+        self.pre_norm_mha = nn.Sequential(nn.LayerNorm(width), Attention(width, heads, causal))
+        wide = nn.Linear(width, 4 * width), nn.GELU(), nn.Identity(), nn.Linear(4 * width, width)
+        self.pre_norm_ffn = nn.Sequential(nn.LayerNorm(width), *wide)
+
+    def forward(self, x):
+        x = x + self.pre_norm_mha(x)
+        return x + self.pre_norm_ffn(x)
+
+
+class AppleTower(nn.Module):
+    """Has the weight names of Apple's MobileCLIP. Like its trace, it fails on fewer than 77 tokens."""
+
+    def __init__(self, width, layers, heads, output=512, causal=True):
+        super().__init__()
+        self.embedding_layer = nn.Embedding(49408, width)
+        positions = nn.ParameterDict({"pos_embed": torch.randn(1, 1, 77, width) * 0.02})
+        self.positional_embedding = nn.ModuleDict({"pos_embed": positions})
+        self.transformer = nn.Sequential(*(Block(width, heads, causal) for _ in range(layers)))
+        self.final_layer_norm = nn.LayerNorm(width)
+        self.projection_layer = nn.Parameter(torch.randn(width, output) * width**-0.5)
+
+    def forward(self, tokens):
+        x = self.embedding_layer(tokens) + self.positional_embedding["pos_embed"]["pos_embed"][0]
+        x = self.final_layer_norm(self.transformer(x))
+        return x[torch.arange(x.shape[0]), tokens.argmax(-1)] @ self.projection_layer
+
+
+class Normalised(nn.Module):
+    def __init__(self, name, tower, unused_weights):
+        super().__init__()
+        self.name = name
+        self.add_module(name, tower)
+        self.image_encoder = nn.Parameter(torch.randn(unused_weights))
+
+    def forward(self, tokens):
+        return F.normalize(getattr(self, self.name)(tokens), dim=-1)
+
+
+def write_encoder(path, layout="apple", seed=0, width=32, layers=2, heads=2, unused_weights=1, **options):
+    """A traced text encoder, by default a tiny one."""
+    torch.manual_seed(seed)
+    if layout == "open_clip":
+        from open_clip.transformer import TextTransformer
+
+        name, tower = (
+            "text",
+            TextTransformer(width=width, heads=heads, layers=layers, output_dim=512, **options),
+        )
+    else:
+        name, tower = "text_encoder", AppleTower(width, layers, heads, **options)
+    if layout == "unknown":
+        name, tower = "words", nn.Sequential(nn.EmbeddingBag(49408, width), nn.Linear(width, 512))
+    with torch.no_grad():
+        for parameter in tower.parameters():
+            if parameter.ndim == 1:  # Norms and biases start as ones and zeros, which would hide a mix-up.
+                parameter += 0.02 * torch.randn_like(parameter)
+        model = Normalised(name, tower, unused_weights).eval()
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        torch.jit.trace(model, tokenize(["a", "b c"]), check_trace=False).save(str(path))
+    return Path(path)
+
+
+def write_full_size_encoders(folder, with_image_tower=False):
+    size = {"width": 512, "layers": 12, "heads": 8}
+    unused_weights = 86_000_000 if with_image_tower else 1  # Makes the file 600 MB, like the published one.
+    write_encoder(folder / "mobileclip_blt.ts", "apple", 1, unused_weights=unused_weights, **size)
+    write_encoder(folder / "mobileclip2_b.ts", "open_clip", 2, **size)
+
+
+def write_checkpoint(path, seed=0):
+    """A detector with the architecture that its name says, which finds a few dozen things in a photo."""
+    torch.manual_seed(seed)
+    model = ultralytics.YOLOE(Path(path).with_suffix(".yaml").name)
+    network, head = model.model, model.model.model[-1]
+    photos = [cv2.resize(cv2.imread(str(photo)), (640, 480))[..., ::-1].copy() for photo in PHOTOS]
+    images = torch.stack([torch.from_numpy(photo) for photo in photos]).permute(0, 3, 1, 2) / 255
+    with torch.no_grad():
+        for parameter in head.reprta.parameters():  # It starts as the identity.
+            parameter.normal_(0, 0.05)
+        for name, module in network.named_modules():
+            if (
+                isinstance(module, nn.Conv2d) and "one2one" in name
+            ):  # That branch starts as a copy of the other.
+                module.weight.copy_(module.weight.roll(1, 0))
+            if isinstance(module, nn.BatchNorm2d):
+                module.momentum = 1.0
+            if isinstance(
+                module, Conv
+            ):  # Keeps SiLU nearly linear, or a few outliers would saturate the scores.
+                module.bn.weight.fill_(0.5)
+                module.bn.bias.fill_(1.5)
+        network.train().predict(images)
+        network.eval()
+        prompts = F.normalize(torch.randn(1, 16, 512), dim=-1)
+        for branch, outputs in _branches(network.predict(images, tpe=prompts)[1]):
+            _calibrate(getattr(head, branch), outputs["scores"])
+    model.save(path)
+    return Path(path)
+
+
+def _branches(outputs):
+    if "one2one" in outputs:
+        return [("cv4", outputs["one2many"]), ("one2one_cv4", outputs["one2one"])]
+    return [("cv4", outputs)]
+
+
+def _calibrate(levels, logits):
+    """Spread each level's logits, with about three in a thousand above the default confidence."""
+    for level, part in zip(levels, logits.split([80 * 60, 40 * 30, 20 * 15], dim=-1), strict=True):
+        centred = part - level.bias
+        level.logit_scale -= centred.std().log()
+        level.bias.fill_(-1.1 - (centred / centred.std()).quantile(0.997))

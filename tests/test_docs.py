@@ -1,0 +1,31 @@
+"""The Python in the README, the docs and the demos runs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
+
+
+@pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets])
+def test_a_pages_snippets_run_in_order(page, capsys):
+    Path("assets").symlink_to(ROOT / "assets")
+    exec("\n".join(SNIPPETS[page]), {})
+    assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(("demo", "expected"), [("load_embeddings", "1 red circle, 1 blue square")])
+def test_demos(demo, expected, capsys):
+    runpy.run_path(str(ROOT / "demos" / f"{demo}.py"), run_name="__main__")
+    assert expected in capsys.readouterr().out

@@ -1,0 +1,56 @@
+import os
+
+import pytest
+
+from tests.support import seeded
+from yoloe_cache import CachedYOLOE
+from yoloe_cache.encoder.conversion import Encoder
+
+
+@pytest.fixture(scope="session")
+def full_size(tmp_path_factory):
+    """A folder of seeded full-size checkpoints and encoders, under the published names."""
+    folder = tmp_path_factory.mktemp("full-size")
+    seeded.write_full_size_encoders(folder)
+    for name in seeded.CHECKPOINTS:
+        seeded.write_checkpoint(folder / name)
+    return folder
+
+
+@pytest.fixture
+def in_full_size(full_size, monkeypatch):
+    """Work in that folder, where stock finds the encoders too. Each is converted once for all tests."""
+    monkeypatch.chdir(full_size)
+    monkeypatch.setenv("YOLOE_CACHE_WEIGHTS", str(full_size / "converted"))
+
+
+@pytest.fixture(scope="session")
+def nano(tmp_path_factory):
+    return seeded.write_checkpoint(tmp_path_factory.mktemp("nano") / "yoloe-11n-seg.pt")
+
+
+@pytest.fixture
+def checkpoint(nano, tmp_path):
+    """A small checkpoint that asks for mobileclip_blt.ts, alone in a folder."""
+    path = tmp_path / "models" / nano.name
+    path.parent.mkdir()
+    os.link(nano, path)
+    return path
+
+
+@pytest.fixture
+def shapes():
+    return CachedYOLOE("shapes")
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The names in each pass that an encoder makes."""
+    seen, encode = [], Encoder.encode
+
+    def recording(self, names, device):
+        seen.append(list(names))
+        return encode(self, names, device)
+
+    monkeypatch.setattr(Encoder, "encode", recording)
+    return seen

@@ -1,0 +1,98 @@
+"""The `yoloe-cache` command."""
+
+import json
+import shutil
+from pathlib import Path
+
+import cv2
+import pytest
+from click.testing import CliRunner
+
+from tests.support.processes import run_program, run_python
+from tests.support.seeded import PHOTOS, stock_yoloe
+from yoloe_cache.bundled import PICTURE
+from yoloe_cache.cli import main
+
+SHAPES = ("--model", "shapes")
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_the_demo_finds_the_prompted_shapes_three_ways():
+    done = run_program("yoloe-cache", "demo")
+    assert done.returncode == 0, done.stderr
+    finds = [line for line in done.stdout.splitlines() if "Found" in line]
+    assert len(finds) == 3 and len(set(finds)) == 1
+    assert all(finds[0].count(name) == 1 for name in ("red circle", "blue square", "green triangle"))
+    assert "0 hits, 3 misses" in done.stdout and "3 hits, 0 misses" in done.stdout
+    assert (cv2.imread("runs/demo/shapes.jpg") != cv2.imread(str(PICTURE))).mean() > 0.05
+
+
+def test_a_full_size_model_prints_stocks_detections_and_nothing_else(in_full_size):
+    done = run_program("yoloe-cache", "detect", PHOTOS[0], "--classes", "person, fire truck", "--json")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("\n") == 1 and "0 hits, 2 misses" in done.stderr
+    stock = stock_yoloe("yoloe-11s-seg.pt")
+    stock.set_classes(["person", "fire truck"])
+    expected = stock.predict(PHOTOS[0])[0].boxes
+    line = json.loads(done.stdout)
+    assert line["source"] == str(PHOTOS[0])
+    assert len(line["detections"]) == len(expected) > 0
+    for ours, (*box, confidence, index) in zip(line["detections"], expected.data.tolist(), strict=True):
+        assert (ours["name"], ours["class"]) == (stock.names[index], index)
+        assert ours["box"] == pytest.approx(box, abs=0.1)
+        assert ours["confidence"] == pytest.approx(confidence, abs=1e-4)
+
+
+def test_embed_inspect_and_detect():
+    assert invoke("embed", *SHAPES, "--classes", "red circle,yellow circle,", "-o", "a.npz").exit_code == 0
+    assert "1  yellow circle" in invoke("inspect", "a.npz").stdout
+    assert json.loads(invoke("inspect", "a.npz", "--json").stdout)["shape"] == [1, 2, 512]
+    printed = invoke("detect", PICTURE, *SHAPES, "--embeddings", "a.npz").stdout
+    assert "1 red circle" in printed and "2 yellow circle" in printed
+    assert "nothing found" in invoke("detect", PICTURE, *SHAPES, "--embeddings", "a.npz", "--conf", 1).stdout
+
+
+def test_light_commands_import_no_model_library(shapes):
+    shapes.set_classes(["a"])
+    shapes.save_prompt_embeddings("a.npz")
+    code = """
+        import sys
+        from yoloe_cache.cli import main
+        for command in ("--help", "detect --help", "inspect a.npz", "cache stats"):
+            main(command.split(), standalone_mode=False)
+        assert not {"torch", "ultralytics", "transformers"} & set(sys.modules)
+    """
+    assert "embeddings" in run_python(code)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("detect a.jpg --model shapes", "--classes"),
+        ("detect a.jpg --classes a --embeddings junk.npz", "not both"),
+        ("detect absent.jpg --classes a", "absent.jpg"),
+        ("detect a.jpg --classes a,,b", "blank"),
+        ("detect a.jpg --classes a,a", "Duplicate"),
+        ("detect a.jpg --classes a --conf 25", "--conf"),
+        ("detect a.jpg --embeddings junk.npz", "not an NPZ"),
+        ("detect a.jpg --classes a", "YOLO_OFFLINE"),
+        ("detect a.jpg --classes a --model junk.pt", "junk.pt"),
+        ("detect a.jpg --classes a --model shapes --device 99", "device=99"),
+        ("detect a.jpg --classes a --model shapes --save-dir .", "over an input"),
+        ("detect a.jpg --classes a --model shapes --cache junk.pt", "must be a folder"),
+        ("embed --classes a --output a.txt", ".npz"),
+        ("inspect junk.npz", "not an NPZ"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, cause):
+    shutil.copy(PICTURE, "a.jpg")
+    for name in ("junk.npz", "junk.pt"):
+        Path(name).write_text("junk")
+    result = invoke(*arguments.split())
+    (message,) = [line for line in result.stderr.splitlines() if "is a toy" not in line]
+    assert (result.exit_code > 0, result.stdout) == (True, "")
+    assert message.startswith("Error: ") and cause in message
+    assert Path("a.jpg").read_bytes() == PICTURE.read_bytes()

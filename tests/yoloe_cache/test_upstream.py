@@ -1,0 +1,44 @@
+"""What `yoloe_cache.upstream` assumes of Ultralytics. The other tests exercise the rest of it."""
+
+import inspect
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from tests.support.processes import run_python
+from tests.support.seeded import CHECKPOINTS, stock_yoloe, write_encoder
+from yoloe_cache import upstream
+
+
+def test_our_get_text_pe_has_stocks_arguments():
+    def arguments(function):
+        return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
+
+    assert arguments(upstream._get_text_pe) == arguments(upstream._stock_get_text_pe)
+
+
+def test_the_hook_leaves_other_threads_to_stock(checkpoint):
+    write_encoder("mobileclip_blt.ts")
+    stock = stock_yoloe(checkpoint)
+    expected = stock.get_text_pe(["bus"])
+    with upstream.embedding_with(lambda network, names: torch.ones(1, 512)), ThreadPoolExecutor(1) as pool:
+        assert torch.equal(stock.model.get_text_pe(["bus"], without_reprta=True), torch.ones(1, 1, 512))
+        assert torch.equal(pool.submit(stock.get_text_pe, ["bus"]).result(), expected)
+
+
+def test_published_files_and_their_address():
+    assert all(map(upstream.is_published_checkpoint, CHECKPOINTS))
+    assert upstream.release_url().startswith("https://github.com/ultralytics/assets/releases/download/v8.")
+
+
+def test_importing_leaves_threads_alone_and_turns_installs_off():
+    environment = {k: v for k, v in os.environ.items() if k not in ("OMP_NUM_THREADS", "YOLO_AUTOINSTALL")}
+    code = """
+        import os, torch
+        from yoloe_cache import CachedYOLOE
+        from ultralytics.utils import checks
+        print(torch.get_num_threads(), os.environ.get("OMP_NUM_THREADS"), checks.AUTOINSTALL)
+    """
+    threads = run_python("import torch; print(torch.get_num_threads())", env=environment).strip()
+    assert run_python(code, env=environment).split()[-3:] == [threads, "None", "False"]
