@@ -14,6 +14,8 @@ class Predictor(DetectionPredictor):  # type: ignore[misc]
             super().setup_model(*args, **kwargs)
         finally:
             torch.set_num_threads(threads)
+        # On the CPU, warming up only imports torchvision, which takes as long as importing torch.
+        self.done_warmup = self.device.type == "cpu" and self.model.format == "pt"
 
 
 class MaskPredictor(Predictor, SegmentationPredictor):  # type: ignore[misc]
