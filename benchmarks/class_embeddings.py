@@ -113,9 +113,7 @@ def main() -> None:
     for count, figures in medians(
         {"1,203": child(many_names, "1"), "12,030": child(many_names, "10")}, 3
     ).items():
-        print(
-            f"{count} unseen names: {duration(figures['call'])}, peak memory +{figures['added']:.0f} MB"
-        )
+        print(f"{count} unseen names: {duration(figures['call'])}, peak memory +{figures['added']:.0f} MB")
 
 
 if __name__ == "__main__":

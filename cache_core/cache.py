@@ -79,13 +79,30 @@ class Cache(ForkAware, Generic[V]):
     def get_many(self, keys: Iterable[str]) -> dict[str, V]:
         """The values of those keys that have one, with one read of the store at most."""
         wanted = list(dict.fromkeys(keys))
-        found, hot_hits = self._look_up(wanted)
-        self._record(found, {"hits": len(found), "misses": len(wanted) - len(found)}, hot_hits)
+        found, fetched = self.peek_many(wanted)
+        self._record(
+            found, {"hits": len(found), "misses": len(wanted) - len(found)}, len(found) - len(fetched)
+        )
         return found
 
-    def peek_many(self, keys: Iterable[str]) -> dict[str, V]:
-        """Like `get_many`, for keys that may prove useless: nothing is counted and no TTL is renewed."""
-        return self._look_up(list(keys))[0]
+    def peek_many(self, keys: Iterable[str]) -> tuple[dict[str, V], set[str]]:
+        """Like `get_many`, for keys that may prove useless: nothing is counted and no TTL is renewed.
+
+        Also tells which of the values had to be fetched from the store.
+        """
+        keys, now = list(keys), time.time()
+        with self._lock:
+            entries = {key: entry for key in keys if (entry := self._in_memory(key, now))}
+            revision = self._revision
+        fetched = {}
+        if self._stored and len(entries) < len(keys):
+            fetched = self._stored.read([key for key in keys if key not in entries])
+            with self._lock:
+                if revision == self._revision:
+                    for key, entry in fetched.items():
+                        self._hot.offer(key, entry)
+            entries |= fetched
+        return {key: entries[key].value for key in keys if key in entries}, set(fetched)
 
     def put(self, key: str, value: V) -> None:
         self.put_many({key: value})
@@ -124,9 +141,12 @@ class Cache(ForkAware, Generic[V]):
         """Mark keys as used in every tier, the last as the most recent."""
         self._record(list(keys), {})
 
-    def count(self, counts: Mapping[str, int]) -> None:
-        """Add to a front's own counters, which `stats` shows and the store sums over processes."""
-        self._record((), counts)
+    def count(self, counts: Mapping[str, int], hot_hits: int = 0) -> None:
+        """Add to the counters that `stats` shows and the store sums over processes.
+
+        A front that peeks counts its own "hits" and "misses", and says how many hits needed no store.
+        """
+        self._record((), counts, hot_hits)
 
     def keys(self) -> list[str]:
         """Every live key of the namespace."""
@@ -167,22 +187,6 @@ class Cache(ForkAware, Generic[V]):
                 hits - tiers["hot"].hits, stored.counts["evictions"], usage.entries, usage.bytes, usage.budget
             )
         return Stats(hits, misses, errors, tiers, dict(counts))
-
-    def _look_up(self, keys: list[str]) -> tuple[dict[str, V], int]:
-        """The values found, in the order of `keys`, and how many of them were in memory."""
-        now = time.time()
-        with self._lock:
-            entries = {key: entry for key in keys if (entry := self._in_memory(key, now))}
-            revision = self._revision
-        in_memory = len(entries)
-        if self._stored and in_memory < len(keys):
-            fetched = self._stored.read([key for key in keys if key not in entries])
-            with self._lock:
-                if revision == self._revision:
-                    for key, entry in fetched.items():
-                        self._hot.offer(key, entry)
-            entries |= fetched
-        return {key: entries[key].value for key in keys if key in entries}, in_memory
 
     def _in_memory(self, key: str, now: float) -> Entry[V] | None:
         entry = self._hot.live(key, now) or (self._stored.backlog.pending(key) if self._stored else None)

@@ -4,6 +4,8 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable
+from dataclasses import fields
+from functools import wraps
 from typing import Any, TypeVar
 
 import click
@@ -12,6 +14,7 @@ from cache_core.budget import parse_size
 from cache_core.stores import LOCATION_VARIABLE
 
 F = TypeVar("F", bound=Callable[..., Any])
+Command = Callable[..., None]
 
 cache_option = click.option(
     "--cache",
@@ -25,13 +28,32 @@ def size_option(name: str, description: str) -> Callable[[F], F]:
     return click.option(name, type=parse_size, metavar="SIZE", help=description)
 
 
+def option_group(
+    argument: str, kind: type[Any], *options: Callable[[Any], Any]
+) -> Callable[[Command], Command]:
+    """Adds options to a command, and passes their values as one argument, a dataclass of their names."""
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_group(**values: Any) -> None:
+            chosen = {field.name: values.pop(field.name) for field in fields(kind)}
+            command(**{argument: kind(**chosen)}, **values)
+
+        decorated: Command = with_group
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
 def one_line(message: object) -> str:
     return " ".join(line.strip() for line in str(message).splitlines())
 
 
-def printable(text: str) -> str:
+def printable(text: str, keep: str = "") -> str:
     """Users' text with its control characters spelled out, so that a terminal doesn't obey them."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
 
 
 class Program(click.Group):

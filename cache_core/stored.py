@@ -10,6 +10,7 @@ from typing import Generic
 import xxhash
 
 from cache_core.backlog import Backlog, Change
+from cache_core.budget import MB
 from cache_core.codecs import Codec, V
 from cache_core.forks import ForkAware
 from cache_core.hot import Entry
@@ -19,6 +20,7 @@ from cache_core.stores.base import Record, Store, StoreError, Usage
 logger = logging.getLogger(__name__)
 
 CHECKSUM_BYTES = 16
+WRITE_BYTES = 16 * MB  # Encoding copies a value, so a long backlog goes out in parts.
 
 
 class StoredTier(ForkAware, Generic[V]):
@@ -67,8 +69,12 @@ class StoredTier(ForkAware, Generic[V]):
         return Usage()
 
     def _write(self, changes: dict[str, Change[V]], counts: Counter[str]) -> None:
-        records = {}
+        records: dict[str, Record] = {}
+        size = 0
         for key, change in changes.items():
+            if size > WRITE_BYTES:
+                self._commit(records, Counter())
+                records, size = {}, 0
             if not isinstance(change, Entry):
                 records[key] = Record(None, change)
                 continue
@@ -78,6 +84,10 @@ class StoredTier(ForkAware, Generic[V]):
                 self._report(f"A {self._namespace.kind} entry can't be stored: {error}")
             else:
                 records[key] = Record(self._checksum(key, data) + data, change.expires)
+                size += len(data)
+        self._commit(records, counts)
+
+    def _commit(self, records: dict[str, Record], counts: Counter[str]) -> None:
         with self._tolerating_failure():
             evictions = self.store.write(self._namespace, records, counts)
             with self._lock:

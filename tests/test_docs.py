@@ -10,6 +10,11 @@ from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
+DEMOS = {
+    "load_embeddings": "1 red circle, 1 blue square",
+    "llm_prefix": "Computed 8 of 417 tokens, same next-token scores: True.*Computed 5 of 416 .*: True",
+    "one_cache": r"embeddings +3 .* 1 +3 +25%.*kv .* 1 +1 +50%",
+}
 
 
 @pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets])
@@ -25,7 +30,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize(("demo", "expected"), [("load_embeddings", "1 red circle, 1 blue square")])
+@pytest.mark.parametrize(("demo", "expected"), DEMOS.items())
 def test_demos(demo, expected, capsys):
     runpy.run_path(str(ROOT / "demos" / f"{demo}.py"), run_name="__main__")
-    assert expected in capsys.readouterr().out
+    assert re.search(expected, capsys.readouterr().out, re.DOTALL)

@@ -4,14 +4,13 @@ import logging
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, fields
-from functools import wraps
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import click
 
 from cache_core import Budget
-from cache_core.console import cache_option, size_option
+from cache_core.console import cache_option, option_group, size_option
 from yoloe_cache import bundled
 from yoloe_cache.names import check_distinct, checked_names
 
@@ -57,18 +56,7 @@ class DetectorOptions:
             raise ValueError(f"Can't load the model {self.model}: {error}") from error
 
 
-def detector_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the options, and pass them to the command as its `detector` argument."""
-
-    @wraps(command)
-    def with_detector(**options: Any) -> None:
-        chosen = {field.name: options.pop(field.name) for field in fields(DetectorOptions)}
-        command(detector=DetectorOptions(**chosen), **options)
-
-    decorated: Callable[..., None] = with_detector
-    for option in reversed(_OPTIONS):
-        decorated = option(decorated)
-    return decorated
+detector_options = option_group("detector", DetectorOptions, *_OPTIONS)
 
 
 def _split_classes(_context: click.Context, _option: click.Parameter, text: str | None) -> list[str] | None:

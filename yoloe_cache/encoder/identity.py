@@ -51,7 +51,7 @@ class DefaultEncoder:
 
     def record(self, digest: str) -> None:
         """Call this once the encoder has proved usable, or a damaged file would make the record ambiguous."""
-        if not self._seen.peek_many([digest]):
+        if not self._seen.peek_many([digest])[0]:
             self._seen.put(digest, b"")
 
     def _of_file(self, path: Path) -> Identity:

@@ -1,0 +1,17 @@
+"""Caches for language models."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from text_cache.lm import CachedLM
+
+__all__ = ["CachedLM"]
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, so that what needs no model doesn't import torch.
+    if name == "CachedLM":
+        from text_cache.lm import CachedLM
+
+        return CachedLM
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,21 @@
+"""The `text-cache` command. Its modules import torch and transformers only once they need a model."""
+
+import click
+
+from cache_core.commands import cache_commands
+from cache_core.console import Program
+from text_cache.cli.commands import chat, generate, warm
+from text_cache.cli.demo import demo
+
+
+@click.group(cls=Program, commands=[demo, generate, chat, warm, cache_commands])
+@click.version_option(package_name="yoloe-cache")
+def main() -> None:
+    """Run a language model that computes each prompt prefix once, across runs.
+
+    \b
+      text-cache demo
+      text-cache warm --system-file manual.txt
+      text-cache generate --system-file manual.txt "How do I reset it?"
+      text-cache chat --model HuggingFaceTB/SmolLM2-135M-Instruct
+    """

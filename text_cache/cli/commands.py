@@ -1,0 +1,94 @@
+"""`generate`, `chat` and `warm`."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cache_core.console import json_option, one_line, printable
+from text_cache.cli.options import ModelOptions, model_options
+
+if TYPE_CHECKING:
+    from text_cache.cli.assistant import Answer
+
+length_option = click.option("--max-new-tokens", type=click.IntRange(1), default=128, show_default=True)
+temperature_option = click.option(
+    "--temperature", type=click.FloatRange(0, 100), default=0.0, help="Above 0, tokens are sampled."
+)
+
+
+@click.command()
+@click.argument("prompt")
+@model_options
+@length_option
+@temperature_option
+@json_option
+def generate(prompt: str, options: ModelOptions, as_json: bool, **decoding: Any) -> None:
+    """Answer one prompt. With - for a prompt, it is read from stdin."""
+    prompt = sys.stdin.read() if prompt == "-" else prompt
+    if not prompt.strip():
+        raise ValueError("The prompt is empty. Give some text.")
+    messages = [{"role": "user", "content": prompt}]
+    _finish(options.load().answer(messages, _hide if as_json else _show, **decoding), as_json)
+
+
+@click.command()
+@model_options
+@length_option
+@temperature_option
+@json_option
+def chat(options: ModelOptions, as_json: bool, **decoding: Any) -> None:
+    """Talk, a line for each turn. Only the new turn is computed. Ctrl-D ends it."""
+    assistant = options.load()
+    history: list[dict[str, str]] = []
+    while True:
+        if sys.stdin.isatty():
+            click.echo("> ", nl=False, err=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if not line.strip():
+            continue
+        asked = [*history, {"role": "user", "content": line.strip()}]
+        try:
+            answer = assistant.answer(asked, _hide if as_json else _show, **decoding)
+        except ValueError as error:
+            if not sys.stdin.isatty():
+                raise
+            click.echo(f"Error: {one_line(error)}", err=True)  # The conversation so far is kept.
+            continue
+        _finish(answer, as_json)
+        history = [*asked, {"role": "assistant", "content": answer.text}]
+
+
+@click.command()
+@model_options
+@json_option
+def warm(options: ModelOptions, as_json: bool) -> None:
+    """Compute and store a system text, so that even the first question hits."""
+    if options.system_file is None and not (options.system or "").strip():
+        raise click.UsageError("Give the text to store with --system or --system-file.")
+    assistant = options.load()
+    if assistant.system is None:
+        raise ValueError(f"{options.system_file} is empty.")
+    done = assistant.warm()
+    counts = {"cached_tokens": done.cached_tokens, "computed_tokens": done.computed_tokens}
+    click.echo(json.dumps(counts) if as_json else f"{_counts(done)} in {done.first_token_seconds:.2f} s.")
+
+
+def _show(text: str) -> None:
+    click.echo(printable(text, keep="\n\t"), nl=False)
+
+
+def _hide(text: str) -> None:
+    pass
+
+
+def _counts(answer: "Answer") -> str:
+    return f"Prompt: {answer.cached_tokens:,} tokens cached, {answer.computed_tokens:,} computed"
+
+
+def _finish(answer: "Answer", as_json: bool) -> None:
+    click.echo(json.dumps(asdict(answer)) if as_json else "")
+    click.echo(f"{_counts(answer)}. First token after {1000 * answer.first_token_seconds:,.0f} ms.", err=True)

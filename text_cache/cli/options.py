@@ -1,0 +1,83 @@
+"""The options that choose a language model and its system text, and loading what they name."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from cache_core import Budget
+from cache_core.budget import MB
+from cache_core.console import cache_option, option_group, size_option
+from cache_core.stores import resolve_location
+
+if TYPE_CHECKING:
+    from text_cache.cli.assistant import Assistant
+
+MAX_TEXT_BYTES = 16 * MB
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: str
+    system: str | None
+    system_file: Path | None
+    salt: str | None
+    device: str | None
+    dtype: str | None
+    cache: str | None
+    hot_budget: int | None
+    disk_budget: int | None
+
+    def system_text(self) -> str | None:
+        if self.system_file is None:
+            return self.system
+        if self.system is not None:
+            raise click.UsageError("Give --system or --system-file, not both.")
+        return read_text(self.system_file).strip()
+
+    def load(self) -> "Assistant":
+        system, location = self.system_text(), resolve_location(self.cache)
+        from text_cache.cli.assistant import Assistant, load_quietly
+
+        budget = Budget(self.hot_budget, self.disk_budget)
+        return Assistant(
+            load_quietly(self.model, location, budget, self.device, self.dtype), system, self.salt
+        )
+
+
+def read_text(file: Path) -> str:
+    if file.stat().st_size > MAX_TEXT_BYTES:
+        raise ValueError(f"{file} is over the limit of {MAX_TEXT_BYTES // MB} MB.")
+    try:
+        return file.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+model_options = option_group(
+    "options",
+    ModelOptions,
+    click.option(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        show_default=True,
+        help="A Hugging Face name or a folder.",
+    ),
+    click.option("--system", metavar="TEXT", help="The text that every prompt starts with."),
+    click.option(
+        "--system-file",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        help="The same, from a UTF-8 file.",
+    ),
+    click.option("--salt", help="Only runs with the same salt share prefixes."),
+    click.option("--device", help="cpu, cuda, cuda:1, mps... [default: a GPU if there is one]"),
+    click.option(
+        "--dtype",
+        type=click.Choice(["float32", "bfloat16", "float16"]),
+        help="[default: float32 on the CPU, the model's own elsewhere]",
+    ),
+    cache_option,
+    size_option("--hot-budget", "Memory for KV. [default: a tenth of the device's]"),
+    size_option("--disk-budget", "Disk space for KV; the folder remembers it. [default: 4GB]"),
+)

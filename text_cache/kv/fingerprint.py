@@ -1,0 +1,159 @@
+"""Identifying a model by content, and noticing within milliseconds that it has changed.
+
+Each request takes a `Snapshot`: every tensor's pointer, version and a few of its values, and the state of
+every adapter. Only tensors that differ there are hashed again. The values are needed because `weight.data +=`
+and fused optimisers change neither pointer nor version, and inference tensors have no version.
+"""
+
+import hashlib
+import json
+import threading
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from cache_core import make_key
+from cache_core.forks import ForkAware
+from text_cache import upstream
+from text_cache.kv.layers import Unsupported
+
+SAMPLES_PER_TENSOR = 16
+
+# Given a description of some tensors and a way to compute their digests, returns those digests.
+Remember = Callable[[str, Callable[[], str]], str]
+
+
+class Identity(NamedTuple):
+    digest: str  # Of all that shapes the KV.
+    structure: str  # Of all but the numbers, with the devices. Equal structures need one self-check.
+
+
+class Snapshot(NamedTuple):
+    modules: list[type]
+    adapters: list[object]
+    marks: list[tuple[int, int, torch.dtype, torch.Size]]
+    samples: list[bytes]
+    precision: str
+
+
+class Fingerprinter(ForkAware):
+    def __init__(self, model: nn.Module, remember: Remember | None = None) -> None:
+        self._model = model
+        self._remember = remember
+        self._ignored = upstream.buffers_that_follow_length(model)
+        self._lock = threading.Lock()
+        self._digests: dict[object, str] = {}
+        self._latest: tuple[Snapshot, Identity] | None = None
+        self.watch_forks()
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            self._lock = threading.Lock()
+
+    def forget(self) -> None:
+        with self._lock:
+            self._digests, self._latest, self._remember = {}, None, None
+
+    @torch.no_grad()
+    def identify(self) -> Identity:
+        with self._lock:
+            snapshot, names, tensors = self._snapshot()
+            if self._latest is None or self._latest[0] != snapshot:
+                self._latest = snapshot, self._identity(snapshot, names, tensors)
+            return self._latest[1]
+
+    def _snapshot(self) -> tuple[Snapshot, list[str], list[Tensor]]:
+        modules, adapters, names, tensors = [self._model], [], [], []
+        for module in modules:  # It grows. `Module.parameters` takes several times as long.
+            if module.training:
+                raise Unsupported("training mode")
+            children, own = upstream.contents(module)
+            modules += children
+            kind: type = type(module)
+            if _is_adapter_layer(kind):
+                adapters.append(upstream.adapter_state(module))
+            for name, tensor in own:
+                if tensor is not None and not name.endswith(self._ignored):
+                    for part in (tensor,) if type(tensor) in _PLAIN else _tensors_in(tensor):
+                        names.append(name)
+                        tensors.append(part)
+        marks = [(t.data_ptr(), upstream.version_of(t), t.dtype, t.shape) for t in tensors]
+        kinds = [type(module) for module in modules]
+        return Snapshot(kinds, adapters, marks, _samples(tensors), upstream.precision()), names, tensors
+
+    def _identity(self, snapshot: Snapshot, names: list[str], tensors: list[Tensor]) -> Identity:
+        shapes = repr([(name, *mark[2:]) for name, mark in zip(names, snapshot.marks, strict=True)])
+        kinds = repr([kind.__qualname__ for kind in snapshot.modules])
+        structure = make_key(kinds, shapes, upstream.configuration(self._model), snapshot.precision)
+        states = list(zip(snapshot.marks, snapshot.samples, strict=True))
+
+        def compute() -> str:
+            known = dict(self._digests)
+            for state, tensor in zip(states, tensors, strict=True):
+                if state not in known:
+                    known[state] = _digest(tensor)
+            return json.dumps([known[state] for state in states])
+
+        remember, self._remember = self._remember, None  # It vouches only for the weights as loaded.
+        digests = remember(make_key(structure, *snapshot.samples), compute) if remember else compute()
+        self._digests = dict(zip(states, json.loads(digests), strict=True))
+        return Identity(
+            make_key(structure, digests, repr(snapshot.adapters), *self._other_state(tensors)),
+            make_key(structure, repr([tensor.device for tensor in tensors])),
+        )
+
+    def _other_state(self, hashed: list[Tensor]) -> Iterator[str]:
+        """Digests of what is neither a parameter nor a buffer, as packed weights and scales often are."""
+        seen = {tensor.data_ptr() for tensor in hashed}
+        for value in self._model.state_dict().values():
+            yield from (_digest(tensor) for tensor in _tensors_in(value) if tensor.data_ptr() not in seen)
+
+
+_PLAIN = (nn.Parameter, Tensor)
+
+
+@cache
+def _is_adapter_layer(kind: type) -> bool:
+    return isinstance(getattr(kind, "disable_adapters", None), property)
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _tensors_in(item)
+    elif hasattr(value, "__tensor_flatten__"):
+        yield from _tensors_in([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+    elif isinstance(value, Tensor):
+        yield value.dequantize() if value.is_quantized else value.as_subclass(Tensor)
+
+
+def _samples(tensors: list[Tensor]) -> list[bytes]:
+    """Evenly spaced values of each tensor, with one transfer for each device and dtype."""
+    groups: dict[object, dict[int, Tensor]] = {}
+    for index, tensor in enumerate(tensors):
+        if tensor.is_meta:
+            raise Unsupported("offloaded weights")
+        if count := tensor.numel():
+            # Steps through storage, which is safe only where the values lie side by side.
+            dense = tensor if tensor.is_contiguous() or _is_transposed(tensor) else tensor.contiguous()
+            size = min(count, SAMPLES_PER_TENSOR)
+            sample = dense.as_strided((size,), ((count - 1) // max(size - 1, 1),))
+            groups.setdefault((tensor.device, tensor.dtype), {})[index] = sample
+    samples = [b""] * len(tensors)
+    for group in groups.values():
+        data, start = torch.cat(list(group.values())).cpu().view(torch.uint8).numpy().tobytes(), 0
+        for index, sample in group.items():
+            samples[index] = data[start : (start := start + sample.nbytes)]
+    return samples
+
+
+def _digest(tensor: Tensor) -> str:
+    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+    return hashlib.sha256(data.numpy().data).hexdigest()
+
+
+def _is_transposed(tensor: Tensor) -> bool:
+    return tensor.ndim > 1 and tensor.mT.is_contiguous()

@@ -1,0 +1,98 @@
+"""One request's KV, in tensors that have room for the tokens to come.
+
+transformers copies a layer's whole KV for every new token. Here tokens are written in place, and layers of
+one shape share a tensor, so that a run is moved with one copy rather than two for each layer.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from text_cache.kv.runs import Path, Tokens, shared_length
+
+SPARE_TOKENS = 256
+
+
+class Stream(NamedTuple):
+    """The shape of one layer's keys, or of its values."""
+
+    heads: int
+    width: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Layout:
+    """Where each stream lives: `places[stream]` is its group, and its index in that group's tensor."""
+
+    def __init__(self, streams: Sequence[Stream]) -> None:
+        self.groups: dict[Stream, int] = {}
+        self.places: list[tuple[int, int]] = []
+        for stream in streams:
+            index = self.groups.setdefault(stream, 0)
+            self.places.append((list(self.groups).index(stream), index))
+            self.groups[stream] += 1
+        self.token_bytes = [n * s.heads * s.width * s.dtype.itemsize for s, n in self.groups.items()]
+
+    def __str__(self) -> str:
+        """Without devices, because runs serve any device."""
+        return f"{[stream[:3] for stream in self.groups]} {self.places}"
+
+
+@dataclass
+class Held:
+    """What the first row of a workspace holds, from its first column."""
+
+    root: str
+    tokens: Tokens
+
+
+class Workspace:
+    def __init__(self, layout: Layout, rows: int, columns: int) -> None:
+        self.layout = layout
+        self.rows = rows
+        self.held = Held("", np.empty(0, np.int32))
+        self._allocate(columns + SPARE_TOKENS)
+
+    def stream(self, index: int, columns: int) -> Tensor:
+        """(rows, heads, at least `columns`, width)."""
+        if columns > self.capacity:
+            old, used = self._tensors, self.capacity
+            self._allocate(columns + max(SPARE_TOKENS, columns // 8))
+            for tensor, earlier in zip(self._tensors, old, strict=True):
+                tensor[..., :used, :] = earlier
+        return self._streams[index]
+
+    def load(self, rows: slice, padding: int, path: Path, columns: int, skip: int = 0) -> None:
+        """Fill the first `columns` of some rows with padding and the path, less `skip` tokens in place."""
+        for group, tensor in enumerate(self._tensors):
+            target = tensor[:, rows]
+            if padding:  # Masked, but NaN in unused memory would survive the mask.
+                target[..., : min(padding, columns), :] = 0
+            for _, run, start, end in path.steps:
+                first, last = max(start, skip), min(end, columns - padding)
+                if first < last:
+                    part = run.tensors[group][:, None, :, first - start : last - start]
+                    target[..., padding + first : padding + last, :] = part
+
+    def read(self, row: int, padding: int, start: int, end: int) -> tuple[Tensor, ...]:
+        parts = (tensor[:, row, :, padding + start : padding + end] for tensor in self._tensors)
+        return tuple(part.clone(memory_format=torch.contiguous_format) for part in parts)
+
+    def in_place(self, root: str, tokens: Tokens) -> int:
+        """How many of these tokens the last request left behind."""
+        return shared_length(self.held.tokens, tokens) if root == self.held.root else 0
+
+    def _allocate(self, capacity: int) -> None:
+        self.capacity = capacity
+        # A later request may write to it outside inference mode.
+        with torch.inference_mode(False):
+            self._tensors = [
+                torch.empty(count, self.rows, s.heads, capacity, s.width, dtype=s.dtype, device=s.device)
+                for s, count in self.layout.groups.items()
+            ]
+            self._streams = [self._tensors[group][index] for group, index in self.layout.places]

@@ -1,0 +1,138 @@
+"""Every use of private parts of transformers, peft and torch. test_upstream.py fails when one moves."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
+
+Model = Any  # A causal language model of transformers, perhaps inside a peft or torch.compile wrapper.
+
+# Where the model came from, and what doesn't shape its KV.
+_INCIDENTAL = {"_name_or_path", "transformers_version", "architectures", "use_cache", "dtype"}
+
+
+def base_of(model: Model) -> Model:
+    """The transformers model inside any wrappers, or None."""
+    return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+
+
+def text_config(model: Model) -> Any:
+    return base_of(model).config.get_text_config(decoder=True)
+
+
+def forward_parameters(model: Model) -> frozenset[str]:
+    return frozenset(inspect.signature(base_of(model).forward).parameters)
+
+
+def configuration(model: Model) -> str:
+    def essential(settings: Any) -> Any:
+        if not isinstance(settings, dict):
+            return settings
+        return {str(name): essential(value) for name, value in settings.items() if name not in _INCIDENTAL}
+
+    settings = essential(base_of(model).config.to_dict())
+    return json.dumps([transformers.__version__, settings], sort_keys=True, default=str)
+
+
+def precision() -> str:
+    """Whether float32 products may be rounded more coarsely, as TF32 does."""
+    backends: Any = torch.backends
+    modes = {backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision}
+    return " ".join(sorted(modes - {"none", "ieee"}))
+
+
+def contents(module: nn.Module) -> tuple[list[nn.Module], list[tuple[str, Tensor | None]]]:
+    """A module's children, and its own parameters and buffers."""
+    children = [child for child in module._modules.values() if child is not None]
+    return children, [*module._parameters.items(), *module._buffers.items()]
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def adapter_state(layer: Any) -> object:
+    """What a peft layer's output depends on, beside its tensors."""
+    own = vars(layer)
+    scaling = own.get("scaling")
+    scales = dict(scaling) if isinstance(scaling, dict) else scaling
+    return list(layer.active_adapters), layer.disable_adapters, list(own.get("merged_adapters", ())), scales
+
+
+def adapter_reads_the_prompt(model: Model) -> bool:
+    """Prompt learning adds tokens of its own, and activated LoRA depends on tokens that come later."""
+    return any(
+        config.is_prompt_learning
+        or getattr(config, "alora_invocation_tokens", None)
+        or config.peft_type in ("XLORA", "ADAPTION_PROMPT")
+        for config in getattr(model, "peft_config", {}).values()
+    )
+
+
+def keeps_positions_between_calls(model: Model) -> bool:
+    return any("rope_deltas" in vars(module) for module in model.modules())
+
+
+def generation_settings(
+    model: Model, arguments: Mapping[str, Any]
+) -> tuple[GenerationConfig, dict[str, Any]]:
+    """The settings that `generate` will use, and the arguments that it will pass on to the model."""
+    options = dict(arguments)
+    config, rest = base_of(model)._prepare_generation_config(
+        options.pop("generation_config", None), **options
+    )
+    return config, rest
+
+
+def named_generation_arguments(after_inputs: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `generate` that were given by position, under their names."""
+    if not after_inputs:
+        return {}
+    signature = inspect.signature(transformers.GenerationMixin.generate)
+    bound = signature.bind(None, None, *after_inputs, **named)
+    return dict(list(bound.arguments.items())[2 : 2 + len(after_inputs)])
+
+
+def vocabulary_size(model: Model) -> int:
+    embeddings = base_of(model).get_input_embeddings()
+    return max(getattr(embeddings, "num_embeddings", 0), getattr(text_config(model), "vocab_size", 0))
+
+
+def _ropes(model: Model) -> list[dict[str, Any]]:
+    parameters = getattr(text_config(model), "rope_parameters", None) or {}
+    return [one for one in (parameters, *parameters.values()) if isinstance(one, dict) and "rope_type" in one]
+
+
+def rope_threshold(model: Model) -> int | None:
+    """The length at which rotary frequencies change, for every position at once."""
+    thresholds = [
+        rope["original_max_position_embeddings"]
+        if rope["rope_type"] == "longrope"
+        else text_config(model).max_position_embeddings
+        for rope in _ropes(model)
+        if rope["rope_type"] == "longrope" or "dynamic" in rope["rope_type"]
+    ]
+    return min(thresholds, default=None)
+
+
+def buffers_that_follow_length(model: Model) -> tuple[str, ...]:
+    """Endings of the names of buffers that a forward pass rewrites."""
+    return ("inv_freq",) if rope_threshold(model) else ()
+
+
+def context_length(model: Model) -> int | None:
+    """The most tokens that a model takes, or None if it has no fixed limit."""
+    stated = getattr(text_config(model), "max_position_embeddings", None)
+    if not stated or stated < 0 or any("dynamic" in rope["rope_type"] for rope in _ropes(model)):
+        return None
+    stretched = [
+        rope.get("original_max_position_embeddings", stated) * (rope.get("factor") or 1)
+        for rope in _ropes(model)
+        if rope["rope_type"] in ("yarn", "linear")
+    ]
+    return int(max([stated, *stretched]))
