@@ -49,10 +49,12 @@ class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
         super().__init__(file or model, task, verbose)
         self.__dict__ = dict(self.__dict__)  # Given another model, Ultralytics shares its very attributes.
         self._embedder = embedder
+        self._prompts: Tensor | None = None  # What `set_classes` last gave the network.
+        self._outdated_prompts: Tensor | None = None  # What the network had when its weights changed.
         if isinstance(self.model, torch.nn.Module):
             if not upstream.is_network(self.model):
                 raise ValueError(f"{self.model_name} is a {type(self.model).__name__}, not a YOLOE model.")
-            self._renew_identity(state if file and state == file_state([file]) else None)
+            self._identify(state if file and state == file_state([file]) else None)
 
     @property
     def cache(self) -> Cache[NDArray[Any]]:
@@ -88,16 +90,20 @@ class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
             embeddings = self.get_text_pe(names)
         embeddings = self._checked_embeddings(embeddings, len(names))
         current = getattr(self.model, "pe", None)
-        same_names = names == list(self.names.values())
+        # The predictor has a copy of the network, so it hasn't seen prompts that were set by other means.
+        same_names = current is self._prompts and names == list(self.names.values())
         if not (same_names and current is not None and torch.equal(current.to(embeddings), embeddings)):
             self.model.set_classes(names, embeddings)
-            self.predictor = None
+            self.predictor, self._prompts = None, embeddings
+        self._outdated_prompts = None
 
     def save_prompt_embeddings(self, file: str | os.PathLike[str]) -> Path:
         """Save the current classes to an NPZ file, which Ultralytics can load too."""
         embeddings = getattr(self._network(), "pe", None)
         if embeddings is None:
             raise ValueError("There are no prompt embeddings to save. Call set_classes first.")
+        if embeddings is self._outdated_prompts:
+            raise ValueError("The weights have changed since the classes were set. Call set_classes again.")
         names = list(self.names.values())
         array = self._checked_embeddings(embeddings, len(names)).float().cpu().numpy()
         saved = npz.PromptEmbeddings(names, array, upstream.npz_model_name(self), self._fingerprint)
@@ -134,7 +140,7 @@ class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
             with upstream.embedding_with(self._embedder):
                 return super().train(*args, **kwargs)
         finally:  # An interrupted run has changed the weights too.
-            self._renew_identity()
+            self._identify()
 
     def load(self, weights: Any = "yoloe-11s-seg.pt") -> Self:
         super().load((isinstance(weights, str | Path) and locate_checkpoint(weights)) or weights)
@@ -158,7 +164,14 @@ class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
             raise ValueError(f"{self.model} is an exported model, which has no prompts. Use its .pt file.")
         return self.model
 
-    def _renew_identity(self, state_of_file: str | None = None) -> None:
+    def _renew_identity(self) -> None:
+        """Call after changing the weights in place, which keeps the prompts of the former ones."""
+        former = self._fingerprint
+        self._identify()
+        if self._fingerprint != former:
+            self._outdated_prompts = getattr(self.model, "pe", None)
+
+    def _identify(self, state_of_file: str | None = None) -> None:
         """Fingerprint the weights as they are now, which is before any fusing or casting."""
 
         def compute() -> str:

@@ -14,10 +14,12 @@ from torch import Tensor
 # Importing Ultralytics sets this to 1. torch, imported above, has read it already; children would inherit it.
 _threads_were_set = bool(os.environ.get("OMP_NUM_THREADS"))
 from ultralytics import YOLOE  # noqa: E402
+from ultralytics.models.yolo.yoloe.train import YOLOETrainerFromScratch  # noqa: E402
 from ultralytics.nn.autobackend import check_class_names  # noqa: E402
 from ultralytics.nn.tasks import YOLOEModel  # noqa: E402
 from ultralytics.utils import LOGGER, SETTINGS, checks, downloads, env_bool  # noqa: E402
 from ultralytics.utils.patches import imread  # noqa: E402
+from ultralytics.utils.torch_utils import unwrap_model  # noqa: E402
 
 if not _threads_were_set:
     os.environ.pop("OMP_NUM_THREADS", None)
@@ -118,6 +120,19 @@ def _get_text_pe(
 # Trainers and validators build and copy networks of their own, and checkpoints pickle them. So the hook is
 # on the class rather than on a network, and does nothing outside `embedding_with`.
 YOLOEModel.get_text_pe = _get_text_pe
+
+_stock_generate_text_embeddings = YOLOETrainerFromScratch.generate_text_embeddings
+
+
+def _generate_text_embeddings(self: Any, texts: list[str], batch: int, cache_dir: Path) -> Any:
+    # Stock keeps these in the dataset's folder under the encoder's name, where other weights would get them.
+    if _raw_embeddings.get():
+        vectors = unwrap_model(self.model).get_text_pe(texts, without_reprta=True)
+        return dict(zip(texts, vectors[0], strict=True))
+    return _stock_generate_text_embeddings(self, texts, batch, cache_dir)
+
+
+YOLOETrainerFromScratch.generate_text_embeddings = _generate_text_embeddings
 
 
 @contextmanager

@@ -55,6 +55,22 @@ def test_embed_inspect_and_detect():
     assert "nothing found" in invoke("detect", PICTURE, *SHAPES, "--embeddings", "a.npz", "--conf", 1).stdout
 
 
+def test_a_folders_hidden_files_and_subfolders_are_not_images():
+    Path("photos/old.jpg").mkdir(parents=True)
+    Path("photos/._a.jpg").write_text("junk")
+    shutil.copy(PICTURE, "photos/a.jpg")
+    assert invoke("detect", "photos", *SHAPES, "--classes", "red circle").stdout == (
+        "photos/a.jpg: 1 red circle\n"
+    )
+
+
+@pytest.mark.parametrize("name", ["a.mpo", "a.jfif", "a"])
+def test_an_image_whose_suffix_cant_be_written_is_saved_as_jpeg(name):
+    shutil.copy(PICTURE, name)
+    assert invoke("detect", name, *SHAPES, "--classes", "red circle", "--save-dir", "out").exit_code == 0
+    assert cv2.imread(f"out/{name}.jpg").shape == cv2.imread(str(PICTURE)).shape
+
+
 def test_light_commands_import_no_model_library(shapes):
     shapes.set_classes(["a"])
     shapes.save_prompt_embeddings("a.npz")

@@ -72,6 +72,27 @@ def test_the_current_names_get_their_text_embeddings_back(shapes):
     assert torch.equal(shapes.model.pe, shapes.get_text_pe(TWO))
 
 
+def test_classes_that_another_wrapper_set_first_reach_the_predictor(shapes):
+    shapes.set_classes(TWO)
+    shapes.predict(PICTURE)
+    CachedYOLOE(shapes).set_classes(["green triangle"])
+    shapes.set_classes(["green triangle"])
+    assert found(shapes.predict(PICTURE)[0]) == ["green triangle"]
+    predictor = shapes.predictor
+    shapes.set_classes(["green triangle"])
+    assert shapes.predictor is predictor
+
+
+def test_prompts_of_former_weights_are_not_saved_under_the_new_fingerprint(shapes):
+    shapes.set_classes(TWO)
+    shapes.load("shapes").save_prompt_embeddings("same.npz")
+    shapes.load_state_dict({name: w + 0.1 * ("reprta" in name) for name, w in shapes.state_dict().items()})
+    with pytest.raises(ValueError, match="weights have changed"):
+        shapes.save_prompt_embeddings("new.npz")
+    shapes.set_classes(TWO)
+    shapes.save_prompt_embeddings("new.npz")
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "cause"),
     [

@@ -4,7 +4,9 @@ import inspect
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
+from ultralytics.models.yolo.yoloe import YOLOESegTrainerFromScratch, YOLOEVPTrainer
 
 from tests.support.processes import run_python
 from tests.support.seeded import CHECKPOINTS, stock_yoloe, write_encoder
@@ -16,6 +18,18 @@ def test_our_get_text_pe_has_stocks_arguments():
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
 
     assert arguments(upstream._get_text_pe) == arguments(upstream._stock_get_text_pe)
+    assert arguments(upstream._generate_text_embeddings) == arguments(
+        upstream._stock_generate_text_embeddings
+    )
+
+
+@pytest.mark.parametrize("kind", [YOLOESegTrainerFromScratch, YOLOEVPTrainer])
+def test_trainers_dont_reuse_another_encoders_vectors(shapes, tmp_path, kind):
+    trainer = kind.__new__(kind)
+    trainer.model, trainer.device = shapes.model, "cpu"
+    for vectors in torch.rand(2, 1, 512):
+        with upstream.embedding_with(lambda network, names, vectors=vectors: vectors):
+            assert torch.equal(trainer.generate_text_embeddings(["bus"], 80, tmp_path)["bus"], vectors[0])
 
 
 def test_the_hook_leaves_other_threads_to_stock(checkpoint):

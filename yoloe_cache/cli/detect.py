@@ -16,6 +16,7 @@ from yoloe_cache import npz
 from yoloe_cache.cli.detector import DetectorOptions, classes_option, detector_options, timed_prompts
 
 IMAGE_SUFFIXES = {".avif", ".bmp", ".jp2", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"}
+WRITABLE_SUFFIXES = IMAGE_SUFFIXES - {".mpo"}
 
 
 @click.command()
@@ -88,15 +89,24 @@ def _images(sources: tuple[Path, ...]) -> list[Path]:
     files = []
     for source in sources:
         inside = source.iterdir() if source.is_dir() else ()
-        images = sorted(file for file in inside if file.suffix.lower() in IMAGE_SUFFIXES)
+        images = sorted(filter(_is_image, inside))
         if source.is_dir() and not images:
             raise ValueError(f"There are no images in {source}.")
         files += images or [source]
     return list(dict.fromkeys(files))
 
 
+def _is_image(file: Path) -> bool:
+    # Hidden files include the "._a.jpg" that macOS leaves beside "a.jpg".
+    return file.suffix.lower() in IMAGE_SUFFIXES and not file.name.startswith(".") and not file.is_dir()
+
+
 def _targets(files: list[Path], save_dir: Path) -> dict[Path, Path]:
-    targets = {file: save_dir / file.name for file in files}
+    # OpenCV reads by content, but writes by suffix.
+    targets = {
+        file: save_dir / (file.name if file.suffix.lower() in WRITABLE_SUFFIXES else f"{file.name}.jpg")
+        for file in files
+    }
     if len({target.resolve() for target in targets.values()} - {file.resolve() for file in files}) < len(
         files
     ):
