@@ -1,4 +1,5 @@
 import os
+import time
 
 import pytest
 
@@ -13,3 +14,11 @@ def private_state(tmp_path, monkeypatch):
     monkeypatch.setenv("PROMPT_CACHE_URL", str(tmp_path / "default-cache"))
     monkeypatch.setenv("YOLOE_CACHE_WEIGHTS", str(tmp_path / "default-weights"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def advance(monkeypatch):
+    """Moves the clock forward by some seconds."""
+    real, skipped = time.time, []
+    monkeypatch.setattr(time, "time", lambda: real() + sum(skipped))
+    return skipped.append

@@ -1,0 +1,27 @@
+"""What `text_cache.upstream` assumes of transformers and torch. The other tests exercise the rest of it."""
+
+import torch
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from tests.support.language import tiny
+from text_cache import upstream
+from text_cache.kv import attention
+
+
+def test_generation_settings_are_merged_and_the_rest_is_for_the_model():
+    model = tiny()
+    model.generation_config.num_beams = 3
+    config, rest = upstream.generation_settings(model, {"max_new_tokens": 5, "pixel_values": 1})
+    assert (config.num_beams, config.max_new_tokens, rest) == (3, 5, {"pixel_values": 1})
+
+
+def test_a_modules_contents_and_a_tensors_version():
+    norm = torch.nn.BatchNorm1d(2)
+    assert upstream.contents(torch.nn.Sequential(norm)) == ([norm], [])
+    assert [name for name, _ in upstream.contents(norm)[1]] == list(norm.state_dict())
+    before = upstream.version_of(norm.running_mean)
+    assert upstream.version_of(norm.running_mean.add_(1)) == before + 1
+
+
+def test_outside_our_calls_attention_is_stocks():
+    assert attention._stock is sdpa_attention_forward
