@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,8 +28,10 @@ def workplace() -> Iterator[Path]:
             YOLO_VERBOSE="false",
             PROMPT_CACHE_URL=f"{folder}/cache",
             YOLOE_CACHE_WEIGHTS=f"{folder}/weights",
+            PYTHONWARNINGS="ignore::FutureWarning",
             PYTHONPATH=str(ROOT),
         )
+        warnings.simplefilter("ignore", FutureWarning)
         os.chdir(folder)
         print(f"{THREADS} threads on each side; medians\n")
         try:

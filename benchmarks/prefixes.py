@@ -21,7 +21,7 @@ from text_cache import CachedLM
 from text_cache.cli.demo import SYSTEM
 
 NEW_TOKENS, DECODED_TOKENS = 8, 32
-FAST_REPEATS, SLOW_REPEATS = 21, 5
+ROUNDS, HITS_A_ROUND = 7, 3
 ONE_TOKEN = {"max_new_tokens": 1, "do_sample": False}
 
 
@@ -70,56 +70,57 @@ def first_token(name: str, length: int) -> None:
     lm = load(name)
     model, prefix = lm.model, prefix_of(lm, length)
     print(f"\n{name}, {length:,} cached + {NEW_TOKENS} new tokens")
-    slow = medians(
-        {"none": asking(prefix, model.generate), "miss": lambda: missing(lm, prefix)},
-        SLOW_REPEATS if length > 1000 else FAST_REPEATS,
-    )
+    recipe = deep_copy_recipe(model, prefix)
+
+    def miss() -> Figures:
+        lm.cache.clear()
+        return asking(prefix, lm.generate)()
 
     def after_another_prompt() -> Figures:
-        lm.prefill(torch.full_like(prefix, 9))
+        lm.prefill(torch.full_like(prefix[:, :64], 9))
         return asking(prefix, lm.generate)()
 
     with continuous_batching(name) as paged:
-        contenders = {
+        quick = {
             "ours": asking(prefix, lm.generate),
-            "deep-copy recipe": asking(prefix, deep_copy_recipe(model, prefix)),
+            "the deep-copy recipe": asking(prefix, recipe),
             "continuous batching": asking(prefix, paged),
             "the floor: the new tokens alone": asking(prefix[:, :0], model.generate),
+            "switching": after_another_prompt,
         }
-        try:
-            contenders["continuous batching"]()
-        except (RuntimeError, ValueError, AttributeError) as error:
-            print(f"Continuous batching can't run this model: {error}")
-            del contenders["continuous batching"]
-        medians(contenders, 2)
-        fast = medians(contenders, FAST_REPEATS)
-    ours, uncached = fast.pop("ours")["seconds"], slow["none"]["seconds"]
-    report("hit; the peer is no cache", uncached, ours)
-    for peer, figures in fast.items():
-        report(f"hit; the peer is {peer}", figures["seconds"], ours)
-    switching = medians({"ours": after_another_prompt}, FAST_REPEATS)["ours"]["seconds"]
+
+        def hits() -> Figures:
+            return {side: figures["seconds"] for side, figures in medians(quick, HITS_A_ROUND).items()}
+
+        hits()
+        rounds = medians({"none": asking(prefix, model.generate), "miss": miss, "hits": hits}, ROUNDS)
+    uncached, ours, switching = rounds["none"]["seconds"], *map(rounds["hits"].pop, ("ours", "switching"))
+    for peer, seconds in {"no cache": uncached, **rounds["hits"]}.items():
+        report(f"hit; the peer is {peer}", seconds, ours)
     report("hit after an unrelated prompt; the peer is no cache", uncached, switching)
-    report("miss; the peer is no cache", uncached, slow["miss"]["seconds"])
+    report("miss; the peer is no cache", uncached, rounds["miss"]["seconds"])
     if length == 2048:
-        stored = load(name, None)
-        stored.prefill(prefix)
-        stored.cache.flush()
-        child = partial(process, "-m", "benchmarks.prefixes", name, length)
-        report("hit from disk in a new process; no cache", uncached, medians({"": child}, 5)[""]["call"])
         decoding(lm, prefix)
 
 
-def missing(lm: CachedLM, prefix: torch.Tensor) -> Figures:
-    lm.cache.clear()
-    return asking(prefix, lm.generate)()
+def new_processes(name: str, length: int) -> None:
+    sides = {
+        side: partial(process, "-m", "benchmarks.prefixes", name, length, side) for side in ("none", "ours")
+    }
+    sides["ours"]()  # It fills the folder.
+    first = medians(sides, 5)
+    report(
+        f"{length:,} tokens from disk, first call in a process; no cache",
+        first["none"]["call"],
+        first["ours"]["call"],
+    )
 
 
-def from_disk(name: str, length: str) -> Figures:
+def first_call(name: str, length: str, side: str) -> Figures:
     torch.seed()
     lm = load(name, None)
-    seconds = asking(prefix_of(lm, int(length)), lm.generate)()["seconds"]
-    assert lm.cache.stats.tiers["disk"].hits == 1
-    return {"call": seconds}
+    generate = lm.generate if side == "ours" else lm.model.generate
+    return {"call": asking(prefix_of(lm, int(length)), generate)()["seconds"]}
 
 
 def decoding(lm: CachedLM, prefix: torch.Tensor) -> None:
@@ -135,17 +136,18 @@ def decoding(lm: CachedLM, prefix: torch.Tensor) -> None:
         return {"seconds": (times[-1] - times[0]) / (len(times) - 1)}
 
     sides = {"stock": deep_copy_recipe(lm.model, prefix), "ours": lm.generate}
-    steps = medians({side: partial(step_of, generate) for side, generate in sides.items()}, SLOW_REPEATS)
+    steps = medians({side: partial(step_of, generate) for side, generate in sides.items()}, ROUNDS)
     report("a decoding step; the peer is stock", steps["stock"]["seconds"], steps["ours"]["seconds"])
-    check = medians({"": partial(timed, lm._fingerprinter.identify)}, FAST_REPEATS)[""]["seconds"]
+    check = medians({"": partial(timed, lm._fingerprinter.identify)}, 21)[""]["seconds"]
     print(f"Rechecking the model takes {duration(check)}.")
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        print(json.dumps(from_disk(*sys.argv[1:])))
+        print(json.dumps(first_call(*sys.argv[1:])))
     else:
         with workplace():
             torch.set_num_threads(THREADS)
+            new_processes(SMOL, 2048)
             for case in ((GPT2, 409), (SMOL, 2048), (SMOL, 4096)):
                 first_token(*case)

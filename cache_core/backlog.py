@@ -1,6 +1,7 @@
 """Changes on their way to a store."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from cache_core.hot import Entry
 MAX_BYTES = 256 * MB
 # Gathers a burst of hits into one transaction. It is also the longest that an idle writer delays exit.
 LINGER_SECONDS = 0.05
+# Mere uses and counts wait this many times longer, so that a loop of hits is rarely disturbed.
+PATIENCE = 20
 
 # A new value, or for a key that was only used: its new time of expiry, or None to leave that alone.
 Change = Entry[V] | float | None
@@ -60,10 +63,8 @@ class Backlog(ForkAware, Generic[V]):
             if self._scheduled:
                 return
             self._scheduled = True
-        writer = threading.Timer(LINGER_SECONDS, self._drain_scheduled)
-        writer.daemon = False
         try:
-            writer.start()
+            threading.Thread(target=self._drain_scheduled, daemon=False).start()
         except RuntimeError:  # No thread can start while the interpreter exits; `drain` still works.
             self._scheduled = False
 
@@ -96,6 +97,10 @@ class Backlog(ForkAware, Generic[V]):
             yield
 
     def _drain_scheduled(self) -> None:
+        for _ in range(PATIENCE):
+            time.sleep(LINGER_SECONDS)
+            if self._bytes or not threading.main_thread().is_alive():
+                break
         with self._draining:
             self._scheduled = False
             self.drain()

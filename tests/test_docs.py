@@ -13,6 +13,7 @@ SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.D
 DEMOS = {
     "load_embeddings": "1 red circle, 1 blue square",
     "llm_prefix": "Computed 8 of 417 tokens, same next-token scores: True.*Computed 5 of 416 .*: True",
+    "web_endpoint": r"\[.red circle.\] \[\{.name.: .red circle.",
     "one_cache": r"embeddings +3 .* 1 +3 +25%.*kv .* 1 +1 +50%",
 }
 

@@ -35,7 +35,7 @@ class Embedder:
     def __init__(
         self, encoder: str | os.PathLike[str] | Source | None, cache: Location, budget: Budget | None
     ) -> None:
-        self._source = encoder if isinstance(encoder, Source | None) else parse_source(encoder)
+        self.source = encoder if isinstance(encoder, Source | None) else parse_source(encoder)
         self.location = resolve_location(cache)
         self._budget = budget
         self.cache = Cache(EMBEDDINGS, ArrayCodec(), self.location, budget=budget)
@@ -49,14 +49,14 @@ class Embedder:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self._source, self.location, self._budget
+        arguments = self.source, self.location, self._budget
         return type(self), arguments, {"checkpoint_folders": self.checkpoint_folders}
 
     def __call__(self, network: upstream.Network, names: Sequence[str]) -> Tensor:
         """One fp32 row for each name, on the CPU."""
         warn_of_overlong(names)
-        if self._source:
-            return self._embed(network, names, Identity(self._source.digest(self.digests), self._source))
+        if self.source:
+            return self._embed(network, names, Identity(self.source.digest(self.digests), self.source))
         default = self._default(network)
         identity = default.identify(self.checkpoint_folders)
         try:
@@ -119,5 +119,5 @@ def _check_fit(network: upstream.Network, vectors: Tensor) -> None:
         raise ValueError(
             f"The encoder gives vectors of {vectors.shape[-1]} numbers; this model needs {width}."
         )
-    if not vectors.isfinite().all():
+    if not np.isfinite(vectors.numpy()).all():
         raise ValueError("The encoder gives NaN or infinity. Its weights are damaged.")

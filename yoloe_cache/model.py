@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -16,8 +15,16 @@ from cache_core.stores import Location
 from yoloe_cache import bundled, npz, upstream
 from yoloe_cache.checkpoints import fingerprint_of, locate_checkpoint
 from yoloe_cache.embedder import Embedder
-from yoloe_cache.names import check_distinct, checked_names
-from yoloe_cache.predictor import MaskPredictor, Predictor
+from yoloe_cache.examples import embed_examples
+from yoloe_cache.finisher import finished
+from yoloe_cache.names import checked_names
+from yoloe_cache.predict import calls
+from yoloe_cache.predict.image_cache import ImageCache
+from yoloe_cache.predict.predictor import Call, MaskPredictor, Predictor
+from yoloe_cache.prompts import Prompts, read_prompts
+from yoloe_cache.vocabulary import Vocabulary, check_not_renamed, install, ready_vocabulary, vocabulary_of
+
+DEFAULT_IMGSZ = 640
 
 
 class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
@@ -30,8 +37,13 @@ class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
         encoder: A TorchScript file, an open_clip folder, or an open_clip "model:tag". By default the file
             that Ultralytics would use.
         cache: A folder or "memory://". By default `PROMPT_CACHE_URL`, or else the user's cache folder.
+        cache_images: Keep what the network computes from each still image, so that other classes or another
+            `conf` skip the network.
         budget: Byte limits for the embeddings.
+        image_budget: Byte limits for the images.
     """
+
+    _embedder: Embedder
 
     def __init__(
         self,
@@ -41,15 +53,21 @@ class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
         *,
         encoder: str | os.PathLike[str] | None = None,
         cache: Location = None,
+        cache_images: bool = False,
         budget: Budget | None = None,
+        image_budget: Budget | None = None,
     ) -> None:
-        embedder = Embedder(encoder, cache, budget)
+        inherited = model._embedder.source if isinstance(model, CachedYOLOE) else None
+        embedder = Embedder(inherited if encoder is None else encoder, cache, budget)
         file = locate_checkpoint(model) if isinstance(model, str | Path) else None
         state = file_state([file]) if file else None
         super().__init__(file or model, task, verbose)
         self.__dict__ = dict(self.__dict__)  # Given another model, Ultralytics shares its very attributes.
         self._embedder = embedder
-        self._prompts: Tensor | None = None  # What `set_classes` last gave the network.
+        self.cache_images = cache_images
+        self._image_cache: ImageCache | None = None
+        if cache_images or image_budget:
+            self._image_cache = ImageCache(embedder.location, image_budget)
         self._outdated_prompts: Tensor | None = None  # What the network had when its weights changed.
         if isinstance(self.model, torch.nn.Module):
             if not upstream.is_network(self.model):
@@ -62,6 +80,20 @@ class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
         return self._embedder.cache
 
     @property
+    def image_cache(self) -> ImageCache:
+        """The cache of images' features, which `predict` uses while `cache_images` is set."""
+        if self._image_cache is None:
+            self._image_cache = ImageCache(self._embedder.location, None)
+        return self._image_cache
+
+    @property
+    def names(self) -> dict[int, str]:
+        """The labels by their numbers."""
+        if upstream.is_network(self.model):
+            return dict(vocabulary_of(self.model).labels)
+        return dict(super().names)
+
+    @property
     def task_map(self) -> dict[str, dict[str, Any]]:
         tasks: dict[str, dict[str, Any]] = super().task_map
         tasks["detect"]["predictor"], tasks["segment"]["predictor"] = Predictor, MaskPredictor
@@ -70,55 +102,89 @@ class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
     def get_text_pe(self, texts: Iterable[str]) -> Tensor:
         """The embeddings of some names, as (1, names, dimensions)."""
         network = self._network()
-        return upstream.finish_embeddings(network, self._embedder(network, checked_names(texts)))
+        return finished(network, self._embedder(network, checked_names(texts)))
 
-    def set_classes(self, classes: Iterable[str], embeddings: Tensor | NDArray[Any] | None = None) -> None:
-        """Detect these classes from now on. The encoder makes at most one pass, over unseen names only.
+    def set_classes(
+        self,
+        classes: Prompts,
+        embeddings: Tensor | NDArray[Any] | None = None,
+        *,
+        template: str | None = None,
+        imgsz: Any = None,
+    ) -> None:
+        """Detect these classes from the next frame on. The encoder runs at most once, over unseen texts.
 
-        With `embeddings`, of shape (1, classes, dimensions), the names are mere labels and may repeat.
+        Args:
+            classes: Names, or labels with their prompts: {"vehicle": ["car", "truck"], "logo": {"image":
+                "shop.jpg", "boxes": [[left, top, right, bottom]]}}. A label's score is its best prompt's.
+            embeddings: Of shape (1, classes, dimensions). The names are then mere labels, and may repeat.
+            template: Wraps each text, as in "a photo of a {}".
+            imgsz: The size at which example images are read. By default the model's.
         """
-        names = checked_names(classes)
-        if self._has_fixed_classes(names):
-            return
-        if renamed := upstream.renamed_class(names):
-            raise ValueError(
-                f"Ultralytics takes {renamed[0]!r} for an ImageNet id and would rename it {renamed[1]!r}. "
-                "Use the word, or don't start the list with such a name."
-            )
-        if embeddings is None:
-            check_distinct(names)
-            embeddings = self.get_text_pe(names)
-        embeddings = self._checked_embeddings(embeddings, len(names))
-        current = getattr(self.model, "pe", None)
-        # The predictor has a copy of the network, so it hasn't seen prompts that were set by other means.
-        same_names = current is self._prompts and names == list(self.names.values())
-        if not (same_names and current is not None and torch.equal(current.to(embeddings), embeddings)):
-            self.model.set_classes(names, embeddings)
-            self.predictor, self._prompts = None, embeddings
-        self._outdated_prompts = None
+        if upstream.why_classes_are_fixed(self._network()):
+            self._check_fixed_classes(checked_names(classes), embeddings)
+        elif embeddings is None:
+            self._install(self._vocabulary(classes, template, imgsz))
+        elif template is not None:
+            raise ValueError("A template has no effect on ready embeddings. Give one or the other.")
+        else:
+            self._install(ready_vocabulary(self.model, classes, embeddings))
+
+    def predict(
+        self,
+        source: Any = None,
+        stream: bool = False,
+        visual_prompts: Any = None,
+        refer_image: Any = None,
+        predictor: Any = None,
+        *,
+        prompts: Prompts | npz.PromptEmbeddings | None = None,
+        template: str | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """As in Ultralytics, and safe from many threads.
+
+        `prompts` are the classes for this call only: what `set_classes` takes, or loaded embeddings.
+        """
+        if template is not None and (prompts is None or isinstance(prompts, npz.PromptEmbeddings)):
+            raise ValueError("A template needs prompts that are texts.")
+        if kwargs.get("visualize") and not visual_prompts:
+            predictor = predictor or super().task_map[self.task]["predictor"]
+        if visual_prompts or predictor:
+            if prompts is not None:
+                raise ValueError("prompts can't be combined with visual_prompts, predictor or visualize.")
+            with upstream.keeping_thread_count():
+                return super().predict(source, stream, visual_prompts, refer_image, predictor, **kwargs)
+        vocabulary = None if prompts is None else self._vocabulary(prompts, template, kwargs.get("imgsz"))
+        call = Call(vocabulary, self.image_cache if self.cache_images else None)
+        return calls.start(self, call, source, stream, kwargs)
 
     def save_prompt_embeddings(self, file: str | os.PathLike[str]) -> Path:
         """Save the current classes to an NPZ file, which Ultralytics can load too."""
-        embeddings = getattr(self._network(), "pe", None)
-        if embeddings is None:
+        if getattr(self._network(), "pe", None) is None:
             raise ValueError("There are no prompt embeddings to save. Call set_classes first.")
-        if embeddings is self._outdated_prompts:
+        current = vocabulary_of(self.model)
+        if current.embeddings is self._outdated_prompts:
             raise ValueError("The weights have changed since the classes were set. Call set_classes again.")
-        names = list(self.names.values())
-        array = self._checked_embeddings(embeddings, len(names)).float().cpu().numpy()
-        saved = npz.PromptEmbeddings(names, array, upstream.npz_model_name(self), self._fingerprint)
-        return npz.save_prompt_embeddings(file, saved)
+        names = list(current.prompt_names.values())
+        array = ready_vocabulary(self.model, names, current.embeddings).embeddings.cpu().numpy()
+        model = upstream.npz_model_name(self)
+        return npz.save_prompt_embeddings(
+            file, npz.PromptEmbeddings(names, array, model, self._fingerprint, current.merged)
+        )
 
     def load_prompt_embeddings(self, file: str | os.PathLike[str]) -> None:
         """Set the classes from an NPZ file that was made with these weights."""
         saved = npz.load_prompt_embeddings(file)
         self._check_origin(saved, str(file))
-        self.set_classes(saved.names, saved.embeddings)
+        if upstream.why_classes_are_fixed(self.model):
+            self._check_fixed_classes(saved.names, saved.embeddings)
+        else:
+            self._install(ready_vocabulary(self.model, saved.names, saved.embeddings, saved.merged))
 
     def get_vocab(self, names: Iterable[str]) -> Any:
         names = checked_names(names.values() if isinstance(names, dict) else names)
-        if reason := upstream.why_classes_are_fixed(self._network()):
-            raise ValueError(f"This model's classes can't change: {reason}.")
+        self._promptable_network()
         with upstream.embedding_with(self._embedder):
             return super().get_vocab(names)
 
@@ -161,7 +227,9 @@ class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
 
     def _network(self) -> upstream.Network:
         if not upstream.is_network(self.model):
-            raise ValueError(f"{self.model} is an exported model, which has no prompts. Use its .pt file.")
+            raise ValueError(
+                f"{self.model} takes no prompts, because it is not a .pt file. Use a YOLOE checkpoint."
+            )
         return self.model
 
     def _renew_identity(self) -> None:
@@ -183,30 +251,44 @@ class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
         if self.ckpt_path:
             self._embedder.checkpoint_folders.append(Path(self.ckpt_path).absolute().parent)
 
-    def _has_fixed_classes(self, wanted: list[str]) -> bool:
-        """True if the model can only detect the classes wanted. Raises if it can only detect others."""
-        reason = upstream.why_classes_are_fixed(self._network())
-        # As in Ultralytics, what follows a slash is a synonym.
-        if reason and [n.split("/")[0] for n in wanted] != [n.split("/")[0] for n in self.names.values()]:
+    def _install(self, vocabulary: Vocabulary) -> None:
+        install(self.model, vocabulary)
+        if not isinstance(self.predictor, Predictor):  # Others have a copy of the former classes.
+            self.predictor = None
+
+    def _vocabulary(
+        self, prompts: Prompts | npz.PromptEmbeddings, template: str | None, imgsz: Any
+    ) -> Vocabulary:
+        network = self._promptable_network()
+        if isinstance(prompts, npz.PromptEmbeddings):
+            self._check_origin(prompts, "This set of embeddings")
+            return ready_vocabulary(network, prompts.names, prompts.embeddings, prompts.merged)
+        labels, given = zip(*read_prompts(prompts, template), strict=True)
+        check_not_renamed(list(labels))
+        texts = [one for one in given if isinstance(one, str)]
+        if len(texts) == len(given):
+            return Vocabulary(labels, self.get_text_pe(texts).float(), merged=True)
+        examples = [one for one in given if not isinstance(one, str)]
+        size = imgsz or self.overrides.get("imgsz") or DEFAULT_IMGSZ
+        seen = iter(embed_examples(network, self._fingerprint.weights, self.cache, examples, size))
+        read = iter(self.get_text_pe(texts)[0].float().cpu() if texts else ())
+        rows = [next(read if isinstance(one, str) else seen) for one in given]
+        return ready_vocabulary(network, labels, torch.stack(rows)[None], merged=True)
+
+    def _promptable_network(self) -> upstream.Network:
+        if reason := upstream.why_classes_are_fixed(self._network()):
             raise ValueError(
                 f"This model's classes can't change: {reason}. Use a checkpoint that takes prompts."
             )
-        return bool(reason)
+        return self.model
 
-    def _checked_embeddings(self, embeddings: Tensor | NDArray[Any], count: int) -> Tensor:
-        """A copy on the model's device."""
-        if not isinstance(embeddings, Tensor | np.ndarray):
-            raise TypeError(f"Embeddings are a tensor or a numpy array, not {type(embeddings).__name__}.")
-        tensor = (
-            embeddings.detach() if isinstance(embeddings, Tensor) else torch.from_numpy(embeddings.copy())
-        )
-        shape = (1, count, upstream.head_of(self.model).embed)
-        if tensor.shape != shape:
-            raise ValueError(f"Embeddings for {count} classes have shape {shape}, not {tuple(tensor.shape)}.")
-        tensor = tensor.to(self.device, torch.float32, copy=True)
-        if not tensor.isfinite().all():
-            raise ValueError("Embeddings must be finite, and these hold NaN or infinity.")
-        return tensor
+    def _check_fixed_classes(self, wanted: list[str], embeddings: Tensor | NDArray[Any] | None) -> None:
+        """A model whose classes are fixed may be told those very classes."""
+        if embeddings is not None:
+            ready_vocabulary(self.model, wanted, embeddings)
+        # As in Ultralytics, what follows a slash is a synonym.
+        if [n.split("/")[0] for n in wanted] != [n.split("/")[0] for n in self.names.values()]:
+            self._promptable_network()
 
     def _check_origin(self, saved: npz.PromptEmbeddings, title: str) -> None:
         self._network()

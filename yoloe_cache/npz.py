@@ -41,6 +41,7 @@ class PromptEmbeddings:
     embeddings: NDArray[np.float32]  # (1, classes, dimensions)
     model: str  # The checkpoint's file name, without "-seg" and the suffix.
     fingerprint: Fingerprint | None = None  # Files written by Ultralytics have none.
+    merged: bool = False  # Whether equal names are one label with several prompts.
 
 
 def load_prompt_embeddings(file: str | os.PathLike[str]) -> PromptEmbeddings:
@@ -49,7 +50,9 @@ def load_prompt_embeddings(file: str | os.PathLike[str]) -> PromptEmbeddings:
         try:
             arrays, comment = _unpack(stream)
             embeddings, names, model = _checked(*arrays)
-            return PromptEmbeddings(names, embeddings, model, _parse_comment(comment))
+            return PromptEmbeddings(names, embeddings, model, *_parse_comment(comment))
+        except MemoryError as error:
+            raise ValueError(f"Can't load prompt embeddings from {file}: it claims a huge array.") from error
         except Exception as error:  # zipfile, zlib and numpy each have several errors for damaged input.
             raise ValueError(f"Can't load prompt embeddings from {file}: {error}") from error
 
@@ -65,7 +68,7 @@ def save_prompt_embeddings(file: str | os.PathLike[str], saved: PromptEmbeddings
     with replacing(path) as draft, draft.open("w+b") as stream:
         np.savez_compressed(stream, embeddings=saved.embeddings, names=saved.names, model=saved.model)
         if saved.fingerprint:
-            fields = {"version": COMMENT_VERSION, **saved.fingerprint._asdict()}
+            fields = {"version": COMMENT_VERSION, **saved.fingerprint._asdict(), "merged": saved.merged}
             with zipfile.ZipFile(stream, "a") as archive:
                 archive.comment = COMMENT_PREFIX + json.dumps(fields).encode()
     return path
@@ -118,13 +121,13 @@ def _checked(
     return embeddings, names.tolist(), model.item()
 
 
-def _parse_comment(comment: bytes) -> Fingerprint | None:
+def _parse_comment(comment: bytes) -> tuple[Fingerprint | None, bool]:
     if not comment.startswith(COMMENT_PREFIX):
-        return None
+        return None, False
     try:
         fields = json.loads(comment.removeprefix(COMMENT_PREFIX))
         if (version := int(fields["version"])) == COMMENT_VERSION:
-            return Fingerprint(str(fields["weights"]), str(fields["detector"]))
+            return Fingerprint(str(fields["weights"]), str(fields["detector"])), bool(fields.get("merged"))
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError("its fingerprint is damaged.") from error
     raise ValueError(

@@ -6,7 +6,7 @@ import torch
 def assert_same_detections(ours, stock):
     """Scores within 1e-4, boxes within 0.1 px, and masks that differ by a few edge pixels at most."""
     assert ours.names == stock.names
-    assert len(ours) == len(stock) > 0
+    assert len(ours) == len(stock) > 0, (len(ours), len(stock))
     # Two nearly equal scores may swap places.
     order = torch.cdist(stock.boxes.data.double(), ours.boxes.data.double()).argmin(1)
     assert len(order.unique()) == len(order)

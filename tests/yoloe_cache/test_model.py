@@ -201,5 +201,5 @@ def test_an_export_has_the_classes_built_in(shapes):
     exported = CachedYOLOE(shapes.export(format="torchscript"), task="segment")
     assert Path(exported.model).resolve().parent == Path.cwd()
     assert found(exported.predict(PICTURE)[0]) == sorted(TWO)
-    with pytest.raises(ValueError, match="exported"):
+    with pytest.raises(ValueError, match="takes no prompts"):
         exported.set_classes(["green triangle"])
