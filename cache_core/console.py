@@ -1,5 +1,6 @@
 """What the command-line tools share: common options, and mistakes reported in one line."""
 
+import io
 import logging
 import sys
 import warnings
@@ -61,6 +62,8 @@ class Program(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         logging.basicConfig(format="Warning: %(message)s", level=logging.WARNING)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the terminal's encoding.
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_: print(

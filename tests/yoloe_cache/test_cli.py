@@ -27,7 +27,7 @@ def test_the_demo_finds_the_prompted_shapes_three_ways():
     assert len(finds) == 3 and len(set(finds)) == 1
     assert all(finds[0].count(name) == 1 for name in ("red circle", "blue square", "green triangle"))
     assert "0 hits, 3 misses" in done.stdout and "3 hits, 0 misses" in done.stdout
-    assert (cv2.imread("runs/demo/shapes.jpg") != cv2.imread(str(PICTURE))).mean() > 0.05
+    assert (cv2.imread("runs/demo/images/shapes.jpg") != cv2.imread(str(PICTURE))).mean() > 0.05
 
 
 def test_a_full_size_model_prints_stocks_detections_and_nothing_else(in_full_size):
@@ -68,7 +68,7 @@ def test_a_folders_hidden_files_and_subfolders_are_not_images():
 def test_an_image_whose_suffix_cant_be_written_is_saved_as_jpeg(name):
     shutil.copy(PICTURE, name)
     assert invoke("detect", name, *SHAPES, "--classes", "red circle", "--save-dir", "out").exit_code == 0
-    assert cv2.imread(f"out/{name}.jpg").shape == cv2.imread(str(PICTURE)).shape
+    assert cv2.imread("out/images/a.jpg").shape == cv2.imread(str(PICTURE)).shape
 
 
 def test_light_commands_import_no_model_library(shapes):
@@ -97,7 +97,9 @@ def test_light_commands_import_no_model_library(shapes):
         ("detect a.jpg --classes a", "YOLO_OFFLINE"),
         ("detect a.jpg --classes a --model junk.pt", "junk.pt"),
         ("detect a.jpg --classes a --model shapes --device 99", "device=99"),
-        ("detect a.jpg --classes a --model shapes --save-dir .", "over an input"),
+        ("detect a.jpg --classes a --format csv", "--save-dir"),
+        ("detect a.jpg --classes a --track", "needs a video"),
+        ("detect *.png --classes a", "matches nothing"),
         ("detect a.jpg --classes a --model shapes --cache junk.pt", "must be a folder"),
         ("embed --classes a --output a.txt", ".npz"),
         ("inspect junk.npz", "not an NPZ"),

@@ -17,8 +17,8 @@ IN_PICTURE = {"red circle": 1, "blue square": 1, "yellow circle": 2, "purple squ
 SETTINGS = [
     {},
     {"agnostic_nms": False, "iou": 0.4},
-    {"classes": [1, 2, 3], "conf": 0.02, "max_det": 7, "imgsz": 320},
-    {"retina_masks": True, "max_det": 5, "imgsz": (320, 448), "rect": False},
+    {"classes": [0, 2, 3, 4], "conf": 0.02, "max_det": 7, "imgsz": 320},
+    {"retina_masks": True, "max_det": 60, "imgsz": (320, 448), "rect": False, "conf": 0.02},
 ]
 
 

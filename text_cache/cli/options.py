@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING
 import click
 
 from cache_core import Budget
-from cache_core.budget import MB
 from cache_core.console import cache_option, option_group, size_option
 from cache_core.stores import resolve_location
+from cache_core.texts import read_text
 
 if TYPE_CHECKING:
     from text_cache.cli.assistant import Assistant
-
-MAX_TEXT_BYTES = 16 * MB
 
 
 @dataclass(frozen=True)
@@ -44,15 +42,6 @@ class ModelOptions:
         return Assistant(
             load_quietly(self.model, location, budget, self.device, self.dtype), system, self.salt
         )
-
-
-def read_text(file: Path) -> str:
-    if file.stat().st_size > MAX_TEXT_BYTES:
-        raise ValueError(f"{file} is over the limit of {MAX_TEXT_BYTES // MB} MB.")
-    try:
-        return file.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 text. Save it as UTF-8.") from error
 
 
 model_options = option_group(

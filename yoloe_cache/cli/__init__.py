@@ -19,4 +19,5 @@ def main() -> None:
       yoloe-cache detect yard.jpg --classes "person,fire truck" --save-dir out
       yoloe-cache embed --classes "person,fire truck" --output yard.npz
       yoloe-cache detect photos/ --embeddings yard.npz --json
+      yoloe-cache detect photos/ --classes-file data.yaml --save-dir out --format html --format yolo
     """

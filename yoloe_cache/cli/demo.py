@@ -33,7 +33,7 @@ def demo(save_dir: Path) -> None:
         _show("Warm, in a new process", *detect, "--classes", CLASSES)
         _run("embed", *model, "--classes", CLASSES, "--output", saved)
         _show("From an NPZ file", *detect, "--embeddings", saved, f"--save-dir={save_dir}")
-    click.echo(f"Saved {save_dir / bundled.PICTURE.name}")
+    click.echo(f"Saved {save_dir / 'images' / bundled.PICTURE.name}")
     click.echo("The toy's text encoder is tiny. With a real model, the cold run is seconds slower.")
 
 

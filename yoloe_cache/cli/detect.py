@@ -1,125 +1,149 @@
-"""`detect`: run a class list over images."""
+"""`detect`: run a class list over images, folders and videos."""
 
-import json
+import os
 import time
 from collections import Counter
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
-from rich.console import Console
-from rich.progress import Progress
 
-from cache_core.console import json_option, printable
-from cache_core.files import replacing
+from cache_core import Budget
+from cache_core.console import json_option, size_option
 from yoloe_cache import npz
-from yoloe_cache.cli.detector import DetectorOptions, classes_option, detector_options, timed_prompts
+from yoloe_cache.cli.classes import ClassOptions, class_options
+from yoloe_cache.cli.detector import DetectorOptions, detector_options, timed_prompts
+from yoloe_cache.labelling.folder import PLACES, OutputFolder
+from yoloe_cache.labelling.sources import Source, find_sources
 
-IMAGE_SUFFIXES = {".avif", ".bmp", ".jp2", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"}
-WRITABLE_SUFFIXES = IMAGE_SUFFIXES - {".mpo"}
+if TYPE_CHECKING:
+    from yoloe_cache.model import CachedYOLOE
 
 
 @click.command()
-@click.argument(
-    "sources", metavar="SOURCE...", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path)
-)
-@classes_option
+@click.argument("given", metavar="SOURCE...", nargs=-1, required=True)
+@class_options
 @click.option(
     "--embeddings", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="An NPZ file."
 )
 @detector_options
-@click.option(
-    "--conf", type=click.FloatRange(0, 1), default=0.25, show_default=True, help="Least confidence."
-)
-@click.option(
-    "--imgsz", type=click.IntRange(32, 8192), help="The network's input size. [default: the model's]"
-)
+@click.option("--conf", type=click.FloatRange(0, 1), help="Least confidence. [default: 0.25; 0.1 to track]")
 @click.option("--device", help="cpu, 0, cuda:1, mps... [default: a GPU if there is one]")
-@json_option
+@click.option("--track", is_flag=True, help="Follow objects through each video, and give them ids.")
 @click.option(
-    "--save-dir", type=click.Path(file_okay=False, path_type=Path), help="Save annotated images here."
+    "--cache-images", is_flag=True, help="Keep images' features, so that a later run skips the network."
+)
+@size_option("--image-budget", "Disk space for them; the folder remembers it. [default: 8GB]")
+@json_option
+@click.option("--save-dir", type=click.Path(file_okay=False, path_type=Path), help="Where outputs go.")
+@click.option(
+    "--format",
+    "formats",
+    type=click.Choice(list(PLACES)),
+    multiple=True,
+    help="Repeatable. [default: images]",
 )
 def detect(
-    sources: tuple[Path, ...],
-    classes: list[str] | None,
+    given: tuple[str, ...],
+    wanted: ClassOptions,
     embeddings: Path | None,
     detector: DetectorOptions,
-    as_json: bool,
+    cache_images: bool,
+    image_budget: int | None,
     save_dir: Path | None,
+    formats: tuple[str, ...],
     **settings: Any,
 ) -> None:
-    """Find the named classes in images, or in folders of them."""
-    if classes and embeddings:
-        raise click.UsageError("Give --classes or --embeddings, not both.")
+    """Find the named classes in images, videos, folders of them, or globs.
+
+    An unreadable file is reported and skipped, and the exit status is then 1.
+    """
+    # All that can be refused is, before the seconds that torch takes.
+    classes = wanted.read()
     if embeddings:
-        npz.load_prompt_embeddings(embeddings)  # A bad file is refused before the seconds that torch takes.
-    files = _images(sources)
-    targets = _targets(files, save_dir) if save_dir else {}
+        if classes:
+            raise click.UsageError("Give classes or --embeddings, not both.")
+        npz.load_prompt_embeddings(embeddings)
+    if formats and not save_dir:
+        raise click.UsageError("--format needs --save-dir.")
+    formats = tuple(dict.fromkeys(formats or ["images"])) if save_dir else ()
+    folder = OutputFolder(save_dir or Path(), formats)
+    sources = find_sources(given, folder.wrote)
+    if settings["track"] and not any(source.is_video for source in sources):
+        raise click.UsageError("--track needs a video.")
+    if formats:
+        folder.protect(source.path for source in sources)
+        folder.protect(filter(None, [wanted.classes_file, embeddings, *(classes.images if classes else ())]))
+
     start = time.perf_counter()
-    model = detector.load()
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # We report a damaged video ourselves.
+    # One pass never sees an image twice, so none is kept in memory.
+    images = {"cache_images": True, "image_budget": Budget(0, image_budget)} if cache_images else {}
+    model = detector.load(**images)
     from yoloe_cache import upstream
 
+    if "yolo-seg" in formats and model.task != "segment":
+        raise ValueError(f"{detector.model} has no masks, so it can't write yolo-seg. Use a -seg checkpoint.")
     if classes:
-        summary = timed_prompts(model, lambda: model.set_classes(classes))
+        summary = timed_prompts(model, lambda: wanted.apply(classes, model))
     elif embeddings:
         summary = timed_prompts(model, lambda: model.load_prompt_embeddings(embeddings))
     elif not upstream.has_classes(model):
-        raise click.UsageError("Say what to look for, with --classes or --embeddings.")
+        raise click.UsageError("Say what to look for, with --classes, --classes-file or --embeddings.")
     else:
         summary = "The model's own classes were used."
+    ids = classes.ids if classes else list(model.names)
+    counts = _label(model, sources, ids, folder, formats, imgsz=wanted.imgsz, **settings)
+    if cache_images:
+        model.image_cache.flush()
+        summary += (
+            f" Image cache: {model.image_cache.stats.hits:,} hits, {model.image_cache.stats.misses:,} misses."
+        )
+    skipped = f" Skipped: {counts['faults']:,}." if counts["faults"] else ""
+    click.echo(
+        f"{summary} Images: {counts['frames']:,} in {time.perf_counter() - start:.1f} s.{skipped}", err=True
+    )
+    if counts["faults"]:
+        raise click.exceptions.Exit(1)
+
+
+def _label(
+    model: "CachedYOLOE",
+    sources: list[Source],
+    ids: list[int],
+    folder: OutputFolder,
+    formats: tuple[str, ...],
+    track: bool,
+    as_json: bool,
+    **settings: Any,
+) -> Counter[str]:
+    from PIL import Image
+
+    from yoloe_cache.cli import report
+    from yoloe_cache.labelling.detections import label
+    from yoloe_cache.labelling.frames import Fault, count_frames, read_ahead
+    from yoloe_cache.labelling.writers import WRITERS
+
+    Image.MAX_IMAGE_PIXELS = None  # We have a limit of our own, with a clearer message.
     settings = {name: value for name, value in settings.items() if value is not None}
-    console = Console(stderr=True)
-    with Progress(
-        console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
-    ) as bar:
-        for file in bar.track(files, description="Detecting"):
-            image = upstream.imread(file)
-            if image is None:
-                raise ValueError(f"{file} is damaged or is not an image.")
-            (result,) = model.predict(image, verbose=False, **settings)
-            click.echo(_describe(file, result, as_json))
-            if file in targets:
-                targets[file].parent.mkdir(parents=True, exist_ok=True)
-                with replacing(targets[file]) as draft:
-                    result.save(str(draft))
-    click.echo(f"{summary} Images: {len(files):,} in {time.perf_counter() - start:.1f} s.", err=True)
-
-
-def _images(sources: tuple[Path, ...]) -> list[Path]:
-    files = []
-    for source in sources:
-        inside = source.iterdir() if source.is_dir() else ()
-        images = sorted(filter(_is_image, inside))
-        if source.is_dir() and not images:
-            raise ValueError(f"There are no images in {source}.")
-        files += images or [source]
-    return list(dict.fromkeys(files))
-
-
-def _is_image(file: Path) -> bool:
-    # Hidden files include the "._a.jpg" that macOS leaves beside "a.jpg".
-    return file.suffix.lower() in IMAGE_SUFFIXES and not file.name.startswith(".") and not file.is_dir()
-
-
-def _targets(files: list[Path], save_dir: Path) -> dict[Path, Path]:
-    # OpenCV reads by content, but writes by suffix.
-    targets = {
-        file: save_dir / (file.name if file.suffix.lower() in WRITABLE_SUFFIXES else f"{file.name}.jpg")
-        for file in files
-    }
-    if len({target.resolve() for target in targets.values()} - {file.resolve() for file in files}) < len(
-        files
-    ):
-        raise ValueError(f"Saving to {save_dir} would write over an input, or two images to one name.")
-    return targets
-
-
-def _describe(file: Path, result: Any, as_json: bool) -> str:
-    detections = [
-        {"name": result.names[int(index)], "class": int(index), "confidence": confidence, "box": box}
-        for *box, confidence, index in result.boxes.data.tolist()
-    ]
-    if as_json:
-        return json.dumps({"source": str(file), "detections": detections})
-    counts = Counter(detection["name"] for detection in detections)
-    return printable(f"{file}: {', '.join(f'{n} {name}' for name, n in counts.items()) or 'nothing found'}")
+    names, counts = dict(zip(ids, model.names.values(), strict=True)), Counter[str]()
+    with ExitStack() as stack:
+        writers = [stack.enter_context(WRITERS[name](folder, names)) for name in formats]
+        frames = stack.enter_context(closing(read_ahead(sources)))
+        bar = stack.enter_context(report.progress_bar())
+        task = bar.add_task("", total=None if bar.disable else sum(map(count_frames, sources)))
+        for outcome in label(model, frames, ids, track, settings):
+            if isinstance(outcome, Fault):
+                report.print_fault(outcome, as_json)
+                counts["faults"] += 1
+            else:
+                for write in writers:
+                    write(outcome)
+                report.print_frame(outcome, as_json)
+                if model.cache_images and not counts["stills"]:
+                    model.image_cache.warn_unless_it_holds(sum(not source.is_video for source in sources))
+                counts.update(frames=1, stills=outcome.frame.number is None)
+            bar.advance(task)
+    folder.finish()
+    return counts

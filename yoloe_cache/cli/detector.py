@@ -1,18 +1,17 @@
-"""The options that choose a detector and its classes, and loading what they name."""
+"""The options that choose a detector, and loading what they name."""
 
 import logging
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from cache_core import Budget
 from cache_core.console import cache_option, option_group, size_option
 from yoloe_cache import bundled
-from yoloe_cache.names import check_distinct, checked_names
 
 if TYPE_CHECKING:
     from yoloe_cache.model import CachedYOLOE
@@ -39,7 +38,7 @@ class DetectorOptions:
     hot_budget: int | None
     disk_budget: int | None
 
-    def load(self) -> "CachedYOLOE":
+    def load(self, **options: Any) -> "CachedYOLOE":
         from yoloe_cache import upstream
         from yoloe_cache.model import CachedYOLOE
 
@@ -49,7 +48,7 @@ class DetectorOptions:
             click.echo("'shapes' is a toy: it knows only coloured circles, squares and triangles.", err=True)
         budget = Budget(self.hot_budget, self.disk_budget)
         try:
-            return CachedYOLOE(self.model, encoder=self.encoder, cache=self.cache, budget=budget)
+            return CachedYOLOE(self.model, encoder=self.encoder, cache=self.cache, budget=budget, **options)
         except (ValueError, OSError):
             raise
         except Exception as error:  # Unpickling a damaged or foreign checkpoint can raise anything.
@@ -57,19 +56,6 @@ class DetectorOptions:
 
 
 detector_options = option_group("detector", DetectorOptions, *_OPTIONS)
-
-
-def _split_classes(_context: click.Context, _option: click.Parameter, text: str | None) -> list[str] | None:
-    if text is None:
-        return None
-    names = checked_names([name.strip() for name in text.strip().removesuffix(",").split(",")])
-    check_distinct(names)
-    return names
-
-
-classes_option = click.option(
-    "--classes", metavar="NAMES", callback=_split_classes, help='Names between commas: "person,fire truck".'
-)
 
 
 def timed_prompts(model: "CachedYOLOE", set_prompts: Callable[[], None]) -> str:

@@ -7,22 +7,26 @@ import click
 
 from cache_core.console import json_option, printable
 from yoloe_cache import npz
-from yoloe_cache.cli.detector import DetectorOptions, classes_option, detector_options, timed_prompts
+from yoloe_cache.cli.classes import ClassOptions, class_options
+from yoloe_cache.cli.detector import DetectorOptions, detector_options, timed_prompts
 
 
 @click.command()
-@classes_option
+@class_options
 @click.option(
     "--output", "-o", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The NPZ to write."
 )
 @detector_options
-def embed(classes: list[str] | None, output: Path, detector: DetectorOptions) -> None:
+def embed(wanted: ClassOptions, output: Path, detector: DetectorOptions) -> None:
     """Save class embeddings to an NPZ file, which Ultralytics can load too."""
+    classes = wanted.read()
     if classes is None:
-        raise click.UsageError("Give the names with --classes.")
+        raise click.UsageError("Give the names with --classes or --classes-file.")
+    if classes.ids != list(range(len(classes.ids))):
+        click.echo("Warning: An NPZ holds no ids, so its classes are numbered from 0 without gaps.", err=True)
     npz.check_destination(output)
     model = detector.load()
-    summary = timed_prompts(model, lambda: model.set_classes(classes))
+    summary = timed_prompts(model, lambda: wanted.apply(classes, model))
     model.save_prompt_embeddings(output)
     click.echo(f"Saved {len(model.names):,} classes to {output}")
     click.echo(summary, err=True)

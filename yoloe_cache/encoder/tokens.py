@@ -3,7 +3,7 @@
 import importlib.util
 import warnings
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +42,16 @@ def unpadded_tokens(names: Sequence[str], context_length: int) -> list[list[int]
     return [row[: row.index(end) + 1] for row in rows]
 
 
+@lru_cache(1024)
+def _token_count(name: str) -> int:
+    return len(_tokenizer().encode(name))
+
+
 def warn_of_overlong(names: Sequence[str]) -> None:
     room = CONTEXT_LENGTH - 2
     # A token is at least a byte, so ordinary names don't load the tokenizer.
     suspects = (name for name in names if len(name.encode(errors="replace")) > room)
-    if overlong := [name for name in suspects if len(_tokenizer().encode(name)) > room]:
+    if overlong := [name for name in suspects if _token_count(name) > room]:
         warnings.warn(
             f"{quoted(overlong)}: too long for the text encoder, which reads {CONTEXT_LENGTH} tokens and "
             "ignores the rest.",

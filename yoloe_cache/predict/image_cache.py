@@ -42,6 +42,8 @@ def on_device(features: Features, device: torch.device) -> Features:
 class FeaturesCodec(Codec[Features]):
     """In float32: float16 would move logits by 0.03."""
 
+    latest_size = 0
+
     def encode(self, value: Features) -> bytes:
         notes = {"size": value.size, "levels": len(value.levels)}
         return packing.pack([tensor.cpu().numpy() for tensor in _tensors(value)], notes)
@@ -51,7 +53,8 @@ class FeaturesCodec(Codec[Features]):
         return _features(tuple(notes["size"]), notes["levels"], [torch.from_numpy(a) for a in arrays])
 
     def size(self, value: Features) -> int:
-        return sum(tensor.nbytes for tensor in _tensors(value))
+        self.latest_size = size = sum(tensor.nbytes for tensor in _tensors(value))
+        return size
 
     def snapshot(self, value: Features) -> Features:
         # A view would keep its whole batch alive.
@@ -61,7 +64,8 @@ class FeaturesCodec(Codec[Features]):
 
 class ImageCache(Cache[Features]):
     def __init__(self, location: str, budget: Budget | None) -> None:
-        super().__init__(IMAGES, FeaturesCodec(), location, budget=budget, write_behind=True)
+        self._features_codec = FeaturesCodec()
+        super().__init__(IMAGES, self._features_codec, location, budget=budget, write_behind=True)
         self._arguments = location, budget
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -70,8 +74,9 @@ class ImageCache(Cache[Features]):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments
 
-    def warn_unless_it_holds(self, count: int, sample: Features) -> None:
-        if (needed := count * self._codec.size(sample)) > (capacity := self.capacity):
+    def warn_unless_it_holds(self, count: int) -> None:
+        """Judging by the latest image."""
+        if (needed := count * self._features_codec.latest_size) > (capacity := self.capacity):
             warnings.warn(
                 f"These images need about {needed / MB:,.0f} MB, and the image cache's budget is "
                 f"{capacity / MB:,.0f} MB, so a second pass will get no hits. Raise the budget.",

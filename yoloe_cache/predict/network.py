@@ -40,7 +40,7 @@ class SplitNetwork:
     def __init__(self, network: upstream.Network, compile_mode: bool | str) -> None:
         self._parts = upstream.Parts(network, compile_mode)
         self._anchors = lru_cache(16)(self._parts.anchors)
-        self._projections = self._parts.projections()
+        self._projections = [(w.T.contiguous(), b, c) for w, b, c in self._parts.projections()]
         self._latest: tuple[Vocabulary, list[Classifier]] | None = None
 
     def pyramid(self, images: Tensor) -> list[Tensor]:
@@ -72,11 +72,18 @@ class SplitNetwork:
         with torch.autocast(self._projections[0][0].device.type, enabled=False):
             embeddings = F.normalize(vocabulary.embeddings[0].to(self._projections[0][0]), dim=-1)
             folded = [
-                Classifier(embeddings @ weight, embeddings @ bias + offset)
+                Classifier(linear(embeddings, weight).contiguous(), embeddings @ bias + offset)
                 for weight, bias, offset in self._projections
             ]
         self._latest = vocabulary, folded
         return folded
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. On the CPU as a convolution, which on some is twice as fast as the same matrix product."""
+    if not rows.is_cpu:
+        return F.linear(rows, weight, bias)
+    return torch.conv2d(rows[None, None].permute(0, 3, 1, 2), weight[:, :, None, None], bias)[0, :, 0].T
 
 
 def _by_anchor(maps: Tensor) -> Tensor:

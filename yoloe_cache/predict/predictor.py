@@ -126,12 +126,11 @@ class Predictor(DetectionPredictor):  # type: ignore[misc]
             if len(missing) < len(images):
                 images = images[[self._keys.index(key) for key in missing]]
             pyramid = split.pyramid(images)
-            features = split.with_masks(split.features(pyramid, _size(images)), pyramid)
-            if not self.seen:
-                cache.warn_unless_it_holds(getattr(self.dataset, "ni", len(self._keys)), features[0])
-            return features
+            return split.with_masks(split.features(pyramid, _size(images)), pyramid)
 
         features = [on_device(one, self.device) for one in cache.get_or_compute_many(self._keys, compute)]
+        if not self.seen and (count := getattr(self.dataset, "ni", len(self._keys))) > 1:
+            cache.warn_unless_it_holds(count)
         placeholder.resize_(len(features), 3, *features[0].size)
         return features
 

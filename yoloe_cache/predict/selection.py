@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yoloe_cache.predict.network import Classifier, Features
+from yoloe_cache.predict.network import Classifier, Features, linear
 from yoloe_cache.vocabulary import Vocabulary
 
 BLOCK_LOGITS = 2**19  # Small enough to stay in the processor's cache.
@@ -83,16 +83,8 @@ def _blocks(features: Features, classifiers: list[Classifier]) -> Iterator[tuple
     first_anchor = 0
     for level, (weight, bias) in zip(features.levels, classifiers, strict=True):
         for block in level.split(max(BLOCK_LOGITS // len(bias), 64)):
-            yield first_anchor, _logits(block, weight, bias)
+            yield first_anchor, linear(block, weight, bias)
             first_anchor += len(block)
-
-
-def _logits(block: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if not block.is_cpu:
-        return torch.addmm(bias, block, weight.T)
-    # As a convolution, which on some CPUs is twice as fast as the same matrix product.
-    maps = block[None, None].permute(0, 3, 1, 2)
-    return torch.conv2d(maps, weight[:, :, None, None], bias)[0, :, 0].T
 
 
 def _by_label(logits: Tensor, vocabulary: Vocabulary) -> Tensor:

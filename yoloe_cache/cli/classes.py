@@ -1,0 +1,56 @@
+"""The options that say what to look for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from cache_core.console import option_group
+from yoloe_cache.class_files import Classes, read_classes, tidy
+from yoloe_cache.prompts import read_prompts
+
+if TYPE_CHECKING:
+    from yoloe_cache.model import CachedYOLOE
+
+
+@dataclass(frozen=True)
+class ClassOptions:
+    classes: str | None
+    classes_file: Path | None
+    template: str | None
+    imgsz: int | None
+
+    def read(self) -> Classes | None:
+        if self.classes_file and self.classes is not None:
+            raise click.UsageError("Give --classes or --classes-file, not both.")
+        if self.classes_file:
+            return read_classes(self.classes_file)
+        if self.classes is None:
+            if self.template is not None:
+                raise click.UsageError("--template needs --classes or --classes-file.")
+            return None
+        names = [tidy(name) for name in self.classes.strip().removesuffix(",").split(",")]
+        read_prompts(names, self.template)
+        return Classes({name: [name] for name in names}, list(range(len(names))))
+
+    def apply(self, classes: Classes, model: "CachedYOLOE") -> None:
+        is_plain = all(prompts == [label] for label, prompts in classes.prompts.items())
+        prompts = list(classes.prompts) if is_plain else classes.prompts
+        model.set_classes(prompts, template=self.template, imgsz=self.imgsz)
+
+
+class_options = option_group(
+    "wanted",
+    ClassOptions,
+    click.option("--classes", metavar="NAMES", help='Names between commas: "person,fire truck".'),
+    click.option(
+        "--classes-file",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        help="A name a line, a dataset's YAML, a JSON list, a COCO file, or a YAML of labels and prompts.",
+    ),
+    click.option("--template", help='Wraps each text: "a photo of a {}".'),
+    click.option(
+        "--imgsz", type=click.IntRange(32, 8192), help="The network's input size. [default: the model's]"
+    ),
+)

@@ -1,0 +1,54 @@
+"""What `detect` prints: a line for each frame, and a progress bar."""
+
+import json
+import sys
+from collections import Counter
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TimeRemainingColumn
+from rich.text import Text
+
+from cache_core.console import printable
+from yoloe_cache.labelling.detections import Labelled
+from yoloe_cache.labelling.frames import Fault
+
+
+class _Rate(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        return Text(f"{task.speed or 0:.1f} images/s")
+
+
+def progress_bar() -> Progress:
+    console = Console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), _Rate(), TimeRemainingColumn(), "left"
+    return Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not console.is_terminal,
+    )
+
+
+def print_fault(fault: Fault, as_json: bool) -> None:
+    print(printable(f"Skipped {fault.source.path}: {fault.cause}."), file=sys.stderr)
+    if as_json:
+        print(json.dumps({"source": fault.source.path, "error": fault.cause, "detections": []}), flush=True)
+
+
+def print_frame(labelled: Labelled, as_json: bool) -> None:
+    source, number = labelled.frame.source.path, labelled.frame.number
+    if not as_json:
+        counts = ", ".join(
+            f"{n} {name}" for name, n in Counter(one.name for one in labelled.detections).items()
+        )
+        where = source if number is None else f"{source}, frame {number}"
+        print(printable(f"{where}: {counts or 'nothing found'}"), flush=True)
+        return
+    detections = [
+        {"name": one.name, "class": one.id, "confidence": one.confidence, "box": one.box}
+        | ({} if one.track is None else {"id": one.track})
+        for one in labelled.detections
+    ]
+    frame = {} if number is None else {"frame": number}
+    print(json.dumps({"source": source, **frame, "detections": detections}), flush=True)

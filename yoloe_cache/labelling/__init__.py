@@ -1,0 +1,1 @@
+"""Running a detector over folders and videos, and writing what it finds."""

@@ -1,0 +1,45 @@
+"""Annotated pictures and videos."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import cv2
+from numpy.typing import NDArray
+
+from yoloe_cache.labelling.detections import Labelled
+from yoloe_cache.labelling.folder import PLACES, OutputFolder
+from yoloe_cache.labelling.sources import WRITABLE_SUFFIXES
+
+
+def encoded(image: NDArray[Any], suffix: str, *options: int) -> bytes:
+    succeeded, data = cv2.imencode(suffix, image, options)
+    if not succeeded:
+        raise ValueError(
+            f"An image of {image.shape[1]:,} x {image.shape[0]:,} pixels can't be saved as {suffix}."
+        )
+    return data.tobytes()
+
+
+@contextmanager
+def writer(folder: OutputFolder, names: dict[int, str]) -> Iterator[Callable[[Labelled], None]]:
+    video = cv2.VideoWriter()
+
+    def write(labelled: Labelled) -> None:
+        source, picture = labelled.frame.source, labelled.result.plot()
+        if not labelled.frame.number:
+            open_video.close()
+        if labelled.frame.number is None:
+            name = source.name if source.suffix.lower() in WRITABLE_SUFFIXES else f"{source.stem}.jpg"
+            with folder.writing(f"{PLACES['images']}/{name}") as draft:
+                draft.write_bytes(encoded(picture, "." + name.rpartition(".")[2]))
+            return
+        if labelled.frame.number == 0:
+            draft = open_video.enter_context(folder.writing(f"{PLACES['images']}/{source.stem}.mp4"))
+            open_video.callback(video.release)
+            if not video.open(str(draft), cv2.VideoWriter.fourcc(*"mp4v"), labelled.frame.fps, labelled.size):
+                raise OSError(f"The video for {source.path} can't be written in {folder.path}.")
+        video.write(picture)
+
+    with ExitStack() as open_video:
+        yield write
