@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cache_core import Cache, make_key
 from yoloe_cache import upstream
+from yoloe_cache.checkpoints import fingerprint_of
 from yoloe_cache.predict.image_cache import pixel_digest
 from yoloe_cache.prompts import Example, shown
 
@@ -20,13 +21,11 @@ OVERHANG = 1  # Labelling tools round outwards.
 
 
 def embed_examples(
-    network: upstream.Network,
-    weights: str,
-    cache: Cache[NDArray[Any]],
-    examples: Sequence[Example],
-    imgsz: Any,
+    network: upstream.Network, cache: Cache[NDArray[Any]], examples: Sequence[Example], imgsz: Any
 ) -> Tensor:
-    """One row for each example. `weights` is the network's fingerprint."""
+    """One row for each example."""
+    # As they are now, or an edited or cast model would leave its vectors to the checkpoint it came from.
+    weights = fingerprint_of(network).weights
     size = upstream.input_size(network, imgsz)
     keys, by_key = [], {}
     for example in examples:  # Images are read one at a time, and again on a miss, to bound memory.
@@ -51,7 +50,7 @@ def embed_examples(
 def _read(example: Example) -> NDArray[Any]:
     if not isinstance(example.image, str | os.PathLike):
         return upstream.as_pixels(example.image)
-    path = Path(example.image).expanduser()
+    path = Path(os.path.expanduser(example.image))  # noqa: PTH111 (pathlib's raises for "~a.jpg")
     if not path.is_file():
         raise FileNotFoundError(f"The example image of {example.label!r}, {path}, does not exist.")
     image: NDArray[Any] | None = upstream.imread(path)

@@ -270,7 +270,7 @@ class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
             return Vocabulary(labels, self.get_text_pe(texts).float(), merged=True)
         examples = [one for one in given if not isinstance(one, str)]
         size = imgsz or self.overrides.get("imgsz") or DEFAULT_IMGSZ
-        seen = iter(embed_examples(network, self._fingerprint.weights, self.cache, examples, size))
+        seen = iter(embed_examples(network, self.cache, examples, size))
         read = iter(self.get_text_pe(texts)[0].float().cpu() if texts else ())
         rows = [next(read if isinstance(one, str) else seen) for one in given]
         return ready_vocabulary(network, labels, torch.stack(rows)[None], merged=True)

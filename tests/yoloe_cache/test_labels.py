@@ -96,6 +96,15 @@ def test_an_example_is_cached_by_pixels_boxes_size_and_weights(shapes, monkeypat
     assert len(runs) == 5
 
 
+def test_a_model_edited_in_place_shares_no_example_with_its_checkpoint(shapes):
+    shapes.model.model[0].conv.weight.data.neg_()
+    models = shapes, CachedYOLOE("shapes"), CachedYOLOE("shapes", cache="memory://")
+    for model in models:
+        model.set_classes({"it": example(BLUE_SQUARE)})
+    edited, cached, computed = (model.model.pe for model in models)
+    assert torch.allclose(cached, computed, atol=1e-5) and not torch.allclose(edited, computed, atol=1e-2)
+
+
 @pytest.mark.parametrize(
     ("value", "message"),
     [
