@@ -1,8 +1,10 @@
 """Reading the files in which people keep their classes. Needs no torch."""
 
 import json
+import os
 import re
 import unicodedata
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from yoloe_cache.prompts import read_prompts
 
 MAX_JSON_BYTES = 500 * MB  # A COCO file has its annotations too.
 DATASET_KEYS = {"path", "train", "val", "test", "nc"}
+YAML_NULLS = ("null", "Null", "NULL", "~")  # What programs write for a label that has no prompt of its own.
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class _Reader:
 
     def add_json(self) -> None:
         try:
-            document = json.loads(self.text, parse_int=str, parse_float=str)
+            document = json.loads(self.text, parse_int=str, parse_float=str, object_pairs_hook=self._mapping)
         except json.JSONDecodeError as error:
             raise ValueError(f"{self.file}, line {error.lineno}: this is not JSON: {error.msg}.") from error
         except RecursionError as error:
@@ -97,6 +100,11 @@ class _Reader:
             if document:
                 raise self._error(document, "expected a list of names, or labels with their prompts.")
         elif isinstance(document.get("categories"), list):
+            if len(document) > 1 and any(isinstance(item, str) for item in document["categories"]):
+                key = next(key for key in document if key == "categories")
+                raise self._error(
+                    key, "categories may be the classes or a label. Keep it alone, or rename it."
+                )
             self._add_list(document["categories"])
         elif "names" in document:
             self._add_dataset(document)
@@ -105,8 +113,15 @@ class _Reader:
         elif all(key.isdecimal() for key in document) and document.keys() & {"0", "1"}:
             raise self._error(document, "these numbers may be ids or labels. For ids, put them under names.")
         else:
-            for label, prompts in document.items():
-                self._add(label, prompts=prompts if isinstance(prompts, list) else [prompts or label])
+            for label, value in document.items():
+                prompt = label if not value or value in YAML_NULLS else value
+                self._add(label, prompts=value if isinstance(value, list) else [prompt])
+
+    def _mapping(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(mapping := dict(pairs)) < len(pairs):  # JSON would silently keep the last.
+            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise self._error(key, f"{key!r} is listed twice.")
+        return mapping
 
     def _add_list(self, items: list[Any]) -> None:
         for item in items:
@@ -158,7 +173,8 @@ class _Reader:
         return text
 
     def _example(self, label: str, typed: dict[str, Any]) -> dict[str, Any]:
-        example = {**typed, "image": self.file.parent / Path(str(typed.get("image"))).expanduser()}
+        image = os.path.expanduser(str(typed.get("image")))  # noqa: PTH111 (pathlib's raises for "~a.jpg")
+        example = {**typed, "image": self.file.parent / image}
         try:
             read_prompts({label: example if isinstance(typed.get("image"), str) else typed})
         except ValueError as error:

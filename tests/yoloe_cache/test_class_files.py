@@ -14,6 +14,7 @@ CLEAN = {
     "list.yaml": "path: ../x\nnc: 4\nnames: [no, on, 10, crème brûlée]\n",
     "ids.yml": "train: a\nnames:\n  1: on\n  0: no\n  2: 10\n  3: crème brûlée\n",
     "labels.yaml": "no:\non: on\n10: [10]\ncrème brûlée:\n",
+    "nulls.yaml": "no: null\non: ~\n10: 10\ncrème brûlée: null\n",
     "list.json": '[\n"no",\n"on", 10, "crème brûlée"]',
     "coco.json": json.dumps(
         {"images": [], "categories": [{"id": n, "name": name} for n, name in enumerate(NAMES)]},
@@ -82,6 +83,8 @@ def test_example_images_are_found_beside_the_file():
         ("a.yaml", "names:\n- a\n- b: c", 3, "in quotes"),
         ("a.yaml", "names: [a]\nnc: 2", 2, "nc is 2"),
         ("a.yaml", "car: auto\nnames: [a]", 2, "classes or a label"),
+        ("a.yaml", "car: auto\ncategories: [a]", 2, "classes or a label"),
+        ("a.json", '{"a": "x",\n"a": "y"}', 2, "listed twice"),
         ("a.yaml", "0: a\n1: b", 1, "ids or labels"),
         ("a.yaml", "train: a\nval: b", 1, "no names"),
         ("a.yaml", "a: b\n\tc: d", 2, "YAML can't be read"),

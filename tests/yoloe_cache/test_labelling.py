@@ -169,6 +169,23 @@ def test_no_input_is_written_over():
     assert Path("set/images/a.jpg").read_bytes() == PICTURE.read_bytes()
 
 
+@pytest.mark.parametrize(
+    "name", ["coco.json", "index.html", "images/a.jpg", "yolo/data.yaml", "yolo/labels/a.txt"]
+)
+def test_a_file_that_no_run_wrote_is_never_replaced(name):
+    pictures("a.jpg", f"set/{name}")
+    for _ in range(2):  # The refused run must not claim it either.
+        assert f"set/{name} exists" in detect("a.jpg", "--save-dir=set", *FORMATS, status=1)[1]
+    assert Path("set", name).read_bytes() == PICTURE.read_bytes()
+
+
+def test_a_file_name_may_start_with_a_tilde():
+    pictures("~a.jpg")
+    Path("labels.yaml").write_text("sun: {image: ~a.jpg, boxes: [476, 61, 584, 169]}")
+    (line,), _ = detect("~a.jpg", "--classes-file=labels.yaml", classes=None)
+    assert line["source"] == "~a.jpg" and line["detections"]
+
+
 def test_unreadable_and_huge_files_are_named_and_the_rest_goes_on():
     pictures("in/z.jpg")
     header = b"IHDR" + struct.pack(">IIBBBBB", 50_000, 50_000, 8, 2, 0, 0, 0)

@@ -48,12 +48,20 @@ class OutputFolder:
                 )
             self._inputs.add(str(real))
 
+    def check_is_ours(self, name: str) -> None:
+        """A dataset's own coco.json or data.yaml may be somebody's only copy."""
+        if name not in self._earlier and name not in self._written and (self.path / name).exists():
+            raise ValueError(
+                f"{self.path / name} exists, and no earlier run wrote it. Move it, or choose another folder."
+            )
+
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
         """A draft, which becomes the file of that name if the block finishes."""
         target = self.path / name
         if str(target.resolve()) in self._inputs:
             raise ValueError(f"{target} is a link to an input. Remove it, or choose another folder.")
+        self.check_is_ours(name)
         target.parent.mkdir(parents=True, exist_ok=True)
         self._written.add(name)
         if name not in self._earlier:

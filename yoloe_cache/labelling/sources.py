@@ -35,7 +35,7 @@ def find_sources(given: Sequence[str], is_output: Callable[[str], bool]) -> list
     paths: dict[str, str] = {}
     roots = []
     for text in given:
-        path = Path(text).expanduser()
+        path = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises for a name like "~a.jpg")
         if path.is_file():
             root, files = path.parent, [str(path)]
         else:

@@ -19,6 +19,7 @@ def writer(
     folder: OutputFolder, names: dict[int, str], with_polygons: bool
 ) -> Iterator[Callable[[Labelled], None]]:
     root = PLACES["yolo-seg" if with_polygons else "yolo"]
+    folder.check_is_ours(f"{root}/data.yaml")
     label_folders: set[PurePosixPath] = set()
 
     def write(labelled: Labelled) -> None:
