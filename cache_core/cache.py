@@ -155,6 +155,13 @@ class Cache(ForkAware, Generic[V]):
             hot = self._hot.live_keys(now)
         return sorted({*hot, *(self._stored.keys() if self._stored else ())})
 
+    def added(self, cursor: str | None) -> tuple[list[str], str | None]:
+        """The keys that any process has stored since the cursor, and the next cursor. Start with None.
+
+        For an index over a `followed` namespace. Without a store there are none.
+        """
+        return self._stored.added(cursor) if self._stored else ([], None)
+
     def delete(self, key: str) -> None:
         self._remove([key])
 

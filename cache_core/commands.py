@@ -71,7 +71,7 @@ def print_usage(usage: Mapping[str, Usage]) -> None:
         sizes = decimal(used.bytes), "-" if used.budget is None else decimal(used.budget)
         rate = f"{hits / (hits + misses):.0%}" if hits + misses else "-"
         table.add_row(Text(kind), f"{used.entries:,}", *sizes, f"{hits:,}", f"{misses:,}", rate)
-        others += [f"{kind}: {name}: {count:,}" for name, count in counters.items()]
+        others += [f"{kind}: {name.replace('_', ' ')}: {count:,}" for name, count in counters.items()]
     Console().print(table)
     for line in others:
         click.echo(line)

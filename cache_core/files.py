@@ -1,9 +1,14 @@
-"""Writing files that are never seen half-written."""
+"""Users' paths, and writing files that are never seen half-written."""
 
+import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for a name like "~a.jpg")
 
 
 @contextmanager

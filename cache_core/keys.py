@@ -32,6 +32,7 @@ class Namespace:
     fingerprint: str = ""
     default_hot_bytes: int = 64 * MB
     default_disk_bytes: int = 512 * MB
+    followed: bool = False  # Whether `Cache.added` is used, for which some stores must keep a log.
 
     def __post_init__(self) -> None:
         if not KIND_PATTERN.fullmatch(self.kind):  # It names a folder.

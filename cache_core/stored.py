@@ -59,6 +59,11 @@ class StoredTier(ForkAware, Generic[V]):
             return self.store.keys(self._namespace)
         return []
 
+    def added(self, cursor: str | None) -> tuple[list[str], str | None]:
+        with self._tolerating_failure():
+            return self.store.added(self._namespace, cursor)
+        return [], cursor
+
     def delete(self, keys: Sequence[str] | None) -> None:
         with self._tolerating_failure():
             self.store.delete(self._namespace, keys)

@@ -2,10 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
+from text_cache.hosted.differences import first_difference
+from text_cache.hosted.usage import Prices
+from text_cache.responses.cache import ResponseCache
+
 if TYPE_CHECKING:
     from text_cache.lm import CachedLM
 
-__all__ = ["CachedLM"]
+__all__ = ["CachedLM", "Prices", "ResponseCache", "first_difference"]
 
 
 def __getattr__(name: str) -> Any:

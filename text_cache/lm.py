@@ -106,6 +106,8 @@ class CachedLM:
         options |= upstream.named_generation_arguments(args, options)
         if self.tokenizer is not None and "custom_generate" not in options:
             options.setdefault("tokenizer", self.tokenizer)
+        if options.get("past_key_values") is None:
+            options.pop("past_key_values", None)
         ids = options.pop("input_ids", None) if inputs is None else inputs
         if ids is None and options.get("inputs_embeds") is None:
             raise ValueError("The prompt is empty. Give at least one token.")

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
@@ -32,7 +33,7 @@ def load(name: str | os.PathLike[str], options: dict[str, Any]) -> tuple[upstrea
         if not Path(name, "adapter_config.json").is_file():
             check_decoder_only(AutoConfig.from_pretrained(name, **hub, **code), name)
         model = AutoModelForCausalLM.from_pretrained(name, **(code | options))
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise OSError(
             f"Can't load the model {name!r}. Give a Hugging Face name, such as openai-community/gpt2, or a "
             f"folder. {str(error).strip().splitlines()[0]}"

@@ -3,6 +3,7 @@
 import hashlib
 from pathlib import Path
 
+from cache_core.files import user_path
 from yoloe_cache import bundled, upstream, weights
 from yoloe_cache.npz import Fingerprint
 
@@ -14,7 +15,7 @@ def locate_checkpoint(model: str | Path) -> Path | None:
         return bundled.CHECKPOINT
     if "://" in name:
         return None
-    path = Path(f"{name}.pt" if upstream.is_published_checkpoint(f"{name}.pt") else name).expanduser()
+    path = user_path(f"{name}.pt" if upstream.is_published_checkpoint(f"{name}.pt") else name)
     if path.suffix.lower() != ".pt":
         return None
     found = weights.find(path)

@@ -1,7 +1,6 @@
 """Reading the files in which people keep their classes. Needs no torch."""
 
 import json
-import os
 import re
 import unicodedata
 from collections import Counter
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cache_core.budget import MB
+from cache_core.files import user_path
 from cache_core.texts import MAX_TEXT_BYTES, Text, load_yaml, read_text
 from yoloe_cache.names import MAX_CLASSES, checked_names
 from yoloe_cache.prompts import read_prompts
@@ -173,7 +173,7 @@ class _Reader:
         return text
 
     def _example(self, label: str, typed: dict[str, Any]) -> dict[str, Any]:
-        image = os.path.expanduser(str(typed.get("image")))  # noqa: PTH111 (pathlib's raises for "~a.jpg")
+        image = user_path(str(typed.get("image")))
         example = {**typed, "image": self.file.parent / image}
         try:
             read_prompts({label: example if isinstance(typed.get("image"), str) else typed})

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cache_core import Cache, make_key
+from cache_core.files import user_path
 from yoloe_cache import upstream
 from yoloe_cache.checkpoints import fingerprint_of
 from yoloe_cache.predict.image_cache import pixel_digest
@@ -50,7 +50,7 @@ def embed_examples(
 def _read(example: Example) -> NDArray[Any]:
     if not isinstance(example.image, str | os.PathLike):
         return upstream.as_pixels(example.image)
-    path = Path(os.path.expanduser(example.image))  # noqa: PTH111 (pathlib's raises for "~a.jpg")
+    path = user_path(example.image)
     if not path.is_file():
         raise FileNotFoundError(f"The example image of {example.label!r}, {path}, does not exist.")
     image: NDArray[Any] | None = upstream.imread(path)

@@ -46,7 +46,7 @@ class PromptEmbeddings:
 
 def load_prompt_embeddings(file: str | os.PathLike[str]) -> PromptEmbeddings:
     """Read class names and their embeddings from a file saved by this library or by Ultralytics."""
-    with Path(file).expanduser().open("rb") as stream:
+    with Path(os.path.expanduser(file)).open("rb") as stream:  # noqa: PTH111 (pathlib's raises for "~a")
         try:
             arrays, comment = _unpack(stream)
             embeddings, names, model = _checked(*arrays)
@@ -59,9 +59,9 @@ def load_prompt_embeddings(file: str | os.PathLike[str]) -> PromptEmbeddings:
 
 def save_prompt_embeddings(file: str | os.PathLike[str], saved: PromptEmbeddings) -> Path:
     """Write a file atomically: a reader sees the former file or the new one."""
-    from cache_core.files import replacing  # Here, because reading must need only numpy.
+    from cache_core.files import replacing, user_path  # Here, because reading must need only numpy.
 
-    path = Path(file).expanduser()
+    path = user_path(file)
     check_destination(path)
     _check_size(saved.embeddings.nbytes + 4 * len(saved.names) * max(map(len, saved.names)) + 4096)
     path.parent.mkdir(parents=True, exist_ok=True)

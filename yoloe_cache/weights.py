@@ -6,7 +6,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-from cache_core.files import replacing
+from cache_core.files import replacing, user_path
 from yoloe_cache import upstream
 
 FOLDER_VARIABLE = "YOLOE_CACHE_WEIGHTS"
@@ -15,7 +15,7 @@ FOLDER_VARIABLE = "YOLOE_CACHE_WEIGHTS"
 def weights_folder() -> Path:
     """Where downloads and converted encoders go. Not in a cache folder, which stays small enough to copy."""
     folder = os.environ.get(FOLDER_VARIABLE) or Path(platformdirs.user_data_dir("yoloe-cache"), "weights")
-    return Path(folder).expanduser().absolute()
+    return user_path(folder).absolute()
 
 
 def find(file: str | Path, *also_in: Path) -> Path | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import platformdirs
 
+from cache_core.files import user_path
 from cache_core.stores.base import Store
 from cache_core.stores.disk import DiskStore
 
@@ -21,7 +22,7 @@ def resolve_location(location: Location) -> str:
     if not isinstance(location, str | os.PathLike) or not str(location).strip():
         raise ValueError(f"A cache is a folder or {MEMORY}, not {location!r}.")
     location = os.fspath(location)
-    return location if "://" in location else str(Path(location).expanduser().absolute())
+    return location if "://" in location else str(user_path(location).absolute())
 
 
 def open_store(location: Location) -> Store | None:

@@ -55,6 +55,13 @@ class Store(ABC):
         """Every key of the namespace."""
 
     @abstractmethod
+    def added(self, namespace: Namespace, cursor: str | None) -> tuple[list[str], str | None]:
+        """Keys of a followed namespace written since the cursor, and the next cursor. None is the start.
+
+        Some of the keys may be gone again.
+        """
+
+    @abstractmethod
     def delete(self, namespace: Namespace, keys: Sequence[str] | None) -> None:
         """Delete some keys, or with None the whole namespace."""
 

@@ -125,7 +125,7 @@ class DiskStore(Store):
                         file, data
                     )  # Another process may have swept it before we had the lock.
                 row = (name, key, kind, len(data), used, expires, file, None if file else data)
-                edit.db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+                edit.db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL)", row)
             evictions = edit.evict(kind)
             edit.db.executemany(
                 "INSERT INTO counters VALUES (?, ?, ?) "
@@ -140,6 +140,16 @@ class DiskStore(Store):
         with self._reader.transaction(write=False) as db:
             query = f"SELECT key FROM entries WHERE namespace = ? AND {_LIVE}"
             return [key for (key,) in db.execute(query, (str(namespace), time.time()))]
+
+    def added(self, namespace: Namespace, cursor: str | None) -> tuple[list[str], str | None]:
+        if not self._reader.exists():
+            return [], cursor
+        with self._reader.transaction(write=False) as db:
+            # With a cursor, the plus has SQLite scan the new rows rather than the whole namespace.
+            query = f"SELECT key FROM entries WHERE {'+' if cursor else ''}namespace = ? AND serial > ?"
+            keys = [key for (key,) in db.execute(query, (str(namespace), int(cursor or 0)))]
+            (latest,) = db.execute("SELECT max(serial) FROM entries").fetchone()
+        return keys, cursor if latest is None else str(latest)
 
     def delete(self, namespace: Namespace, keys: Sequence[str] | None) -> None:
         with self._edit() as edit:

@@ -23,8 +23,11 @@ BEGIN;
 PRAGMA user_version = {FORMAT_VERSION};
 CREATE TABLE entries (
     namespace TEXT NOT NULL, key TEXT NOT NULL, kind TEXT NOT NULL, size INTEGER NOT NULL,
-    used INTEGER NOT NULL, expires REAL, file TEXT, value BLOB, UNIQUE (namespace, key)
+    used INTEGER NOT NULL, expires REAL, file TEXT, value BLOB,
+    serial INTEGER PRIMARY KEY AUTOINCREMENT, UNIQUE (namespace, key)
 );
+-- Starting from the time, serials keep growing even when an index is replaced.
+INSERT INTO sqlite_sequence VALUES ('entries', CAST((julianday() - 2440587.5) * 86400e6 AS INTEGER));
 CREATE INDEX by_use ON entries (kind, used);
 CREATE INDEX by_expiry ON entries (expires) WHERE expires IS NOT NULL;
 CREATE INDEX by_file ON entries (kind, file) WHERE file IS NOT NULL;

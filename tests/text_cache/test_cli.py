@@ -64,6 +64,7 @@ def test_a_prefix_that_tokenises_differently_at_the_joint():
         (["generate", "--model", GPT2, "word " * 2000], "context is 1,024"),
         (["generate", "--device", "abacus", "Hi"], "can't be used here"),
         (["generate", "--system-file", "latin.txt", "Hi"], "latin.txt, line 1: this is not UTF-8"),
+        (["generate", "--model", GPT2, "caf\udce9"], "not UTF-8"),
         (["warm"], "--system or --system-file"),
     ],
 )

@@ -1,5 +1,6 @@
 """Turning messages into tokens, and tokens into a timed answer."""
 
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -73,6 +74,8 @@ class Assistant:
         tokenizer = self.lm.tokenizer
         if self.system:
             messages = [{"role": "system", "content": self.system}, *messages]
+        if any(re.search("[\ud800-\udfff]", message["content"]) for message in messages):
+            raise ValueError("The prompt is not UTF-8 text. Set your terminal, or save the file, as UTF-8.")
         if not self.has_template:
             return list(tokenizer("\n".join(message["content"] for message in messages)).input_ids)
         try:
@@ -103,7 +106,7 @@ class Assistant:
             max_new_tokens=max_new_tokens,
             do_sample=temperature > 0,
             num_beams=1,
-            **({"temperature": temperature} if temperature else {}),
+            **({"temperature": max(temperature, 1e-4)} if temperature else {}),
         )
         cached = self.lm.cache.stats.counters.get("cached_tokens", 0) - before.get("cached_tokens", 0)
         return Answer("".join(streamer.pieces), cached, ids.shape[1] - cached, streamer.times[1] - start)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cache_core import make_key
 from cache_core.digests import Digests
+from cache_core.files import user_path
 from yoloe_cache import upstream
 from yoloe_cache.encoder.tokens import padded_tokens
 
@@ -141,7 +142,7 @@ def _load_open_clip(name: str, weights: str | None) -> SourceModel:
 
 def parse_source(encoder: str | os.PathLike[str]) -> Source:
     """The meaning of an `encoder=` argument."""
-    path = Path(encoder).expanduser().absolute()
+    path = user_path(encoder).absolute()
     if path.is_file():
         return EncoderFile(path)
     if path.is_dir():

@@ -8,6 +8,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from cache_core.files import user_path
+
 WRITABLE_SUFFIXES = {".avif", ".bmp", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 IMAGE_SUFFIXES = {*WRITABLE_SUFFIXES, ".dng", ".heic", ".heif", ".jfif", ".mpo"}
 VIDEO_SUFFIXES = {".asf", ".avi", ".gif", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv"}
@@ -35,7 +37,7 @@ def find_sources(given: Sequence[str], is_output: Callable[[str], bool]) -> list
     paths: dict[str, str] = {}
     roots = []
     for text in given:
-        path = Path(os.path.expanduser(text))  # noqa: PTH111 (pathlib's raises for a name like "~a.jpg")
+        path = user_path(text)
         if path.is_file():
             root, files = path.parent, [str(path)]
         else:

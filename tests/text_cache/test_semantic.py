@@ -1,0 +1,159 @@
+"""Hits by meaning, with the real all-MiniLM-L6-v2. The pairs in tests/data are model-labelled."""
+
+import functools
+
+import pytest
+
+from cache_core import Budget
+from tests.support.processes import ROOT, run_python
+from tests.support.questions import asking, pairs_in, served
+from text_cache import ResponseCache
+from text_cache.semantic import matcher
+
+STORED, ASKED = "How do I reset my password?", "How can I reset my password?"
+
+
+@pytest.fixture(autouse=True)
+def one_model(monkeypatch, load=functools.cache(matcher.Embedder)):  # noqa: B008
+    monkeypatch.setattr(matcher, "Embedder", load)
+
+
+@pytest.fixture
+def responses():
+    return ResponseCache(semantic=True)
+
+
+def refusals(responses):
+    return [name.removeprefix("refused: ") for name in responses.cache.stats.counters if "refused" in name]
+
+
+def test_arithmetic_in_words(responses):
+    responses.put(asking("What is 2+2?"), "4")
+    responses.put(asking("What is 17 * 31?"), "527")
+    hit = responses.get(asking("Calculate the sum of two and two"))
+    assert (hit.response, hit.kind, hit.question) == (
+        "4",
+        "semantic",
+        "What is 2+2?",
+    ) and 0.8 < hit.score <= 1
+    assert responses.get(asking("Multiply seventeen by thirty-one")).response == "527"
+    assert responses.get(asking("What is 2+3?")) is None and refusals(responses) == ["numbers"]
+
+
+def test_no_near_miss_is_served_and_most_paraphrases_are(responses):
+    misses = pairs_in(ROOT / "tests/data/near_misses.tsv", same=False)
+    assert served(responses, misses + [pair[::-1] for pair in misses]) == [] and len(misses) == 48
+    assert len(served(responses, pairs_in(ROOT / "tests/data/paraphrases.tsv", same=True))) >= 24
+
+
+def test_a_refused_candidate_gives_way_to_the_next(responses):
+    responses.put(asking("How do I turn off dark mode?"), "off")
+    assert responses.get(asking("How do I turn on dark mode?")) is None
+    responses.put(asking("Find flights from Paris to London"), "north")
+    responses.put(asking("Please find flights to Paris from London!"), "south")
+    assert responses.get(asking("Find flights from London to Paris")).response == "south"
+
+
+def test_all_but_the_last_user_text_must_be_equal(responses):
+    def request(text, system="Be brief", earlier="Hi", picture="a", **more):
+        content = [{"type": "image_url", "image_url": picture}, {"type": "text", "text": text}]
+        turns = [("system", system), ("user", earlier), ("assistant", "Hello"), ("user", content)]
+        return {"messages": [{"role": role, "content": said} for role, said in turns], **more}
+
+    responses.put(request(STORED), "answer")
+    assert responses.get(request(ASKED)).kind == "semantic"
+    for change in (
+        {"system": "Be brief."},
+        {"earlier": "Hi!"},
+        {"picture": "b"},
+        {"tools": []},
+        {"tool_choice": "any"},
+    ):
+        assert responses.get(request(ASKED, **change)) is None
+    assert responses.get(request(ASKED), salt="other") is None
+
+
+@pytest.mark.parametrize(
+    ("reason", "make"),
+    [
+        ("tool turn", lambda text: {"messages": [{"role": "tool", "content": text}]}),
+        ("tool turn", lambda text: {"input": [{"type": "function_call_output", "output": text}]}),
+        ("tool turn", lambda text: asking([{"type": "tool_result"}, {"type": "text", "text": text}])),
+        ("too long", lambda text: asking("Read this well. " * 80 + text)),
+        ("unreadable", lambda text: asking(text + " \U0001f600")),
+        ("unreadable", lambda text: asking(text + " สวัสดี")),
+    ],
+)
+def test_what_only_an_exact_hit_may_serve(responses, reason, make):
+    responses.put(make(STORED), "answer")
+    assert responses.get(make(ASKED)) is None and refusals(responses) == [reason]
+    assert responses.get(make(STORED)).kind == "exact"
+
+
+def test_details_that_an_embedding_cannot_see(responses):
+    pairs = [
+        ("Convert 10 MB to bytes", "Convert 10 Mb to bytes"),
+        ("Fix this:\nif a:\n  b()\nc()", "Fix this:\nif a:\n  b()\n  c()"),
+        ('Count the words in "the cat"', 'Count the words in "a cat"'),
+        ("What is (2+3)*4?", "What is 2+3*4?"),
+        ("What is 5!", "What is 5?"),
+    ]
+    assert served(responses, pairs) == []
+
+
+def test_another_processs_entries_are_seen_at_once_and_after_a_restart(responses):
+    responses.put({"input": "Why is the sky blue?"}, "light")
+    assert responses.get({"input": ASKED}) is None
+    code = f"""
+        from text_cache import ResponseCache
+        responses = ResponseCache(semantic=True)
+        hit = responses.get({{"input": "What makes the sky blue?"}})
+        responses.put({{"input": {STORED!r}}}, hit.response)
+    """
+    run_python(code)
+    assert responses.get({"input": ASKED}).response == "light"
+
+
+@pytest.mark.parametrize("location", [None, "memory://"])
+def test_a_vector_goes_with_its_entry_and_only_then(location, advance):
+    budget = Budget(hot=30_000) if location else Budget(disk=30_000)
+    responses = ResponseCache(location, ttl=100, semantic=True, budget=budget)
+    responses.put(asking(STORED), "kept")
+    for number in range(40):
+        responses.put(asking(f"What is {number}+1?"), number)
+        assert responses.get(asking(ASKED)).response == "kept"
+    assert (
+        responses.get(asking("Add 0 and 1")) is None and responses.get(asking("Add 39 and 1")).response == 39
+    )
+    advance(101)
+    assert responses.get(asking(ASKED)) is None
+
+
+def test_a_reported_match_is_served_by_nobody_again(responses):
+    responses.put(asking(STORED), "answer")
+    responses.report(responses.get(asking(ASKED)))
+    other = ResponseCache(semantic=True)
+    assert other.get(asking(ASKED.lower())) is None and refusals(other) == ["reported"]
+    assert other.get(asking(STORED)).response == "answer"
+
+
+@pytest.mark.parametrize(
+    ("verdict", "is_served"), [(lambda: True, True), (lambda: False, False), (lambda: 1 / 0, False)]
+)
+def test_a_verifier_has_the_last_word(verdict, is_served):
+    seen = []
+    responses = ResponseCache(semantic=True, verifier=lambda *pair: seen.append(pair) or verdict())
+    responses.put(asking(STORED), "answer")
+    assert bool(responses.get(asking(ASKED))) == is_served and seen == [(ASKED, STORED)]
+
+
+def test_it_is_off_by_default_and_each_model_has_its_own_vectors(responses):
+    responses.put(asking(STORED), "answer")
+    assert ResponseCache().get(asking(ASKED)) is None
+    model = matcher.Embedder("sentence-transformers/all-MiniLM-L6-v2")._model
+    model.save("copy")
+    assert ResponseCache(semantic="./copy").get(asking(ASKED))
+    tuned = type(model)("copy")
+    next(tuned.parameters()).data[0] += 1
+    tuned.save("tuned")
+    assert ResponseCache(semantic="./tuned").get(asking(ASKED)) is None

@@ -1,0 +1,105 @@
+"""Putting the cache under an SDK, as its HTTP client.
+
+The SDK then parses replays as it parses the provider's bytes, so its types, helpers and retries all work.
+The one private part that we use is the client's `_client`.
+"""
+
+import asyncio
+import sys
+import threading
+from typing import Any, TypeVar
+
+from text_cache.hosted.exchange import Exchange, Settings
+from text_cache.hosted.streams import AsyncReader, AsyncRecording, Reader, Recording
+
+Client = TypeVar("Client")
+
+
+def wrapped(client: Client, settings: Settings) -> Client:
+    sdk_client: Any = client
+    inner = getattr(client, "_client", None)
+    inner = inner._inner if isinstance(inner, _Proxy) else inner
+    for http in filter(None, map(sys.modules.get, ("httpx2", "httpx"))):
+        for ours, theirs in ((_Sync, http.Client), (_Async, http.AsyncClient)):
+            if isinstance(inner, theirs) and hasattr(client, "copy"):
+                proxy = type("CachingClient", (ours, theirs), {})(inner, settings, http)
+                copy: Client = sdk_client.copy(http_client=proxy)
+                return copy
+    raise TypeError(f"wrap takes a client of the openai or anthropic package, not {type(client).__name__}.")
+
+
+class _Seat:
+    """Where equal requests take turns, and find a stream that is still running."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.async_lock = asyncio.Lock()
+        self.recording: Any = None
+
+    def join(self, exchange: Exchange, reader: type) -> Any:
+        return self.recording.join(exchange, reader, self) if self.recording else None
+
+
+class _Proxy:
+    def __init__(self, inner: Any, settings: Settings, http: Any) -> None:
+        self._inner, self._settings, self._http = inner, settings, http
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def _seat(self, exchange: Exchange, loop: object = None) -> _Seat:
+        return (
+            exchange.responses._one_for((exchange.identity.key, loop), _Seat) if exchange.reads else _Seat()
+        )
+
+
+class _Sync(_Proxy):
+    def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
+        exchange = Exchange.of(request, self._settings, self._http)
+        if exchange is None:
+            return self._inner.send(request, stream=stream, **options)
+        seat, hit = self._seat(exchange), None
+        with seat.lock:
+            response = seat.join(exchange, Reader)
+            if response is None and (hit := exchange.look_up()) is None:
+                response = self._inner.send(
+                    exchange.outgoing(), stream=stream and exchange.is_stream, **options
+                )
+                if response.status_code == 200 and exchange.is_stream:
+                    seat.recording = Recording(response, exchange)
+                    response = seat.join(exchange, Reader)
+                elif response.status_code == 200:
+                    exchange.finish_body(response.content)
+        response = exchange.replay(hit) if hit else response
+        if not stream:
+            response.read()
+        return response
+
+    def close(self) -> None:
+        self._inner.close()
+
+
+class _Async(_Proxy):
+    async def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
+        exchange = Exchange.of(request, self._settings, self._http)
+        if exchange is None:
+            return await self._inner.send(request, stream=stream, **options)
+        seat, hit = self._seat(exchange, asyncio.get_running_loop()), None
+        async with seat.async_lock:
+            response = seat.join(exchange, AsyncReader)
+            if response is None and (hit := await asyncio.to_thread(exchange.look_up)) is None:
+                response = await self._inner.send(
+                    exchange.outgoing(), stream=stream and exchange.is_stream, **options
+                )
+                if response.status_code == 200 and exchange.is_stream:
+                    seat.recording = AsyncRecording(response, exchange)
+                    response = seat.join(exchange, AsyncReader)
+                elif response.status_code == 200:
+                    await asyncio.to_thread(exchange.finish_body, response.content)
+        response = exchange.replay(hit) if hit else response
+        if not stream:
+            await response.aread()
+        return response
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()

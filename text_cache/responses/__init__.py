@@ -1,0 +1,1 @@
+"""Whole responses, replayed for equal requests."""

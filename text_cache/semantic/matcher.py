@@ -1,0 +1,117 @@
+"""The semantic fallback: candidates from the index, and then the guards, the reports and the verifier."""
+
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from cache_core import BytesCodec, Cache, Namespace, make_key
+from cache_core.budget import MB
+from cache_core.forks import ForkAware
+from text_cache.responses.entries import Entry, Question
+from text_cache.responses.requests import Identity, Unmatchable
+from text_cache.semantic import guards, wording
+from text_cache.semantic.embedder import Embedder
+from text_cache.semantic.index import SignIndex
+
+logger = logging.getLogger(__name__)
+
+REPORTS = Namespace("reports", default_hot_bytes=4 * MB, default_disk_bytes=16 * MB)
+ENTRIES_AT_ONCE = 500
+
+
+class Matcher(ForkAware):
+    def __init__(
+        self,
+        cache: Cache[Entry],
+        location: str,
+        model: str,
+        threshold: float,
+        verifier: Callable[[str, str], bool] | None,
+    ) -> None:
+        self._cache, self._threshold, self._verifier = cache, threshold, verifier
+        self._embedder = Embedder(model)
+        self._reports = Cache(REPORTS, BytesCodec(), location)
+        self._reset()
+        self.watch_forks()
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._indexes: defaultdict[str, SignIndex] = defaultdict(SignIndex)
+        self._cursor: str | None = None
+        self._additions_until_sweep = ENTRIES_AT_ONCE
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child and not self._lock.acquire(blocking=False):  # A vanished thread was changing the index.
+            self._reset()
+        elif in_child:
+            self._lock.release()
+
+    def question(self, identity: Identity) -> Question:
+        """Raises `Unmatchable`."""
+        scope, text = identity.split()
+        if reason := self._embedder.why_unreadable(text):
+            raise Unmatchable(reason)
+        vector = self._embedder.embed(wording.read(text).text)
+        return Question(make_key(scope, self._embedder.fingerprint), text, vector)
+
+    def add(self, key: str, question: Question) -> None:
+        with self._lock:
+            self._indexes[question.scope].add(key, question.vector)
+            self._additions_until_sweep -= 1
+
+    def candidates(self, asked: Question) -> Iterator[tuple[str, Entry, float, str | None]]:
+        """Key, entry, score and any reason to refuse, for each entry over the threshold, best first."""
+        scored = [
+            (min(float(entry.question.vector @ asked.vector), 1.0), key, entry, entry.question.text)
+            for key, entry in self._nearest(asked).items()
+            if entry.question and entry.question.scope == asked.scope
+        ]
+        for score, key, entry, text in sorted(scored, reverse=True):
+            if score >= self._threshold:
+                yield key, entry, score, self._refusal(asked.text, text, score)
+
+    def report(self, asked: str, matched: str) -> None:
+        self._reports.put(_pair_key(asked, matched), b"\1")
+
+    def _nearest(self, asked: Question) -> dict[str, Entry]:
+        with self._lock:
+            self._catch_up()
+            index = self._indexes.get(asked.scope)
+            keys = index.nearest(asked.vector, self._threshold) if index else []
+        entries = self._cache.peek_many(keys)[0]
+        if len(entries) < len(keys) / 2:  # Entries that are gone may be crowding out live ones.
+            with self._lock:
+                self._additions_until_sweep -= ENTRIES_AT_ONCE
+        return entries
+
+    def _catch_up(self) -> None:
+        keys, self._cursor = self._cache.added(self._cursor)
+        for start in range(0, len(keys), ENTRIES_AT_ONCE):
+            for key, entry in self._cache.peek_many(keys[start : start + ENTRIES_AT_ONCE])[0].items():
+                if entry.question:
+                    self.add(key, entry.question)
+        if self._additions_until_sweep <= 0:
+            errors, live = self._cache.stats.errors, set(self._cache.keys())
+            if self._cache.stats.errors == errors:  # A failing store lists nothing.
+                for index in self._indexes.values():
+                    index.keep(live.__contains__)
+                self._indexes = defaultdict(
+                    SignIndex, {s: index for s, index in self._indexes.items() if index}
+                )
+            self._additions_until_sweep = max(len(live), ENTRIES_AT_ONCE)
+
+    def _refusal(self, asked: str, matched: str, score: float) -> str | None:
+        if reason := guards.refusal(wording.read(asked), wording.read(matched), score):
+            return reason
+        if self._reports.peek_many([_pair_key(asked, matched)])[0]:
+            return "reported"
+        try:
+            return "verifier" if self._verifier and not self._verifier(asked, matched) else None
+        except Exception:  # A miss is always right.
+            logger.warning("The verifier failed, so a match is refused.", exc_info=True)
+            return "verifier"
+
+
+def _pair_key(*questions: str) -> str:
+    return make_key(*sorted(" ".join(text.casefold().split()).rstrip("?.! ") for text in questions))
