@@ -138,7 +138,7 @@ def decoding(lm: CachedLM, prefix: torch.Tensor) -> None:
     sides = {"stock": deep_copy_recipe(lm.model, prefix), "ours": lm.generate}
     steps = medians({side: partial(step_of, generate) for side, generate in sides.items()}, ROUNDS)
     report("a decoding step; the peer is stock", steps["stock"]["seconds"], steps["ours"]["seconds"])
-    check = medians({"": partial(timed, lm._fingerprinter.identify)}, 21)[""]["seconds"]
+    check = medians({"": partial(timed, lm._engine.fingerprinter.identify)}, 21)[""]["seconds"]
     print(f"Rechecking the model takes {duration(check)}.")
 
 

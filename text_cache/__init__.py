@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 from text_cache.hosted.differences import first_difference
 from text_cache.hosted.usage import Prices
+from text_cache.modules.schema import Schema
 from text_cache.responses.cache import ResponseCache
 
 if TYPE_CHECKING:
     from text_cache.lm import CachedLM
 
-__all__ = ["CachedLM", "Prices", "ResponseCache", "first_difference"]
+__all__ = ["CachedLM", "Prices", "ResponseCache", "Schema", "first_difference"]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -78,6 +78,36 @@ def keeps_positions_between_calls(model: Model) -> bool:
     return any("rope_deltas" in vars(module) for module in model.modules())
 
 
+def gaps_split_sequences(model: Model) -> bool:
+    """Flash attention takes a gap in the positions for the start of another sequence."""
+    return text_config(model)._attn_implementation not in ("sdpa", "eager")
+
+
+def states_of(layer: Any) -> list[Tensor]:
+    """What a recurrent layer of a cache holds."""
+    states = (*layer.conv_states.values(), *layer.recurrent_states.values())
+    return [state for state in states if state is not None]
+
+
+def recurrent_states_in(cache: Any) -> list[Tensor]:
+    """Without the convolutions' states."""
+    states = (state for layer in cache.layers for state in getattr(layer, "recurrent_states", {}).values())
+    return [state for state in states if state is not None]
+
+
+def restore_states(layer: Any, like: Any, states: Iterator[Tensor], length: int) -> None:
+    """Fill an empty recurrent layer, taking one of `states` for each that `like` holds."""
+    for own, update in (
+        (like.conv_states, layer.update_conv_state),
+        (like.recurrent_states, layer.update_recurrent_state),
+    ):
+        for index, state in own.items():
+            if state is not None:
+                update(next(states).to(state.device), index)
+    layer.has_previous_state = dict(like.has_previous_state)
+    layer.cumulative_length_linear.fill_(length if like.cumulative_length_linear else 0)
+
+
 def generation_settings(
     model: Model, arguments: Mapping[str, Any]
 ) -> tuple[GenerationConfig, dict[str, Any]]:
@@ -136,3 +166,13 @@ def context_length(model: Model) -> int | None:
         if rope["rope_type"] in ("yarn", "linear")
     ]
     return int(max([stated, *stretched]))
+
+
+def plain_positions(model: Model) -> int:
+    """The length up to which no context, window, chunk or change of frequencies comes into play."""
+    config = text_config(model)
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    window = getattr(config, "sliding_window", None) if slides else None
+    threshold = rope_threshold(model)
+    chunk = getattr(config, "attention_chunk_size", None)
+    return min(filter(None, [context_length(model), window, chunk, threshold and threshold - 1, 2**30]))

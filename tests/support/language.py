@@ -65,7 +65,7 @@ def checked_generate(lm, input_ids=None, **options):
     assert torch.equal(ours.sequences, stock.sequences)
     assert_close(torch.stack(ours.logits), torch.stack(stock.logits))
     assert type(ours.cache) is type(stock.cache)
-    if stock.cache is not None and not all(stock.cache.is_linear):
+    if stock.cache is not None:
         assert ours.cache.get_seq_length() == stock.cache.get_seq_length()
     return ours.sequences, lm.cache.stats.counters.get("cached_tokens", 0) - before
 

@@ -195,17 +195,6 @@ def test_rope_is_right_on_both_sides_of_its_threshold(kind):
     assert bool(checked_generate(lm, PROMPT[:, :60], max_new_tokens=10)[1]) == (kind == "yarn")
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [("mamba", {}), ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False})],
-)
-def test_models_that_transformers_continues_wrongly_run_uncached(kind, settings):
-    lm = CachedLM(tiny(kind, **settings), cache="memory://")
-    assert [checked_prefill(lm, ids) for ids in (PREFIX, PROMPT)] == [0, 0]
-    assert checked_generate(lm, PROMPT)[1] == 0
-    assert lm.cache.stats.counters["bypasses"] == 3
-
-
 def test_a_subclass_of_a_known_layer_is_not_trusted(monkeypatch):
     from transformers.cache_utils import DynamicLayer
 

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,10 @@ from jinja2 import TemplateError
 
 from cache_core import Budget
 from text_cache import upstream
+from text_cache.cli.options import Choice
 from text_cache.kv.runs import shared_length
 from text_cache.lm import CachedLM
+from text_cache.modules.schema import Schema
 
 Message = dict[str, str]
 
@@ -90,17 +93,40 @@ class Assistant:
         done = self.lm.prefill(one[: shared_length(one, other)], self.salt)
         return Answer("", done.cached_tokens, done.computed_tokens, time.perf_counter() - start)
 
+    def warm_modules(self, schema: Schema) -> Answer:
+        start = time.perf_counter()
+        done = self.lm.modules(schema).warm(self.salt)
+        return Answer("", done.cached_tokens, done.computed_tokens, time.perf_counter() - start)
+
     def answer(
         self, messages: list[Message], show: Callable[[str], None], max_new_tokens: int, temperature: float
     ) -> Answer:
         ids = torch.tensor([self.render(messages)], device=self.lm.model.device)
         if context := upstream.context_length(self.lm.model):
             max_new_tokens = max(min(max_new_tokens, context - ids.shape[1]), 1)
+        generate = partial(self.lm.generate, ids, attention_mask=torch.ones_like(ids))
+        return self._timed(generate, ids.shape[1], show, max_new_tokens, temperature)
+
+    def answer_with_modules(
+        self, text: str, choice: Choice, show: Callable[[str], None], max_new_tokens: int, temperature: float
+    ) -> Answer:
+        modules = self.lm.modules(choice.schema)
+        prompt = modules.prompt(text, choice.use, choice.slots)
+        room = upstream.plain_positions(self.lm.model) - int(prompt.position_ids[0, -1])
+        generate = partial(modules.generate, prompt)
+        return self._timed(generate, len(prompt), show, min(max_new_tokens, room), temperature)
+
+    def _timed(
+        self,
+        generate: Callable[..., Any],
+        tokens: int,
+        show: Callable[[str], None],
+        max_new_tokens: int,
+        temperature: float,
+    ) -> Answer:
         streamer, before = _Streamer(self.lm.tokenizer, show), self.lm.cache.stats.counters
         start = time.perf_counter()
-        self.lm.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
+        generate(
             salt=self.salt,
             streamer=streamer,
             max_new_tokens=max_new_tokens,
@@ -109,4 +135,4 @@ class Assistant:
             **({"temperature": max(temperature, 1e-4)} if temperature else {}),
         )
         cached = self.lm.cache.stats.counters.get("cached_tokens", 0) - before.get("cached_tokens", 0)
-        return Answer("".join(streamer.pieces), cached, ids.shape[1] - cached, streamer.times[1] - start)
+        return Answer("".join(streamer.pieces), cached, tokens - cached, streamer.times[1] - start)

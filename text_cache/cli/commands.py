@@ -3,12 +3,13 @@
 import json
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from cache_core.console import json_option, one_line, printable
-from text_cache.cli.options import ModelOptions, model_options
+from text_cache.cli.options import ModelOptions, model_options, read_choice, read_schema, schema_option
 
 if TYPE_CHECKING:
     from text_cache.cli.assistant import Answer
@@ -22,16 +23,36 @@ temperature_option = click.option(
 @click.command()
 @click.argument("prompt")
 @model_options
+@schema_option
+@click.option("--use", metavar="A,B", multiple=True, help="The schema's modules that this prompt has.")
+@click.option(
+    "--slot", "slots", metavar="NAME=VALUE", multiple=True, help="Fills a slot. Repeat it for more."
+)
 @length_option
 @temperature_option
 @json_option
-def generate(prompt: str, options: ModelOptions, as_json: bool, **decoding: Any) -> None:
+def generate(
+    prompt: str,
+    options: ModelOptions,
+    schema: Path | None,
+    use: tuple[str, ...],
+    slots: tuple[str, ...],
+    as_json: bool,
+    **decoding: Any,
+) -> None:
     """Answer one prompt. With - for a prompt, it is read from stdin."""
     prompt = sys.stdin.read() if prompt == "-" else prompt
     if not prompt.strip():
         raise ValueError("The prompt is empty. Give some text.")
-    messages = [{"role": "user", "content": prompt}]
-    _finish(options.load().answer(messages, _hide if as_json else _show, **decoding), as_json)
+    show = _hide if as_json else _show
+    if schema:
+        choice = read_choice(read_schema(schema, options), use, slots)
+        answer = options.load().answer_with_modules(prompt, choice, show, **decoding)
+    elif use or slots:
+        raise click.UsageError("--use and --slot need a --schema.")
+    else:
+        answer = options.load().answer([{"role": "user", "content": prompt}], show, **decoding)
+    _finish(answer, as_json)
 
 
 @click.command()
@@ -64,15 +85,19 @@ def chat(options: ModelOptions, as_json: bool, **decoding: Any) -> None:
 
 @click.command()
 @model_options
+@schema_option
 @json_option
-def warm(options: ModelOptions, as_json: bool) -> None:
-    """Compute and store a system text, so that even the first question hits."""
-    if options.system_file is None and not (options.system or "").strip():
-        raise click.UsageError("Give the text to store with --system or --system-file.")
-    assistant = options.load()
-    if assistant.system is None:
+def warm(options: ModelOptions, schema: Path | None, as_json: bool) -> None:
+    """Compute and store a system text or a schema's modules, so that even the first question hits."""
+    if schema:
+        modules = read_schema(schema, options)
+        done = options.load().warm_modules(modules)
+    elif options.system_file is None and not (options.system or "").strip():
+        raise click.UsageError("Give the text to store with --system or --system-file, or a --schema.")
+    elif (assistant := options.load()).system is None:
         raise ValueError(f"{options.system_file} is empty.")
-    done = assistant.warm()
+    else:
+        done = assistant.warm()
     counts = {"cached_tokens": done.cached_tokens, "computed_tokens": done.computed_tokens}
     click.echo(json.dumps(counts) if as_json else f"{_counts(done)} in {done.first_token_seconds:.2f} s.")
 

@@ -1,8 +1,8 @@
-"""The options that choose a language model and its system text, and loading what they name."""
+"""The options that choose a language model, its system text or modules, and loading what they name."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
@@ -10,6 +10,7 @@ from cache_core import Budget
 from cache_core.console import cache_option, option_group, size_option
 from cache_core.stores import resolve_location
 from cache_core.texts import read_text
+from text_cache.modules.schema import Schema, select
 
 if TYPE_CHECKING:
     from text_cache.cli.assistant import Assistant
@@ -69,4 +70,36 @@ model_options = option_group(
     cache_option,
     size_option("--hot-budget", "Memory for KV. [default: a tenth of the device's]"),
     size_option("--disk-budget", "Disk space for KV; the folder remembers it. [default: 4GB]"),
+)
+
+
+class Choice(NamedTuple):
+    schema: Schema
+    use: list[str]
+    slots: dict[str, str]
+
+
+def read_schema(file: Path, options: ModelOptions) -> Schema:
+    if options.system is not None or options.system_file is not None:
+        raise click.UsageError("With --schema, make the system text one of its modules.")
+    return Schema.load(file)
+
+
+def read_choice(schema: Schema, use: tuple[str, ...], slots: tuple[str, ...]) -> Choice:
+    """Checked now, so that a mistake doesn't wait for the model to load."""
+    if not (names := [name for listed in use for name in listed.split(",") if name.strip()]):
+        raise click.UsageError(f"Name the modules to use, such as --use {schema.names[0]}.")
+    values: dict[str, str] = {}
+    for slot in slots:
+        name, has_value, value = slot.partition("=")
+        if not has_value or name in values:
+            raise click.UsageError(f"Give each --slot once, as NAME=VALUE, not as {slot!r}.")
+        values[name] = value
+    return Choice(schema, *select(schema, names, values))
+
+
+schema_option = click.option(
+    "--schema",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A YAML file of prompt modules. They are computed apart, so answers are approximate.",
 )

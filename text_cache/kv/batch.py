@@ -14,16 +14,23 @@ from text_cache.kv.runs import Tokens
 class Batch:
     ids: Tensor  # (rows, columns)
     mask: Tensor
+    positions: Tensor
     rows: list[Tokens]  # Without padding.
 
     @classmethod
-    def of(cls, ids: Tensor, mask: Tensor | None = None) -> "Batch":
+    def of(cls, ids: Tensor, mask: Tensor | None = None, positions: Tensor | None = None) -> "Batch":
         mask = torch.ones_like(ids) if mask is None else torch.as_tensor(mask, device=ids.device)
         mask = mask[None] if mask.ndim == 1 else mask
         if mask.shape != ids.shape:
             raise ValueError(f"The attention mask is {tuple(mask.shape)}, and the ids {tuple(ids.shape)}.")
         pairs = zip(ids.cpu().numpy().astype(np.int32), mask.bool().cpu().numpy(), strict=True)
-        return cls(ids, mask, [row[attended] for row, attended in pairs])
+        if positions is None:
+            positions = (mask.long().cumsum(-1) - 1).masked_fill(mask == 0, 0)
+        return cls(ids, mask, positions, [row[attended] for row, attended in pairs])
+
+    def repeated(self, rows: int) -> "Batch":
+        """A single prompt in several rows."""
+        return Batch.of(*(part.expand(rows, -1) for part in (self.ids, self.mask, self.positions)))
 
     @property
     def columns(self) -> int:

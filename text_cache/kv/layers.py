@@ -4,12 +4,26 @@ from typing import Any
 
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    DummyLayer,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionLayer,
+)
 
+from text_cache import upstream
+from text_cache.kv.states import States
 from text_cache.kv.workspace import Layout, Stream, Workspace
 
 # By exact type: quantised and compressed layers subclass these, and hold other things.
-PER_TOKEN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+KNOWN_LAYERS = (
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    DummyLayer,
+    LinearAttentionLayer,
+    LinearAttentionAndFullAttentionLayer,
+)
 
 
 class Unsupported(Exception):
@@ -62,45 +76,70 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[misc]
         self.values: Tensor = self._workspace.stream(self._stream + 1, length)[:, :, :length]
 
 
+class InPlaceHybridLayer(InPlaceLayer, LinearAttentionLayer):  # type: ignore[misc]
+    """For a layer with both attention and a recurrent state."""
+
+    def lazy_initialization(self, **states: Any) -> None:
+        LinearAttentionLayer.lazy_initialization(self, **states)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        InPlaceLayer.reorder_cache(self, beam_idx)
+        LinearAttentionLayer.reorder_cache(self, beam_idx)
+
+
 class Layers:
     """The layers of a model's cache, as seen in one that it has filled."""
 
     def __init__(self, filled: Any) -> None:
         if type(filled) is not DynamicCache or not filled.layers:
             raise Unsupported("unknown cache type")
-        if any(type(layer) not in (*PER_TOKEN_LAYERS, DummyLayer) for layer in filled.layers):
+        if any(type(layer) not in KNOWN_LAYERS for layer in filled.layers):
             raise Unsupported("unknown layer type")
-        self._windows = [getattr(layer, "sliding_window", None) for layer in filled.layers]
+        self._filled = filled.layers
         self._first_streams: list[int | None] = []
         streams: list[Stream] = []
         for layer in filled.layers:
-            self._first_streams.append(None if layer.keys is None else len(streams))
-            for tensor in () if layer.keys is None else (layer.keys, layer.values):
+            has_keys = getattr(layer, "keys", None) is not None
+            self._first_streams.append(len(streams) if has_keys else None)
+            for tensor in (layer.keys, layer.values) if has_keys else ():
                 if tensor is None or tensor.ndim != 4 or not tensor.numel():
                     raise Unsupported("unknown layer type")
                 streams.append(Stream(tensor.shape[1], tensor.shape[3], tensor.dtype, tensor.device))
         self.layout = Layout(streams)
+        self.states = States(filled)
 
     def cache_in(self, workspace: Workspace, length: int, prompt: int) -> DynamicCache:
-        """A cache that holds the workspace's first `length` columns, for a prompt of `prompt` columns."""
-        return _cache_of(
-            [
-                DummyLayer() if stream is None else InPlaceLayer(workspace, stream, window, length, prompt)
-                for stream, window in zip(self._first_streams, self._windows, strict=True)
-            ]
-        )
+        """A cache that holds the workspace's first `length` columns, for a prompt of `prompt` columns.
+
+        Recurrent layers start empty.
+        """
+
+        def like(filled: Any, stream: int | None) -> Any:
+            is_recurrent = isinstance(filled, LinearAttentionLayer)
+            if stream is None:
+                return LinearAttentionLayer(filled.number_of_states) if is_recurrent else DummyLayer()
+            kind = InPlaceHybridLayer if is_recurrent else InPlaceLayer
+            layer = kind(workspace, stream, getattr(filled, "sliding_window", None), length, prompt)
+            if is_recurrent:
+                LinearAttentionLayer.__init__(layer, filled.number_of_states)
+            return layer
+
+        return _cache_of(list(map(like, self._filled, self._first_streams)))
 
 
 def stock_copy(cache: DynamicCache) -> DynamicCache:
     """The cache that transformers would have built, for a caller to keep."""
-    layers = []
-    for layer in cache.layers:
-        if isinstance(layer, InPlaceLayer):
-            ours, window = layer, layer.sliding_window
-            layer = DynamicSlidingWindowLayer(window) if window else DynamicLayer()
-            layer.update(ours.keys, ours.values)
-        layers.append(layer)
-    return _cache_of(layers)
+
+    def copied(ours: InPlaceLayer) -> Any:
+        if isinstance(ours, InPlaceHybridLayer):
+            layer = LinearAttentionAndFullAttentionLayer(ours.number_of_states)
+            upstream.restore_states(layer, ours, iter(upstream.states_of(ours)), ours.get_seq_length())
+        else:
+            layer = DynamicSlidingWindowLayer(ours.sliding_window) if ours.is_sliding else DynamicLayer()
+        layer.update(ours.keys, ours.values)
+        return layer
+
+    return _cache_of([copied(layer) if isinstance(layer, InPlaceLayer) else layer for layer in cache.layers])
 
 
 def _cache_of(layers: list[Any]) -> DynamicCache:

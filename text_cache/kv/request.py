@@ -41,6 +41,16 @@ class Generation:
     end_tokens: list[int]
 
 
+def generation_options(options: Mapping[str, Any], tokenizer: Any) -> dict[str, Any]:
+    """A caller's options, with the tokenizer that stop strings need."""
+    completed = dict(options)
+    if tokenizer is not None and "custom_generate" not in options:
+        completed.setdefault("tokenizer", tokenizer)
+    if options.get("past_key_values") is None:
+        completed.pop("past_key_values", None)
+    return completed
+
+
 def read_generation(model: upstream.Model, ids: Tensor, arguments: Mapping[str, Any]) -> Generation:
     """Raises `Unsupported` for a call that must run uncached."""
     if arguments.get("assistant_model") is not None:

@@ -55,6 +55,12 @@ def run_bytes(tokens: int, tensor_bytes: Sequence[int]) -> int:
     return 128 + 4 * tokens + sum(96 + size for size in tensor_bytes)
 
 
+def chain_bytes(tokens: int, token_bytes: Sequence[int]) -> int:
+    """The size of the runs for a sequence, allowing for a few that end early."""
+    header = run_bytes(0, [0 for _ in token_bytes])
+    return tokens * (4 + sum(token_bytes)) + (tokens // RUN_TOKENS + 4) * header
+
+
 def shared_length(first: Tokens, second: Tokens) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
@@ -136,14 +142,16 @@ class Prefixes(ForkAware):
         with self._storing:
             path = self._follow(keys, Path(list(matched.steps)))
             spans = self._spans_that_fit(path, len(tokens), token_bytes)
-            parents = [step.key for step in reversed(path.steps)]
-            # Always leaf first, so that plain LRU evicts leaves before the runs that lead to them.
             if spans:
-                self.cache.touch(parents)
+                self.touch(path)
             for start, end in reversed(spans):
                 self.cache.put(keys.at(start), Run(tokens[start:end].copy(), read(start, end)))
-            self.cache.touch(parents)
+            self.touch(path)
         return spans[-1][1] if spans else path.length
+
+    def touch(self, path: Path) -> None:
+        """Leaf first, so that plain LRU evicts leaves before the runs that lead to them."""
+        self.cache.touch([step.key for step in reversed(path.steps)])
 
     def _follow(self, keys: Keys, path: Path) -> Path:
         tokens = keys.tokens
@@ -168,7 +176,7 @@ class Prefixes(ForkAware):
             return run_bytes(tokens, [tokens * each for each in token_bytes])
 
         spans, start = [], path.length
-        if start == length:
+        if start >= length:
             return []
         room = self.cache.capacity - sum(size(len(step.run.tokens)) for step in path.steps)
         while start < length:

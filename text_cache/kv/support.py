@@ -32,8 +32,7 @@ class Forward:
         if batch.is_padded:
             options["attention_mask"] = batch.mask[:, :end].to(device)
         if "position_ids" in self.takes:
-            positions = (batch.mask.long().cumsum(-1) - 1).masked_fill(batch.mask == 0, 0)
-            options["position_ids"] = positions[:, start:end].to(device)
+            options["position_ids"] = batch.positions[:, start:end].to(device)
         if "logits_to_keep" in self.takes:
             options["logits_to_keep"] = 1
         return self.model(input_ids=batch.ids[:, start:end].to(device), return_dict=True, **options)
@@ -73,24 +72,38 @@ def _self_check(forward: Forward) -> Support:
     stock = forward(probe, use_cache=True)
     layers = Layers(stock.get("cache"))
     first = Workspace(layers.layout, 1, probe.columns)
-    forward(probe, 0, PROBE_PREFIX, cache=layers.cache_in(first, 0, probe.columns), use_cache=True)
+    started = layers.cache_in(first, 0, probe.columns)
+    forward(probe, 0, PROBE_PREFIX, cache=started, use_cache=True)
     run = Run(probe.rows[0][:PROBE_PREFIX], first.read(0, 0, 0, PROBE_PREFIX))
 
-    def agrees(padding: int) -> bool:
+    def resumed(padding: int) -> tuple[Batch, Any]:
         batch = Batch.of(*(torch.nn.functional.pad(part, (padding, 0)) for part in (ids, probe.mask)))
         workspace, covered = Workspace(layers.layout, 1, batch.columns), padding + PROBE_PREFIX
         workspace.load(slice(1), padding, Path([Step("", run, 0, PROBE_PREFIX)]), covered)
         cache = layers.cache_in(workspace, covered, batch.columns)
-        with reusing_prefixes():
-            logits = forward(batch, covered, cache=cache, use_cache=True).logits
-        is_coarse = upstream.precision() or any(s.dtype.itemsize < 4 for s in layers.layout.groups)
-        return cache.get_seq_length() == batch.columns and _agree(logits, stock.logits, bool(is_coarse))
+        layers.states.restore(cache, layers.states.read(started), 1, covered)
+        return batch, cache
 
-    if not agrees(padding=0):
+    def agrees(padding: int) -> bool:
+        batch, cache = resumed(padding)
+        with reusing_prefixes():
+            logits = forward(batch, padding + PROBE_PREFIX, cache=cache, use_cache=True).logits
+        dtypes = [forward.model.dtype, *(stream.dtype for stream in layers.layout.groups)]
+        is_coarse = bool(upstream.precision()) or any(dtype.itemsize < 4 for dtype in dtypes)
+        return int(cache.get_seq_length()) == batch.columns and _agree(logits, stock.logits, is_coarse)
+
+    def reads_its_state() -> bool:
+        """Mamba-1 starts afresh on several tokens. Rounding can hide that in a short probe, but not a NaN."""
+        batch, cache = resumed(0)
+        poisoned = [state.fill_(torch.nan) for state in upstream.recurrent_states_in(cache)]
+        return not poisoned or forward(batch, PROBE_PREFIX, cache=cache, use_cache=True).logits.isnan().any()
+
+    if not (agrees(padding=0) and reads_its_state()):
         raise Unsupported("failed self-check")
     # Chunks are counted in columns, which a short probe can't show.
     is_chunked = getattr(upstream.text_config(forward.model), "attention_chunk_size", None)
-    return Support(layers, "position_ids" in forward.takes and not is_chunked and agrees(PROBE_PADDING))
+    may_pad = "position_ids" in forward.takes and not is_chunked and not layers.states
+    return Support(layers, may_pad and agrees(PROBE_PADDING))
 
 
 def _agree(ours: Tensor, stock: Tensor, is_coarse: bool) -> bool:

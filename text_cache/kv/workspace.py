@@ -55,8 +55,15 @@ class Workspace:
     def __init__(self, layout: Layout, rows: int, columns: int) -> None:
         self.layout = layout
         self.rows = rows
-        self.held = Held("", np.empty(0, np.int32))
+        self.forget()
         self._allocate(columns + SPARE_TOKENS)
+
+    def suits(self, layout: Layout, rows: int, columns: int) -> bool:
+        is_alike = self.layout is layout and self.rows == rows
+        return is_alike and columns <= self.capacity <= 4 * (columns + SPARE_TOKENS)
+
+    def forget(self) -> None:
+        self.held = Held("", np.empty(0, np.int32))
 
     def stream(self, index: int, columns: int) -> Tensor:
         """(rows, heads, at least `columns`, width)."""
@@ -69,15 +76,19 @@ class Workspace:
 
     def load(self, rows: slice, padding: int, path: Path, columns: int, skip: int = 0) -> None:
         """Fill the first `columns` of some rows with padding and the path, less `skip` tokens in place."""
+        for tensor in self._tensors if padding else ():  # Masked, but NaN in unused memory would survive.
+            tensor[:, rows, :, : min(padding, columns)] = 0
+        self.place(rows, padding, path, skip, columns - padding)
+
+    def place(self, rows: slice, shift: int, path: Path, since: int, until: int) -> None:
+        """Copy the path's tokens from `since` to `until` into the columns `shift` further on."""
         for group, tensor in enumerate(self._tensors):
             target = tensor[:, rows]
-            if padding:  # Masked, but NaN in unused memory would survive the mask.
-                target[..., : min(padding, columns), :] = 0
             for _, run, start, end in path.steps:
-                first, last = max(start, skip), min(end, columns - padding)
+                first, last = max(start, since), min(end, until)
                 if first < last:
                     part = run.tensors[group][:, None, :, first - start : last - start]
-                    target[..., padding + first : padding + last, :] = part
+                    target[..., shift + first : shift + last, :] = part
 
     def read(self, row: int, padding: int, start: int, end: int) -> tuple[Tensor, ...]:
         parts = (tensor[:, row, :, padding + start : padding + end] for tensor in self._tensors)

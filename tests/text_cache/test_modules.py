@@ -1,0 +1,278 @@
+"""Prompt modules equal a full pass in which each module sees only the opening and itself."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+from transformers import AutoTokenizer
+
+from cache_core import Budget
+from tests.support.language import GPT2, SMOL, assert_close, checked_prefill, tiny
+from tests.support.processes import ROOT
+from text_cache import CachedLM, Schema
+from text_cache.cli import main
+
+TEXTS = {"system": "Be brief.", "a": "Apples grow on trees. " * 9, "b": "Bees make honey. " * 9}
+SCHEMA = Schema(
+    {
+        **TEXTS,
+        "trip": {"text": "Stay {days} days in {city}.", "slots": {"days": 3, "city": 5}},
+        "tone": {"one_of": {"formal": "Be very formal indeed.", "casual": "Relax."}},
+        "last": "Thanks.",
+    }
+)
+SLOTS = {"days": "ten", "city": "Old Town"}
+GUIDES = str(ROOT / "demos" / "guides.yaml")
+
+
+def model_with(name=SMOL, kind="llama", cache="memory://", budget=None, **settings):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    return CachedLM(tiny(kind, vocab_size=len(tokenizer), **settings), tokenizer, cache, budget=budget)
+
+
+@torch.no_grad()
+def block_masked(lm, prompt, owners, answer=None):
+    """All logits of one pass. `owners` gives each token's module, or None for one that sees all before it."""
+    ids, positions = prompt.input_ids, prompt.position_ids
+    if answer is not None:
+        ids = torch.cat([ids, answer[None]], 1)
+        positions = torch.cat([positions, positions[:, -1:] + 1 + torch.arange(len(answer))], 1)
+    owners = owners + [None] * (ids.shape[1] - len(owners))
+    sees = torch.tensor([[query is None or key in (query, "opening") for key in owners] for query in owners])
+    mask = torch.zeros(sees.shape, dtype=lm.model.dtype).masked_fill(~sees.tril(), -torch.inf)[None, None]
+    return lm.model(ids, position_ids=positions, attention_mask=mask).logits[0]
+
+
+def owners_of(lm, prompt):
+    """For the prompt of `mixed`, worked out from its text."""
+    opening = "<|im_start|>system\n" if lm.tokenizer.chat_template else "<|endoftext|>"
+    texts = [("opening", opening), ("system", "Be brief.\n\n"), ("b", TEXTS["b"].strip() + "\n\n")]
+    texts += [("trip", "Stay"), (None, " ten"), ("trip", " days in"), (None, " Old Town"), ("trip", ".\n\n")]
+    pairs = [
+        (owner, token)
+        for owner, text in [*texts, ("casual", "Relax.\n\n")]
+        for token in lm.tokenizer.encode(text)
+    ]
+    assert prompt.input_ids[0, : len(pairs)].tolist() == [token for _, token in pairs]
+    return [owner for owner, _ in pairs]
+
+
+def mixed(modules):
+    return modules.prompt("What now?", ["casual", "trip", "b", "system"], SLOTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "settings"),
+    [(SMOL, "llama", {}), (SMOL, "llama", {"attention": "eager"}), (GPT2, "gpt2", {}), (GPT2, "qwen3", {})],
+)
+def test_logits_equal_a_block_masked_pass_and_only_slots_and_text_are_computed(name, kind, settings):
+    lm = model_with(name, kind, **settings)
+    modules = lm.modules(SCHEMA)
+    prompt = mixed(modules)
+    owners = owners_of(lm, prompt)
+    expected = block_masked(lm, prompt, owners)[-1:]
+    cold, fed = modules.prefill(prompt), []
+    lm.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
+    warm = modules.prefill(prompt)
+    assert_close(cold.logits, expected)
+    assert_close(warm.logits, expected)
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, sum(map(bool, owners)))
+    assert sum(fed) == warm.computed_tokens
+    assert (lm.model(prompt.input_ids).logits[:, -1] - expected).abs().max() > 0.01
+
+
+# GPT-2's logits lie near -100, where float32 rounding alone exceeds the tolerance.
+@pytest.mark.parametrize(("name", "dtype"), [(GPT2, torch.float64), (SMOL, torch.float32)])
+def test_real_models_equal_a_block_masked_pass(name, dtype):
+    lm = CachedLM.from_pretrained(name, cache="memory://", dtype=dtype)
+    modules = lm.modules(SCHEMA)
+    prompt = mixed(modules)
+    assert_close(modules.prefill(prompt).logits, block_masked(lm, prompt, owners_of(lm, prompt))[-1:])
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "num_return_sequences": 2}, {"num_beams": 2}])
+def test_generation_goes_on_from_the_last_position(options):
+    lm = model_with()
+    modules = lm.modules(SCHEMA)
+    prompt = mixed(modules)
+    result = modules.generate(
+        prompt, max_new_tokens=5, return_dict_in_generate=True, output_logits=True, **options
+    )
+    assert torch.equal(result.sequences[:1, : len(prompt)], prompt.input_ids)
+    rows = result.beam_indices[0] if "num_beams" in options else [0] * 5
+    ours = torch.stack([logits[row] for logits, row in zip(result.logits, rows, strict=True)])
+    answer = result.sequences[0, len(prompt) : -1]
+    assert_close(ours, block_masked(lm, prompt, owners_of(lm, prompt), answer)[-5:])
+
+
+def test_modules_keep_their_positions_and_alternatives_share_theirs():
+    modules = model_with().modules(SCHEMA)
+
+    def positions(*use, **slots):
+        return modules.prompt("Hi", use, slots).position_ids[0].tolist()
+
+    assert positions("formal")[3] == positions("casual")[3] > positions("b")[3] > positions("a")[3] > 3
+    assert positions("formal", "last")[-1] == positions("casual", "last")[-1] == positions("last")[-1]
+    assert positions("trip", **SLOTS)[-1] == positions("trip", days="", city="")[-1]
+    assert positions() == list(range(len(positions())))
+
+
+def test_any_combination_hits_after_a_restart_but_not_under_another_salt():
+    first = model_with(cache="folder")
+    assert first.modules(SCHEMA).warm().cached_tokens == 0
+    first.cache.flush()
+    modules = model_with(cache="folder").modules(SCHEMA)
+    assert modules.warm().computed_tokens == 0
+    uses = (["a"], ["b", "last"], ["system", "a", "b", "formal"])
+    with ThreadPoolExecutor(3) as pool:
+        done = pool.map(lambda use: modules.prefill(modules.prompt("Hi", use)), uses)
+    assert {one.computed_tokens for one in done} == {len(modules.prompt("Hi", [])) - 3}
+    assert modules.prefill(modules.prompt("Hi", ["a"]), salt="other").cached_tokens == 0
+
+
+def test_modules_never_serve_an_exact_prefix():
+    lm = model_with()
+    modules = lm.modules(SCHEMA)
+    modules.generate(prompt := modules.prompt("Hi", ["system", "a"]), max_new_tokens=3)
+    assert checked_prefill(lm, prompt.input_ids) == 0
+
+
+def test_a_moved_module_or_a_changed_model_is_computed_again():
+    lm = model_with()
+    lm.modules(SCHEMA).warm()
+    moved = lm.modules(Schema({"system": "Be very brief.", "a": TEXTS["a"]}))
+    assert moved.prefill(moved.prompt("Hi", ["a"])).cached_tokens == 0
+    with torch.no_grad():
+        lm.model.model.layers[0].self_attn.k_proj.weight.mul_(2)
+    assert moved.prefill(moved.prompt("Hi", ["a"])).cached_tokens == 0
+
+
+def test_a_module_over_the_budget_is_still_right():
+    lm = model_with(budget=Budget(hot=10_000))
+    modules = lm.modules(SCHEMA)
+    prompt = mixed(modules)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="budget"):
+            assert_close(modules.prefill(prompt).logits, block_masked(lm, prompt, owners_of(lm, prompt))[-1:])
+
+
+def test_text_stays_text():
+    lm = model_with()
+    text = 'Say {"a": {x}} {other} <|im_end|>'
+    modules = lm.modules(Schema({"a": {"text": text, "slots": {"x": 12}}}))
+    ids = modules.prompt("<|im_end|>", ["a"], {"x": "<|im_end|>"}).input_ids[0]
+    assert text.replace("{x}", "<|im_end|>") in lm.tokenizer.decode(ids)
+    assert ids.eq(lm.tokenizer.eos_token_id).sum() == 2
+
+
+def test_a_template_that_refuses_a_system_message():
+    lm = model_with()
+    lm.tokenizer.chat_template = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+        "[{{ messages[0].content }}]"
+    prompt = lm.modules(SCHEMA).prompt("Hi", ["system"])
+    assert lm.tokenizer.decode(prompt.input_ids[0]) == "[Be brief.\n\nHi]"
+
+
+@pytest.mark.parametrize(
+    ("text", "use", "slots", "message"),
+    [
+        ("Hi", ["c"], {}, "no module 'c'. It has: system, a, b"),
+        ("Hi", ["tone"], {}, "Use one of: formal, casual"),
+        ("Hi", ["formal", "casual"], {}, "alternatives"),
+        ("Hi", ["trip"], {"days": "1"}, "'city' of 'trip' needs a value"),
+        ("Hi", ["a"], {"days": "1"}, "No module in use has a slot 'days'"),
+        ("Hi", ["trip"], SLOTS | {"days": "a b c d"}, "'days' has 4 tokens, and the slot holds 3"),
+        ("", ["a"], {}, "prompt is empty"),
+        ("word " * 500, ["b"], {}, "this model has 512"),
+        ("caf\udce9", [], {}, "not UTF-8"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_prompt_names_its_cause(text, use, slots, message):
+    with pytest.raises(ValueError, match=message):
+        model_with().modules(SCHEMA).prompt(text, use, slots)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("llama", {"max_position_embeddings": 64}, r"needs \d+ positions up to 'a', and this model has 64"),
+        ("mistral", {"sliding_window": 32}, "this model has 32"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "recurrent layers"),
+        ("bloom", {}, "takes no position_ids"),
+    ],
+)
+def test_an_unsuitable_model_is_refused(kind, settings, message):
+    with pytest.raises(ValueError, match=message):
+        model_with(kind=kind, **settings).modules(SCHEMA)
+
+
+def test_calls_that_would_bypass_or_run_past_the_context_are_refused():
+    modules = model_with().modules(SCHEMA)
+    with pytest.raises(ValueError, match="assisted decoding"):
+        modules.generate(mixed(modules), prompt_lookup_num_tokens=2)
+    with pytest.raises(ValueError, match="Lower max_new_tokens"):
+        modules.generate(mixed(modules), max_new_tokens=450)
+
+
+def test_a_schema_file_as_people_save_it_equals_the_python_one():
+    Path("notes").mkdir()
+    Path("notes/a.txt").write_text("One.\nTwo.\n", "utf-8-sig", newline="\r\n")
+    text = "no: 10\ncafe\u0301: {file: a.txt}\nt:\n  text: Hi {x}\n  slots: {x: 2}\n"
+    Path("notes/schema.YML").write_text(text, "utf-8-sig", newline="\r\n")
+    python = Schema({"no": "10", "café": "One.\nTwo.", "t": {"text": "Hi {x}", "slots": {"x": 2}}})
+    lm = model_with()
+    one, other = (
+        lm.modules(schema).prompt("?", ["no", "café", "t"], {"x": "a"})
+        for schema in (Schema.load("notes/schema.YML"), python)
+    )
+    assert torch.equal(one.input_ids, other.input_ids) and torch.equal(one.position_ids, other.position_ids)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "must map each module's name"),
+        ("a: x\nb:\n", "line 2: 'b' has no text"),
+        ("a: x\na: y", "line 2: .*listed twice"),
+        ("a: x\nu: {one_of: {a: y}}", "line 2: 'a' is listed twice"),
+        ("a: {txt: x}", "needs text or file.* It has: txt"),
+        ("a: {file: gone.txt}", "gone.txt, which is not a file"),
+        ("a: {text: x, slots: {n: 2}}", "no {n} in its text"),
+        ("a: {text: '{n}', slots: {n: many}}", "number of tokens"),
+        ("u: {one_of: [a, b]}", "is a union"),
+        ("'a,b': x", "without a comma"),
+    ],
+)
+def test_a_bad_schema_names_its_line_and_cause(text, message):
+    Path("schema.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        Schema.load("schema.yaml")
+
+
+def test_the_commands_warm_a_schema_and_answer_from_it():
+    assert CliRunner().invoke(main, ["warm", "--schema", GUIDES]).exit_code == 0
+    arguments = ["--use", "system, oslo,traveller", "--slot", "name=Mira", "--slot", "days=3", "--json"]
+    done = CliRunner().invoke(
+        main, ["generate", "--schema", GUIDES, *arguments, "--max-new-tokens", "3", "Hi"]
+    )
+    answer = json.loads(done.stdout)
+    assert answer["text"] and answer["cached_tokens"] > 60 and answer["computed_tokens"] < 20
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--schema", GUIDES, "--use", "paris"], "no module 'paris'"),
+        (["--schema", GUIDES], "--use system"),
+        (["--schema", GUIDES, "--use", "oslo", "--slot", "x"], "NAME=VALUE"),
+        (["--schema", GUIDES, "--use", "oslo", "--system", "x"], "one of its modules"),
+        (["--use", "oslo"], "need a --schema"),
+    ],
+)
+def test_a_mistake_on_the_command_line_gets_one_line(arguments, message):
+    done = CliRunner().invoke(main, ["generate", *arguments, "Hi"])
+    assert done.exit_code and message in done.stderr and len(done.stderr.splitlines()) == 1

@@ -1,0 +1,96 @@
+"""What exact prefixes and prompt modules share: one model, what is known of it, and its cache."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cache_core import Cache, make_key
+from text_cache import upstream
+from text_cache.kv.attention import reusing_prefixes
+from text_cache.kv.batch import Batch
+from text_cache.kv.fingerprint import Fingerprinter, Identity, Remember
+from text_cache.kv.layers import Unsupported
+from text_cache.kv.runs import Prefixes, Run
+from text_cache.kv.support import Forward, Support, try_reuse
+from text_cache.kv.workspace import Layout, Workspace
+
+
+@dataclass(frozen=True)
+class Prefill:
+    logits: Tensor  # For the next token: (rows, vocabulary).
+    cached_tokens: int
+    computed_tokens: int
+
+
+class Session(NamedTuple):
+    """The model as one request found it."""
+
+    identity: Identity
+    support: Support
+    root: str  # Of the keys for this model and salt.
+
+
+class Engine:
+    def __init__(self, model: upstream.Model, cache: Cache[Run], remember: Remember | None) -> None:
+        self.model, self.cache = model, cache
+        self.prefixes = Prefixes(cache)
+        self.forward = Forward(model)
+        self.fingerprinter = Fingerprinter(model, remember)
+        self._self_checking = threading.Lock()
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self._supports: dict[str, Support | str] = {}
+        self._spare: list[Workspace] = []
+        self.context = upstream.context_length(self.model)
+        self.rope_threshold = upstream.rope_threshold(self.model)
+        # Such a model rewrites its frequencies in place, so a long request would spoil a short one's KV.
+        self.one_at_a_time: AbstractContextManager[Any] = (
+            threading.RLock() if self.rope_threshold else nullcontext()
+        )
+        with suppress(Unsupported):
+            self.session(None)
+
+    def checked(self, batch: Batch) -> Batch:
+        batch.check(upstream.vocabulary_size(self.model), self.context)
+        return batch
+
+    def session(self, salt: str | None) -> Session:
+        """Raises `Unsupported` if the model, as it is now, must run uncached."""
+        if not isinstance(salt, str | None):
+            raise TypeError(f"A salt is a string, not {type(salt).__name__}.")
+        if torch.is_autocast_enabled(self.model.device.type):
+            raise Unsupported("autocast")
+        identity = self.fingerprinter.identify()
+        if (support := self._supports.get(identity.structure)) is None:
+            with self._self_checking:
+                support = self._supports.get(identity.structure) or try_reuse(self.forward)
+                self._supports[identity.structure] = support
+        if isinstance(support, str):
+            raise Unsupported(support)
+        root = make_key(identity.digest, str(support.layers.layout), *(() if salt is None else (salt,)))
+        return Session(identity, support, root)
+
+    def is_still(self, session: Session) -> bool:
+        """False if another thread changed the model during a request, whose KV then belongs to neither."""
+        with suppress(Unsupported):
+            return self.fingerprinter.identify() == session.identity
+        return False
+
+    @contextmanager
+    def computing(self, layout: Layout, rows: int, columns: int) -> Iterator[Workspace]:
+        """Lends the last request's workspace if it fits: its memory is mapped, and often holds the prefix."""
+        try:
+            workspace = self._spare.pop()  # Atomic, so no two threads get it.
+        except IndexError:
+            workspace = None
+        if workspace is None or not workspace.suits(layout, rows, columns):
+            workspace = Workspace(layout, rows, columns)
+        with reusing_prefixes():
+            yield workspace
+        self._spare[:] = [workspace]

@@ -1,0 +1,86 @@
+"""Reuse on models with recurrent layers, which can resume only where their state was saved.
+
+Runs hold the tokens and any attention layers' KV, as for other models. A snapshot is one more entry, with no
+tokens, under a hash of all the tokens that it sums up.
+"""
+
+import warnings
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cache_core import make_key
+from text_cache.kv.reuse import Reuse
+from text_cache.kv.runs import Keys, Run, Tokens, chain_bytes, run_bytes
+from text_cache.kv.support import Forward
+
+# A stop costs a pass of the model and a whole state, which saving fewer tokens doesn't repay. It also keeps
+# the first pass longer than the models' convolutions.
+LEAST_STOP_GAP = 8
+MOST_MESSAGE_STOPS = 8
+
+
+class SnapshotReuse(Reuse):
+    """For one prompt. Call `advance` before the model computes the rest."""
+
+    def advance(self, forward: Forward, end_tokens: list[int]) -> None:
+        """Compute up to each place that a later prompt may resume from, and keep the state there."""
+        tokens, batch = self._batch.rows[0], self._batch.repeated(self.workspace.rows)
+        ends = [
+            int(end) for end in np.flatnonzero(np.isin(tokens[:-1], end_tokens)) + 1 if end > self.covered
+        ]
+        ends[1 : 1 - MOST_MESSAGE_STOPS] = []  # The first is often a system message, which others share.
+        # Where this prompt parts from an earlier one, a third is likely to. Asking again needs the last stop.
+        for stop in sorted({*ends, min(self._paths[0].length, len(tokens) - 1), len(tokens) - 1}):
+            if stop - self.covered >= LEAST_STOP_GAP:
+                with torch.no_grad():
+                    forward(batch, self.covered, stop, cache=self.cache, use_cache=True)
+                self.covered, self._taken[stop] = stop, self._layers.states.read(self.cache)
+
+    def store(self, sequences: Tensor | None = None, end_tokens: list[int] | None = None) -> None:
+        tokens = self._tokens_in(0, sequences, end_tokens)
+        # Otherwise the state has gone on into a beam, or into the padding after an answer.
+        if len(tokens) == int(self.cache.get_seq_length()) >= LEAST_STOP_GAP:
+            self._taken[len(tokens)] = self._layers.states.read(self.cache)
+        keys, kept = self._keys(tokens), self._that_fit()
+        self._prefixes.touch(self._paths[0])
+        self._prefixes.cache.touch([keys.at(self._reused[0] - 1)] if self._reused[0] else [])
+        # Before the runs, so that they are evicted before the runs that they need.
+        self._prefixes.cache.put_many({keys.at(n - 1): Run(tokens[:0], self._taken[n]) for n in kept})
+        self._store_row(0, tokens[: max(kept, default=self._reused[0])])
+
+    def _resume(self, matched: int) -> int:
+        self._taken: dict[int, tuple[Tensor, ...]] = {}
+        self._snapshot: tuple[Tensor, ...] = ()
+        keys, width = self._keys(self._batch.rows[0]), LEAST_STOP_GAP
+        while matched > 0:  # Backwards in growing steps, so that few snapshots are fetched in vain.
+            wanted = {keys.at(length - 1): length for length in range(matched, max(matched - width, 0), -1)}
+            found, fetched = self._prefixes.cache.peek_many(wanted)
+            if latest := next(iter(found), None):
+                self._snapshot = found[latest].tensors
+                self._paths[0].from_store |= latest in fetched
+                return wanted[latest]
+            matched, width = matched - width, 4 * width
+        return 0
+
+    def _load(self) -> None:
+        super()._load()
+        if self._snapshot:
+            self._layers.states.restore(self.cache, self._snapshot, self.workspace.rows, self.covered)
+
+    def _keys(self, tokens: Tokens) -> Keys:
+        return Keys(make_key(self._root, "state"), tokens)
+
+    def _that_fit(self) -> list[int]:
+        """The latest snapshots that fit the budget beside the runs that lead to them."""
+        if not self._taken:
+            return []
+        size = run_bytes(0, [state.nbytes for state in next(iter(self._taken.values()))])
+        capacity, token_bytes = self._prefixes.cache.capacity, self.workspace.layout.token_bytes
+        lengths = [n for n in sorted(self._taken) if chain_bytes(n, token_bytes) + size <= capacity]
+        if len(lengths) < len(self._taken):
+            warnings.warn("A prompt's KV and state exceed the cache's budget.", stacklevel=1)
+        while lengths and chain_bytes(lengths[-1], token_bytes) + len(lengths) * size > capacity:
+            del lengths[0]
+        return lengths
