@@ -134,6 +134,7 @@ def responses_answer(request, text, total, read, written):
         "arguments": json.dumps({"for": text}),
     }
     head = {"id": "response", "object": "response", "created_at": 1, "model": request["model"]}
+    head |= {name: request[name] for name in ("tools", "user") if name in request}
     body = head | {
         "status": "completed",
         "output": [item, *([call] if "tools" in request else [])],

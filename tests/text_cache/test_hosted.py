@@ -223,12 +223,50 @@ def test_anthropics_markers_respect_the_callers_and_the_rules(server, responses)
         ("user", "1h"),
         ("user", None),
     ]
-    assert sent(messages=history[:2], tools=[]) == [("assistant", None)]
+    assert sent(messages=history[:2], tools=[]) == []
+    assert sent(messages=history[:2]) == [("tools", None), ("assistant", None)]
     assert (
         len(sent(system=[text(f"{n}", ttl="5m") for n in range(3)], cache_control={"type": "ephemeral"})) == 3
     )
     with pytest.raises(anthropic.BadRequestError, match="maximum of 4"):
         sent(system=[text(f"{n}", ttl="5m") for n in range(5)])
+
+
+def test_worked_examples_are_read_when_only_the_question_changes(server, responses):
+    client = responses.wrap(client_of(server, "messages"))
+    for question in "abcde":
+        turns = [*HELLO, {"role": "assistant", "content": LONG}, {"role": "user", "content": question}]
+        ask(client, "messages", messages=turns, tools=[])
+    assert responses.provider_usage().saving > 0.6
+
+
+@both_ways
+def test_a_caller_waits_for_an_equal_request_no_longer_than_its_timeout(server, responses, is_async):
+    server.delay = 0.6
+    client = responses.wrap(client_of(server, "chat", is_async))
+
+    async def call(delay, timeout):
+        await asyncio.sleep(delay)
+        if is_async:
+            return await ask_async(client, "chat", timeout=timeout)
+        return await asyncio.to_thread(ask, client, "chat", timeout=timeout)
+
+    async def both():
+        return await asyncio.gather(call(0, 9), call(0.2, 0.05), return_exceptions=True)
+
+    answer, error = asyncio.run(both())
+    assert answer.choices and isinstance(error, openai.APITimeoutError) and len(server.requests) == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_what_the_provider_repeats_of_a_caller_is_not_stored(server, responses, stream):
+    tools = [{"type": "mcp", "server_label": "shop", "headers": {"Authorization": SECRET}}]
+    client = responses.wrap(client_of(server, "responses"))
+    first = ask(client, "responses", tools=tools, user="alice", stream=stream)
+    second = ask(client, "responses", tools=tools, user="bob", stream=stream)
+    assert SECRET in repr(first) and "alice" in repr(first) and len(server.requests) == 1
+    assert "shop" in repr(second) and "alice" not in repr(second)
+    assert not any(SECRET.encode() in file.read_bytes() for file in Path("default-cache").rglob("*.*"))
 
 
 def test_a_turn_of_over_20_blocks_still_reads_the_previous_one(server, responses):

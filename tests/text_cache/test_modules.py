@@ -170,8 +170,8 @@ def test_text_stays_text():
 
 def test_a_template_that_refuses_a_system_message():
     lm = model_with()
-    lm.tokenizer.chat_template = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
-        "[{{ messages[0].content }}]"
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+    lm.tokenizer.chat_template = refusal + "[{{ messages[0].content }}]"
     prompt = lm.modules(SCHEMA).prompt("Hi", ["system"])
     assert lm.tokenizer.decode(prompt.input_ids[0]) == "[Be brief.\n\nHi]"
 

@@ -37,6 +37,20 @@ def test_the_key_is_the_whole_request_less_the_ignore_list(location):
     assert [responses.get(REQUEST, **other) for other in ({"salt": ""}, {"endpoint": "b"})] == [None, None]
 
 
+def test_streaming_a_schemas_order_and_any_field_of_another_kind_of_request_count():
+    def shaped(*names):
+        return REQUEST | {"schema": {"type": "object", "properties": {name: {} for name in names}}}
+
+    for stored, asked in (
+        ({"system": "Be brief", "user": "2+2?"}, {"system": "Be brief", "user": "Why?"}),
+        (REQUEST, REQUEST | {"stream": True}),
+        (shaped("reasoning", "answer"), shaped("answer", "reasoning")),
+    ):
+        responses = ResponseCache("memory://")
+        responses.put(stored, "answer")
+        assert responses.get(stored) and responses.get(asked) is None
+
+
 def test_hits_do_not_renew_the_ttl(location, advance):
     responses = ResponseCache(location)
     responses.put(REQUEST, None)

@@ -101,6 +101,21 @@ def test_details_that_an_embedding_cannot_see(responses):
     assert served(responses, pairs) == []
 
 
+def test_short_replies_small_words_and_two_swaps_in_one_frame(responses):
+    dose = "What is the recommended daily dose of {} for a healthy adult with a {} headache?"
+    pairs = [
+        ("Yes, please", "No, thanks"),
+        ("Yes, cancel my order", "No, cancel my order"),
+        ("Thanks!", "Hello!"),
+        (dose.format("ibuprofen", "mild"), dose.format("aspirin", "severe")),
+        ("Where does Messi play?", "Where did Messi play?"),
+        ("What is my account balance?", "What is an account balance?"),
+        ("Can you delete my account?", "Can I delete my account?"),
+        ("What does cd .. do?", "What does cd . do?"),
+    ]
+    assert served(responses, pairs + [pair[::-1] for pair in pairs]) == []
+
+
 def test_another_processs_entries_are_seen_at_once_and_after_a_restart(responses):
     responses.put({"input": "Why is the sky blue?"}, "light")
     assert responses.get({"input": ASKED}) is None
@@ -133,7 +148,9 @@ def test_a_reported_match_is_served_by_nobody_again(responses):
     responses.put(asking(STORED), "answer")
     responses.report(responses.get(asking(ASKED)))
     other = ResponseCache(semantic=True)
-    assert other.get(asking(ASKED.lower())) is None and refusals(other) == ["reported"]
+    assert other.get(asking("How should I reset my password, please?")) is None and refusals(other) == [
+        "reported"
+    ]
     assert other.get(asking(STORED)).response == "answer"
 
 

@@ -22,11 +22,14 @@ def mark_for_anthropic(request: Fields, salt: str | None) -> None:
     asking = [message for message in messages if message["role"] == "user"]
     wanted = []
     # A lone question is unlikely to come again, and writing it would cost extra.
-    if (len(messages) > 1 or tools) and not request.get("cache_control"):
+    if (len(asking) > 1 or tools) and not request.get("cache_control"):
         wanted.append(_last_block(messages[-1], "content", "text"))
     wanted.append(_last_block(request, "system", "text"))
     # Where the previous request ended. A breakpoint looks back only 20 blocks.
     wanted += [_last_block(message, "content", "text") for message in asking[-2:-1]]
+    # The end of any worked examples, which stay while the last question changes.
+    if len(asking) > 1 and messages[-2]["role"] == "assistant":
+        wanted.append(_last_block(messages[-2], "content", "text"))
     wanted += [tool for tool in tools if not tool.get("defer_loading")][-1:]
     in_order = [*tools, *_blocks(request.get("system")), *_blocks(messages), request]
     room = MOST_BREAKPOINTS - sum(bool(block.get("cache_control")) for block in in_order)

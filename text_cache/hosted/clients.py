@@ -7,6 +7,8 @@ The one private part that we use is the client's `_client`.
 import asyncio
 import sys
 import threading
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
 from text_cache.hosted.exchange import Exchange, Settings
@@ -32,9 +34,30 @@ class _Seat:
     """Where equal requests take turns, and find a stream that is still running."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.async_lock = asyncio.Lock()
+        self._lock = threading.Lock()
+        self._async_lock = asyncio.Lock()
         self.recording: Any = None
+
+    @contextmanager
+    def turn(self, exchange: Exchange) -> Iterator[None]:
+        if not self._lock.acquire(timeout=exchange.patience or -1):
+            raise exchange.timed_out()
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    @asynccontextmanager
+    async def async_turn(self, exchange: Exchange) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(exchange.patience):
+                await self._async_lock.acquire()
+        except TimeoutError as error:
+            raise exchange.timed_out() from error
+        try:
+            yield
+        finally:
+            self._async_lock.release()
 
     def join(self, exchange: Exchange, reader: type) -> Any:
         return self.recording.join(exchange, reader, self) if self.recording else None
@@ -59,7 +82,7 @@ class _Sync(_Proxy):
         if exchange is None:
             return self._inner.send(request, stream=stream, **options)
         seat, hit = self._seat(exchange), None
-        with seat.lock:
+        with seat.turn(exchange):
             response = seat.join(exchange, Reader)
             if response is None and (hit := exchange.look_up()) is None:
                 response = self._inner.send(
@@ -85,7 +108,7 @@ class _Async(_Proxy):
         if exchange is None:
             return await self._inner.send(request, stream=stream, **options)
         seat, hit = self._seat(exchange, asyncio.get_running_loop()), None
-        async with seat.async_lock:
+        async with seat.async_turn(exchange):
             response = seat.join(exchange, AsyncReader)
             if response is None and (hit := await asyncio.to_thread(exchange.look_up)) is None:
                 response = await self._inner.send(

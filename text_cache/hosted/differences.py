@@ -7,6 +7,7 @@ from typing import Any
 # In the order in which they shape the prompt. The settings after the system text invalidate only the turns.
 _BEFORE_TURNS = (
     *("model", "tools", "functions", "response_format", "text", "system", "instructions"),
+    *("prompt", "previous_response_id"),
     *("tool_choice", "thinking", "output_config", "reasoning", "reasoning_effort"),
 )
 _MARKERS = ("cache_control", "prompt_cache_breakpoint")

@@ -3,10 +3,12 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 from text_cache.hosted import protocols
 from text_cache.hosted.breakpoints import mark_for_anthropic, mark_for_openai
+from text_cache.hosted.echoes import without_private_echoes
 from text_cache.hosted.usage import billed_tokens, input_counts
 from text_cache.responses.cache import Hit, ResponseCache
 from text_cache.responses.requests import Identity
@@ -14,8 +16,9 @@ from text_cache.responses.requests import Identity
 # Credentials, transport and tracing. Any other header, such as anthropic-beta, is part of the key.
 IGNORED_HEADERS = (
     *("authorization", "proxy-authorization", "x-api-key", "api-key", "cookie", "x-amz-"),
-    *("accept", "connection", "content-length", "user-agent", "cache-control", "x-stainless-"),
+    *("accept-encoding", "connection", "content-length", "user-agent", "cache-control", "x-stainless-"),
     *("idempotency-key", "x-request-id", "x-client-request-id", "traceparent", "tracestate", "baggage"),
+    *("sentry-trace", "x-datadog-", "b3", "x-b3-", "x-amzn-trace-id", "x-correlation-id"),
 )
 # With these the provider keeps state, which a replay would skip.
 STATEFUL_FIELDS = ("conversation", "background", "container")
@@ -40,8 +43,7 @@ class Exchange:
         self.is_stream = bool(body.get("stream"))
         headers = sorted(item for item in request.headers.items() if not item[0].startswith(IGNORED_HEADERS))
         address = str(request.url.copy_with(userinfo=b""))
-        # Events and whole bodies are replayed as they came, so each serves only its own kind of request.
-        endpoint = json.dumps([address, headers, self.is_stream, body.get("stream_options")], sort_keys=True)
+        endpoint = json.dumps([address, headers])
         self.identity = Identity(body, endpoint, settings.salt)
 
     @classmethod
@@ -64,12 +66,25 @@ class Exchange:
         text = "".join(hit.response) if self.is_stream else json.dumps(hit.response)
         kind = "text/event-stream" if self.is_stream else "application/json"
         headers = {"content-type": f"{kind}; charset=utf-8", "x-response-cache": hit.kind}
-        return self.http.Response(
+        response = self.http.Response(
             200, headers=headers, stream=self.http.ByteStream(text.encode()), request=self.request
         )
+        response.elapsed = timedelta()
+        return response
 
     def count_joining(self) -> None:
         self.responses.cache.count({"hits": 1, "exact_hits": 1})
+
+    @property
+    def patience(self) -> float | None:
+        """The seconds that the caller would wait for the provider."""
+        seconds: float | None = self.request.extensions.get("timeout", {}).get("read")
+        return seconds
+
+    def timed_out(self) -> Any:
+        return self.http.ReadTimeout(
+            "An equal request is still waiting for its answer.", request=self.request
+        )
 
     def outgoing(self) -> Any:
         request = self.request
@@ -97,4 +112,5 @@ class Exchange:
     def finish(self, response: Any, usage: Any) -> None:
         self.responses.cache.count(input_counts(usage))
         if self.stores:
-            self.responses._put_or_warn(self.identity, response, billed_tokens({"usage": usage}))
+            stored = without_private_echoes(response)
+            self.responses._put_or_warn(self.identity, stored, billed_tokens({"usage": usage}))

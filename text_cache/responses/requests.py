@@ -6,7 +6,7 @@ from typing import Any
 
 from cache_core import make_key
 
-# They change neither what is asked nor the answer. Any field that we don't know is part of the key.
+# In a chat request, they change neither what is asked nor the answer. Any other field is part of the key.
 IGNORED_FIELDS = frozenset(
     {
         "cache_control",
@@ -15,8 +15,6 @@ IGNORED_FIELDS = frozenset(
         "prompt_cache_options",
         "prompt_cache_retention",
         "safety_identifier",
-        "stream",
-        "stream_options",
         "timeout",
         "user",
     }
@@ -35,10 +33,11 @@ class Identity:
             raise TypeError(f"A request is a dict, not {type(request).__name__}.")
         if not isinstance(salt, str | None) or not isinstance(endpoint, str):
             raise TypeError("A salt and an endpoint are strings.")
+        ignored = IGNORED_FIELDS if "messages" in request or "input" in request else ()
         try:
             # Twice, because JSON turns keys into strings, and keys of mixed types can't be sorted.
-            text = json.dumps({name: value for name, value in request.items() if name not in IGNORED_FIELDS})
-            self._request: dict[str, Any] = json.loads(text)
+            text = json.dumps({name: value for name, value in request.items() if name not in ignored})
+            self._request: dict[str, Any] = json.loads(text, object_hook=_with_property_order)
         except (TypeError, ValueError, RecursionError) as error:
             raise TypeError(
                 f"A request is JSON data: {error}. For an SDK's object, pass its .to_dict()."
@@ -68,3 +67,10 @@ class Identity:
 
     def _hash(self, request: dict[str, Any]) -> str:
         return make_key(self._context, json.dumps(request, sort_keys=True))
+
+
+def _with_property_order(fields: dict[str, Any]) -> dict[str, Any]:
+    """A model fills in a JSON schema's properties in their order, so there it does matter."""
+    properties = fields.get("properties")
+    is_schema = fields.get("type") == "object" and isinstance(properties, dict)
+    return fields | {"properties": list(fields["properties"].items())} if is_schema else fields

@@ -20,7 +20,7 @@ REWRITES = [
         r"^\s*(what (is|are) the )?(steps|way|instructions) (to|for)\b|^\s*i (want|need|would like) to\b",
         "how to",
     ),
-    (r"^\s*(yes|no),", ""),
+    (r"^\s*(yes,|no,(?=.*\b(not|no)\b))", ""),  # Only where the rest says as much.
     (r"^\s*what (makes|causes)\b", "why"),
     (r"^\s*(?:how much|what) is (\d\S* \w+) in\b", r"convert \1 to"),
     *(
@@ -67,18 +67,19 @@ def _words(text: str) -> frozenset[str]:
 
 
 # Never compared.
-EMPTY = _words("a an the be been being do does that which what there it its also then")
+EMPTY = _words("a an the be been being do that which what there it its also then")
 
 # One question may have these and the other not. But two of one group, one on each side, are a difference.
 OPTIONAL_GROUPS = [
     _words("is was will"),
+    _words("does was"),
     _words("can should must may"),
     _words("i you he she they"),
     _words("and or but"),
     _words("this those"),
 ]
 PREPOSITIONS = _words("in of to from for with about by as")
-NEVER_OPTIONAL = _words("should must or he she")
+NEVER_OPTIONAL = _words("can should must or i he she")
 FORMS = {
     "is": "are am has have",
     "was": "were did had",
@@ -129,7 +130,7 @@ OPPOSITES = """
 # The answer to such a request depends on its very words.
 ABOUT_WORDING = _words("""
     translate translation spell spelling spelled pronounce rhyme rhymes proofread grammar grammatical
-    rephrase paraphrase rewrite plural synonym antonym anagram syllables letters repeat say
+    rephrase paraphrase rewrite plural synonym antonym anagram syllables letters repeat say sentence typo
 """)
 
 NEGATING_PREFIXES = ("un", "in", "im", "il", "ir", "non", "dis")
@@ -156,7 +157,6 @@ SYNONYMS = """
     choose select pick
     buy purchase
     keep retain preserve maintain
-    save store
     check verify confirm
     describe explain outline detail
     specify indicate state mention

@@ -13,7 +13,8 @@ from text_cache.semantic import english
 from text_cache.semantic.wording import Role, Word, Wording, stem
 
 # What makes two texts rewordings. Sizes count both texts, less the small words.
-LEAST_SIZE, LEAST_EDITS, LEAST_SCORE = 10, 2, 0.85
+LEAST_SIZE, LEAST_SCORE = 10, 0.85
+LEAST_EDITS, LEAST_EDITS_IN_ONE_FRAME = 2, 4
 MOST_SHARE_LEFT_OVER = 0.5
 
 _SYNONYMS: defaultdict[str, set[int]] = defaultdict(set)
@@ -27,18 +28,18 @@ def refusal(one: Wording, other: Wording, score: float) -> str | None:
     """Why one's answer may not serve the other, if there is a reason."""
     if one.verbatim != other.verbatim:
         return "quoted text"
+    if not one.verbatim and all(word.role is Role.OPTIONAL for word in one.words):
+        return "other words"  # All of "Thanks!" and of "Hello!" is in what the comparison leaves out.
     if _keys(one.words, Role.FIGURE) != _keys(other.words, Role.FIGURE):
         return "numbers"
     first, second = _split_negations(one.words, other.words), _split_negations(other.words, one.words)
     if _keys(first).count("not") != _keys(second).count("not"):
         return "negation"
-    edits = sum(
-        tag != "equal" for tag, *_ in SequenceMatcher(None, _keys(first), _keys(second), False).get_opcodes()
-    )
+    is_recast = _is_recast(first, second)
     first = _with_synonyms_of(second, first)
     only_first, only_second = _lacking(first, second), _lacking(second, first)
     size = sum(word.role is not Role.OPTIONAL for word in first + second)
-    is_reworded = size >= LEAST_SIZE and edits >= LEAST_EDITS and score >= LEAST_SCORE
+    is_reworded = size >= LEAST_SIZE and is_recast and score >= LEAST_SCORE
     left_over = only_first + only_second
     if any(word.role is Role.EXACT for word in left_over):
         return "names and terms"
@@ -57,6 +58,16 @@ def refusal(one: Wording, other: Wording, score: float) -> str | None:
 
 def _keys(words: list[Word], role: Role | None = None) -> list[str]:
     return [word.key for word in words if role in (None, word.role)]
+
+
+def _is_recast(first: list[Word], second: list[Word]) -> bool:
+    """Whether the sentence itself has changed. Other words in the same frame are rather another question."""
+    opcodes = SequenceMatcher(None, _keys(first), _keys(second), False).get_opcodes()
+    edits = [(first[a:b], second[c:d]) for tag, a, b, c, d in opcodes if tag != "equal"]
+    ones, others = ({word.key for edit in edits for word in edit[side]} for side in (0, 1))
+    has_moved = bool(ones & others)
+    has_other_grammar = any(gone and come and _keys(gone + come, Role.OPTIONAL) for gone, come in edits)
+    return len(edits) >= (LEAST_EDITS if has_moved or has_other_grammar else LEAST_EDITS_IN_ONE_FRAME)
 
 
 def _lacking(words: list[Word], others: list[Word]) -> list[Word]:

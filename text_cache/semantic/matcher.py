@@ -114,4 +114,10 @@ class Matcher(ForkAware):
 
 
 def _pair_key(*questions: str) -> str:
-    return make_key(*sorted(" ".join(text.casefold().split()).rstrip("?.! ") for text in questions))
+    """Of the words that the guards compare, so that a report outlasts a slight rewording."""
+
+    def essence(read: wording.Wording) -> str:
+        words = (word.key.casefold() for word in read.words if word.role is not wording.Role.OPTIONAL)
+        return make_key(read.verbatim, *words)
+
+    return make_key(*sorted(essence(wording.read(text)) for text in questions))

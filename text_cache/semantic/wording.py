@@ -19,6 +19,7 @@ _TOKEN = re.compile(
     r"|[^\W\d]\w*(?:[./:@]+\w+)+|[^\W\d]\w*[+#]+(?!\w)"  # Paths, dotted names, C++.
     r"|\.?\d+(?:[.,:]\d+)*(?:st|nd|rd|th)?"
     r"|\w+"
+    r"|(?<= )[.?]+(?= )"  # Punctuation that stands alone is code.
     r"|(?<=\d)!|!(?=\S)|(?<![^\W\d])-|-(?![^\W\d])|[^\w\s.,;?!-]"
 )
 _FORMS = {form: word for word, forms in english.FORMS.items() for form in forms.split()}
