@@ -74,7 +74,11 @@ def quality(lm: CachedLM, used: int, fillers: int) -> None:
         for _ in range(QUESTIONS_A_WORLD):
             towns, fact = chance.sample(TOWNS, used), chance.choice(list(FACTS))
             prompt = modules.prompt(f"What is the {fact} of {towns[0]}?", ["system", *towns])
-            decoding = {"max_new_tokens": 20, "do_sample": False, "stop_strings": "."}
+            decoding = {
+                "max_new_tokens": 20,
+                "do_sample": False,
+                "eos_token_id": lm.tokenizer.encode(".<|im_end|>"),
+            }
             for name, output in (
                 ("plain prompt", lm.generate(prompt.input_ids, **decoding)),
                 ("modules", modules.generate(prompt, **decoding)),

@@ -21,9 +21,9 @@ def parse_size(size: int | str) -> int:
 
 @dataclass(frozen=True, init=False)
 class Budget:
-    """Byte limits for one kind of value, in memory (`hot`) and in a cache folder (`disk`).
+    """Byte limits for one kind of value, in memory (`hot`) and in a cache folder or on a server (`disk`).
 
-    None keeps the default. A folder remembers a disk budget once given, so that a later process with the
+    None keeps the default. A store remembers a disk budget once given, so that a later process with the
     default doesn't evict what an earlier one was allowed to store.
     """
 

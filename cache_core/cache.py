@@ -17,7 +17,8 @@ from cache_core.hot import Entry, HotTier
 from cache_core.keys import Namespace
 from cache_core.stats import Stats, TierStats
 from cache_core.stored import StoredTier
-from cache_core.stores import Location, open_store
+from cache_core.stores import open_store
+from cache_core.stores.locations import Location
 
 
 class Cache(ForkAware, Generic[V]):
@@ -29,7 +30,8 @@ class Cache(ForkAware, Generic[V]):
     Args:
         namespace: Which values these are.
         codec: How they become bytes.
-        cache: A folder or "memory://". By default `PROMPT_CACHE_URL`, or else the user's cache folder.
+        cache: A folder, "memory://" or "redis://…". By default `PROMPT_CACHE_URL`, or else the
+            user's cache folder.
         budget: Byte limits. The least recently used entries go first.
         ttl: Seconds that an entry lives, or None for no limit.
         sliding: Whether a hit or a touch starts the `ttl` again.

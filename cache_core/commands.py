@@ -11,8 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from cache_core.console import cache_option, json_option, size_option
-from cache_core.stores import open_store, resolve_location
+from cache_core.stores import open_store
 from cache_core.stores.base import Store, Usage
+from cache_core.stores.locations import resolve_location, shown
 
 kind_option = click.option("--kind", help="Only this kind of entry, as `cache stats` names it.")
 
@@ -27,7 +28,7 @@ def cache_commands() -> None:
 @json_option
 def stats(cache: str | None, as_json: bool) -> None:
     """Show each kind's size, and its counts summed over all processes."""
-    usage, location = _store(cache).usage(), resolve_location(cache)
+    usage, location = _store(cache).usage(), shown(resolve_location(cache))
     if as_json:
         click.echo(json.dumps({"cache": location, "kinds": {kind: asdict(u) for kind, u in usage.items()}}))
     elif usage:
@@ -52,11 +53,12 @@ def prune(cache: str | None, kind: str | None, max_size: int | None) -> None:
 @kind_option
 @click.option("--yes", is_flag=True, help="Don't ask first.")
 def clear(cache: str | None, kind: str | None, yes: bool) -> None:
-    """Delete all entries. Files that the cache didn't write stay."""
+    """Delete all entries. Files and keys that the cache didn't write stay."""
     store = _store(cache)
     kinds = _kinds(store, kind)
     if kinds and not yes:
-        click.confirm(f"Delete all {', '.join(kinds)} in {resolve_location(cache)}?", abort=True, err=True)
+        location = shown(resolve_location(cache))
+        click.confirm(f"Delete all {', '.join(kinds)} in {location}?", abort=True, err=True)
     click.echo(f"Removed {sum(store.clear(name) for name in kinds):,} entries.")
 
 
@@ -85,7 +87,7 @@ def _store(location: str | None) -> Store:
 
 
 def _kinds(store: Store, wanted: str | None) -> list[str]:
-    kinds = list(store.usage())
+    kinds = store.kinds()
     if wanted is not None and wanted not in kinds:
         raise ValueError(f"This cache has no kind {wanted!r}. It has: {', '.join(kinds) or 'nothing'}.")
     return kinds if wanted is None else [wanted]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import click
 
 from cache_core.budget import parse_size
-from cache_core.stores import LOCATION_VARIABLE
+from cache_core.stores.locations import LOCATION_VARIABLE
 
 F = TypeVar("F", bound=Callable[..., Any])
 Command = Callable[..., None]
@@ -20,7 +20,7 @@ Command = Callable[..., None]
 cache_option = click.option(
     "--cache",
     metavar="WHERE",
-    help=f"A folder or memory://. [default: ${LOCATION_VARIABLE}, or your cache folder]",
+    help=f"A folder, memory:// or redis://HOST. [default: ${LOCATION_VARIABLE}, or your cache folder]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, one object a line.")
 

@@ -8,7 +8,7 @@ from cache_core.budget import MB
 from cache_core.cache import Cache
 from cache_core.codecs import BytesCodec
 from cache_core.keys import Namespace, make_key
-from cache_core.stores import Location
+from cache_core.stores.locations import Location
 
 DIGESTS = Namespace("digests", default_hot_bytes=MB, default_disk_bytes=4 * MB)
 

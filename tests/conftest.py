@@ -16,6 +16,42 @@ def private_state(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(scope="session")
+def servers():
+    """The helpers that start Redis. A test that asks for them is skipped without it, but never in CI."""
+    from tests.support import servers
+
+    if not servers.PROGRAM:
+        (pytest.fail if os.environ.get("REQUIRE_REDIS") else pytest.skip)(servers.MISSING)
+    return servers
+
+
+@pytest.fixture(scope="session")
+def _redis_server(servers):
+    with servers.server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def _redis_cluster(servers):
+    with servers.cluster() as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def redis_server(_redis_server):
+    """An empty server that tests share, and so must not stop."""
+    _redis_server.client.flushall()
+    return _redis_server
+
+
+@pytest.fixture
+def redis_cluster(_redis_cluster):
+    for node in _redis_cluster:
+        node.client.flushall()
+    return _redis_cluster
+
+
 @pytest.fixture
 def advance(monkeypatch):
     """Moves the clock forward by some seconds."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from cache_core import Budget, Cache, Namespace
 from cache_core.budget import GB
 from cache_core.digests import Digests
-from cache_core.stores import LOCATION_VARIABLE, MEMORY, Location
+from cache_core.stores.locations import LOCATION_VARIABLE, MEMORY, Location
 from text_cache import loading, upstream
 from text_cache.kv.batch import Batch, token_matrix
 from text_cache.kv.engine import Engine, Prefill, Session
@@ -35,8 +35,8 @@ class CachedLM:
     Args:
         model: The model, with or without peft adapters. Its weights are hashed now.
         tokenizer: Kept as `.tokenizer`, and passed to `generate` for stop strings.
-        cache: A folder or "memory://". Stored KV reveals the prompt, so the default is memory unless
-            `PROMPT_CACHE_URL` is set.
+        cache: A folder, "memory://" or "redis://…". Stored KV reveals the prompt, so the default is
+            memory unless `PROMPT_CACHE_URL` is set.
         budget: Byte limits. By default a tenth of the device's memory, and 4 GB on disk.
         ttl: Seconds that an unused prefix is kept, or None for no limit.
     """

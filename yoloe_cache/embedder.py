@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cache_core import ArrayCodec, Budget, Cache, Namespace, make_key
 from cache_core.digests import Digests
-from cache_core.stores import Location, resolve_location
+from cache_core.stores.locations import Location, resolve_location
 from yoloe_cache import upstream
 from yoloe_cache.encoder.conversion import Encoder, converted_encoder, load_encoder
 from yoloe_cache.encoder.identity import DefaultEncoder, Identity

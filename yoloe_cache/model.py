@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cache_core import Budget, Cache
 from cache_core.digests import file_state
-from cache_core.stores import Location
+from cache_core.stores.locations import Location
 from yoloe_cache import bundled, npz, upstream
 from yoloe_cache.checkpoints import fingerprint_of, locate_checkpoint
 from yoloe_cache.embedder import Embedder
@@ -36,7 +36,8 @@ class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
         verbose: As in Ultralytics.
         encoder: A TorchScript file, an open_clip folder, or an open_clip "model:tag". By default the file
             that Ultralytics would use.
-        cache: A folder or "memory://". By default `PROMPT_CACHE_URL`, or else the user's cache folder.
+        cache: A folder, "memory://" or "redis://…". By default `PROMPT_CACHE_URL`, or else the
+            user's cache folder.
         cache_images: Keep what the network computes from each still image, so that other classes or another
             `conf` skip the network.
         budget: Byte limits for the embeddings.

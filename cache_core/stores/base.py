@@ -12,6 +12,10 @@ class StoreError(OSError):
     """A store failed. A `Cache` counts this and goes on."""
 
 
+class NewerFormatError(ValueError):
+    """A later release wrote the store, so it is left untouched."""
+
+
 class Record(NamedTuple):
     data: bytes | bytearray | None
     expires: float | None  # Seconds since the epoch.
@@ -68,6 +72,10 @@ class Store(ABC):
     @abstractmethod
     def usage(self) -> dict[str, Usage]:
         """Usage by kind."""
+
+    def kinds(self) -> list[str]:
+        """Every kind that `prune` or `clear` may find something of."""
+        return list(self.usage())
 
     @abstractmethod
     def prune(self, kind: str, max_bytes: int | None = None) -> int:

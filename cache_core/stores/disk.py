@@ -121,9 +121,8 @@ class DiskStore(Store):
                     edit.obsolete_files.append(file)
                     continue
                 if file:
-                    self._files.ensure(
-                        file, data
-                    )  # Another process may have swept it before we had the lock.
+                    # Another process may have swept it before we had the lock.
+                    self._files.ensure(file, data)
                 row = (name, key, kind, len(data), used, expires, file, None if file else data)
                 edit.db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL)", row)
             evictions = edit.evict(kind)
@@ -168,6 +167,15 @@ class DiskStore(Store):
                 kind: Usage(entries, size, budget, dict(db.execute(counters, (kind,))))
                 for kind, entries, size, budget in kinds
             }
+
+    def kinds(self) -> list[str]:
+        try:
+            listed = set(self.usage())
+        except StoreError:
+            if self._reader.exists():
+                raise
+            listed = set()  # The index was damaged, and its files are still to be swept.
+        return sorted(listed | self._files.kinds())
 
     def prune(self, kind: str, max_bytes: int | None = None) -> int:
         with self._edit() as edit:

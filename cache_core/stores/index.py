@@ -10,10 +10,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from cache_core.forks import ForkAware
-from cache_core.stores.base import StoreError
+from cache_core.stores.base import NewerFormatError, StoreError
 
 FORMAT_VERSION = 1
 BUSY_SECONDS = 10
+MARK_TEXT = "This is a cache of yoloe-cache. Deleting the whole folder loses nothing else.\n"
 
 # The default page of 4 KB would hold a single embedding of 2 KB.
 SCHEMA = f"""
@@ -46,12 +47,16 @@ PRAGMA journal_mode = WAL;
 """
 
 
-class NewerFormatError(ValueError):
-    """The folder was written by a later release, and is left untouched."""
+# A flipped bit can give a field another type, or make two rows alike.
+_OF_GARBLED_ROWS = (UnicodeDecodeError, TypeError, sqlite3.IntegrityError)
 
 
 def _is_damage(error: Exception) -> bool:
-    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    if isinstance(error, _OF_GARBLED_ROWS):
+        return True
+    # With no code, it is Python that can't decode a row's text.
+    default = sqlite3.SQLITE_CORRUPT if isinstance(error, sqlite3.OperationalError) else 0
+    code = getattr(error, "sqlite_errorcode", default) & 0xFF
     # SQLite reports a damaged schema or header as a plain error, and our statements cause no others.
     return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
@@ -61,6 +66,8 @@ class Index(ForkAware):
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / "index.sqlite3"
+        # Only this tells a garbled index of ours from somebody's own file of that name.
+        self._mark = folder / "yoloe-cache.txt"
         self._lock = threading.Lock()
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
@@ -87,9 +94,9 @@ class Index(ForkAware):
                 with self._connect() as db:
                     db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                     yield db
-            except (sqlite3.Error, OSError, UnicodeDecodeError) as error:
-                self._recover(error)
-                raise StoreError(f"{self.path.parent}: {error}") from error
+            except (sqlite3.Error, OSError, *_OF_GARBLED_ROWS) as error:
+                outcome = " The index was damaged, so the cache starts empty." if self._recover(error) else ""
+                raise StoreError(f"{self.path.parent}: {error}.{outcome}") from error
 
     def _connect(self) -> sqlite3.Connection:
         if self._connection is not None and self._inode == self._current_inode():
@@ -97,6 +104,8 @@ class Index(ForkAware):
         self._disconnect()
         if not self.exists():
             self._create()
+        elif not self._mark.exists():
+            raise FileExistsError(f"{self.path.name} has no {self._mark.name} beside it, so it is left alone")
         self._inode = self._current_inode()
         try:
             return self._open("mode=rw")
@@ -128,6 +137,7 @@ class Index(ForkAware):
         with self._replacement_lock():
             if self.exists():
                 return
+            self._mark.write_text(MARK_TEXT)
             draft = self.path.with_suffix(".draft")
             _unlink_database(draft)
             with closing(sqlite3.connect(draft)) as db:
@@ -135,12 +145,13 @@ class Index(ForkAware):
             _unlink_database(self.path)
             draft.rename(self.path)
 
-    def _recover(self, error: Exception) -> None:
-        if _is_damage(error) or isinstance(error, UnicodeDecodeError):
+    def _recover(self, error: Exception) -> bool:
+        if is_damaged := _is_damage(error):
             with suppress(OSError), self._replacement_lock():
                 if self._inode == self._current_inode():  # Otherwise another process has replaced it.
                     _unlink_database(self.path)
             self._disconnect()
+        return is_damaged
 
     def _replacement_lock(self) -> FileLock:
         return FileLock(self.path.with_suffix(".lock"), timeout=BUSY_SECONDS)

@@ -42,6 +42,10 @@ class ValueFiles:
             return None
         return data
 
+    def kinds(self) -> set[str]:
+        names = (f"{path.parent.name}/{path.name}" for path in self._folder.glob("*/*.bin"))
+        return {name.partition("/")[0] for name in names if _OURS.fullmatch(name)}
+
     def names(self, kind: str) -> set[str]:
         return {f"{kind}/{path.name}" for path in (self._folder / kind).glob("*.bin")}
 

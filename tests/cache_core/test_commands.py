@@ -1,4 +1,7 @@
 import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -6,6 +9,7 @@ from click.testing import CliRunner
 from cache_core import BytesCodec, Cache, Namespace
 from cache_core.commands import cache_commands
 from cache_core.console import Program
+from tests.support.processes import run_python
 
 
 def run(*arguments, answer=None):
@@ -46,6 +50,30 @@ def test_clear_asks_first_and_spares_foreign_files(filled, tmp_path):
     assert run("clear", "--yes").stdout == "Removed 6 entries.\n"
     assert list(tmp_path.rglob("*.bin")) == foreign[1:]
     assert foreign[0].exists()
+
+
+@pytest.mark.parametrize("is_database", [False, True])
+@pytest.mark.parametrize("command", [["stats"], ["prune"], ["clear", "--yes"]])
+def test_somebodys_own_file_under_our_indexs_name_is_left_alone(command, is_database):
+    Path("home/prompt-cache").mkdir(parents=True)
+    file = Path("home/prompt-cache/index.sqlite3")
+    if is_database:
+        with closing(sqlite3.connect(file)) as db:
+            db.execute("CREATE TABLE notes (text)")
+    else:
+        file.write_text("My notes" * 100)
+    before = file.read_bytes()
+    assert "left alone" in run(*command, "--cache", "home").stderr
+    assert Cache(Namespace("things"), BytesCodec(), "home").stats.errors
+    assert file.read_bytes() == before and list(file.parent.iterdir()) == [file]
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(bytes(range(256)) * 99)])
+@pytest.mark.parametrize("command", [["prune"], ["clear", "--yes"]])
+def test_the_files_of_a_lost_index_are_swept(command, damage):
+    run_python("from cache_core import *; Cache(Namespace('things'), BytesCodec()).put('a', bytes(100_000))")
+    damage(Path("default-cache/prompt-cache/index.sqlite3"))
+    assert run(*command).exit_code == 0 and list(Path().rglob("*.bin")) == []
 
 
 @pytest.mark.parametrize("command", [["stats"], ["prune"], ["clear", "--yes"]])

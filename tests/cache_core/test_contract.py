@@ -2,14 +2,18 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from cache_core import ArrayCodec, Budget, BytesCodec, Cache, Namespace, make_key
+from cache_core.stores import open_store
+from cache_core.stores.base import Usage
 
 THINGS = Namespace("things")
 SETUPS = ["memory", "disk", "disk alone", "disk behind", "disk alone behind"]
+SETUPS += ["redis", "redis alone", "redis alone behind", "cluster alone", "cluster behind"]
 
 
 @pytest.fixture(params=SETUPS)
@@ -18,16 +22,28 @@ def setup(request):
 
 
 @pytest.fixture
-def open_cache(setup, tmp_path):
+def location(setup, tmp_path, request):
+    if "redis" in setup:
+        return request.getfixturevalue("redis_server").url
+    if "cluster" in setup:
+        return request.getfixturevalue("redis_cluster")[0].url
+    return "memory://" if setup == "memory" else tmp_path / "cache"
+
+
+@pytest.fixture
+def open_cache(setup, location):
     """Opens a cache. With "alone" there is no hot tier, so the store must do all the work."""
+    opened = []
 
     def open_cache(namespace=THINGS, codec=None, limit=None, **options):
         budget = Budget(hot=0 if "alone" in setup else limit, disk=limit)
-        location = "memory://" if setup == "memory" else tmp_path / "cache"
-        codec = codec or BytesCodec()
-        return Cache(namespace, codec, location, budget=budget, write_behind="behind" in setup, **options)
+        options |= {"budget": budget, "write_behind": "behind" in setup}
+        opened.append(Cache(namespace, codec or BytesCodec(), location, **options))
+        return opened[-1]
 
-    return open_cache
+    yield open_cache
+    for cache in opened:  # Or their last uses would reach the server during the next test.
+        cache.flush()
 
 
 shared = pytest.mark.parametrize("setup", SETUPS[1:])
@@ -192,6 +208,32 @@ def test_a_stored_entry_keeps_its_expiry_in_another_hot_tier(open_cache, advance
     assert reader.stats.tiers["hot"].hits == 0
     advance(60)
     assert reader.get("a") is None
+
+
+@shared
+def test_a_follower_is_told_of_each_new_key_once(open_cache):
+    followed = Namespace("things", followed=True)
+    writer, follower, other = (open_cache(one) for one in (followed, followed, replace(followed, version=2)))
+    cursor = None
+    for keys in ([], [str(number) for number in range(2500)], ["7", "new"], []):
+        for cache, values in ((writer, dict.fromkeys(keys, b"x")), (other, {"other": b"x"})):
+            cache.put_many(values)
+            cache.touch(["1"])
+            cache.flush()
+        added, cursor = follower.added(cursor)
+        assert sorted(added) == sorted(keys)
+
+
+@shared
+def test_a_store_counts_for_all_and_prunes_and_clears_by_kind(open_cache, location):
+    for kind in ("things", "things", "others"):
+        cache = open_cache(Namespace(kind))
+        cache.get_or_compute_many([str(n) for n in range(2500)], lambda keys: [bytes(84)] * len(keys))
+        cache.flush()
+    store = open_store(location)
+    assert store.usage()["things"] == Usage(2500, 250_000, 512_000_000, {"hits": 2500, "misses": 2500})
+    assert (store.prune("things", 1000), store.clear("things")) == (2490, 10)
+    assert (store.usage()["things"], store.usage()["others"].entries) == (Usage(0, 0, 512_000_000), 2500)
 
 
 def test_keys_are_stable_and_keep_parts_apart():

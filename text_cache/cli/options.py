@@ -8,7 +8,7 @@ import click
 
 from cache_core import Budget
 from cache_core.console import cache_option, option_group, size_option
-from cache_core.stores import resolve_location
+from cache_core.stores.locations import resolve_location
 from cache_core.texts import read_text
 from text_cache.modules.schema import Schema, select
 

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from cache_core import Budget, Cache, Namespace
 from cache_core.budget import MB
-from cache_core.stores import MEMORY, Location, resolve_location
+from cache_core.stores.locations import MEMORY, Location, resolve_location
 from text_cache.hosted.usage import Prices, ProviderUsage, billed_tokens
 from text_cache.responses.entries import Entry, EntryCodec
 from text_cache.responses.requests import Identity, Unmatchable
@@ -46,7 +46,8 @@ class ResponseCache:
     All methods are safe from several threads. Only calls with equal `salt` and `endpoint` share responses.
 
     Args:
-        cache: A folder or "memory://". By default `PROMPT_CACHE_URL`, or else the user's cache folder.
+        cache: A folder, "memory://" or "redis://…". By default `PROMPT_CACHE_URL`, or else the
+            user's cache folder.
         ttl: Seconds that a response lives from when it is stored, or None for no limit.
         semantic: True, or the name of a sentence-transformers model, to match the last user text by meaning.
         threshold: The least cosine similarity of a semantic hit. Guards refuse many questions above it.

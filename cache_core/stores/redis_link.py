@@ -1,0 +1,152 @@
+"""The connection to a Redis or Valkey server or cluster, which is not waited for while it is down."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+from weakref import WeakValueDictionary, ref
+
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.exceptions import RedisClusterException
+from redis.retry import Retry
+
+from cache_core.forks import ForkAware
+from cache_core.stores.base import NewerFormatError, StoreError
+from cache_core.stores.locations import shown
+
+FORMAT_KEY, FORMAT_VERSION = "yoloe-cache:format", 1
+TIMEOUT_SECONDS = 0.5  # Of silence, so a large value may take longer. The URL's own settings win.
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 2.0
+
+_FAILURES = (redis.RedisError, RedisClusterException, OSError)
+_links: WeakValueDictionary[str, "Link"] = WeakValueDictionary()
+
+
+def link_to(url: str) -> "Link":
+    """One for all of a process's caches, so that only one of them waits to find a server down."""
+    return _links.get(url) or _links.setdefault(url, Link(url))
+
+
+class Link(ForkAware):
+    """After a failure every call fails at once, until a thread of its own has reached the server again."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._password = _password_in(url)
+        self._reset()
+        self.watch_forks()
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._client: Any = None
+        self._outage: str | None = None
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            self._reset()
+
+    @contextmanager
+    def client(self) -> Iterator[Any]:
+        """Errors are raised without their causes, whose text may repeat the password."""
+        with self._lock:
+            if self._outage is None and self._client is None:
+                try:
+                    self._client = self._checked(self._connect())
+                except _FAILURES as error:
+                    self._back_off(self._describe(error))
+            problem, client = self._outage, self._client
+        if problem is None:
+            try:
+                yield client
+                return
+            except _FAILURES as error:
+                problem = self._describe(error)
+                if not _is_refusal(
+                    error
+                ):  # A full or read-only server refuses writes, and still serves hits.
+                    self._back_off(problem)
+        raise StoreError(problem)
+
+    def _connect(self) -> Any:
+        options: dict[str, Any] = {
+            "socket_timeout": TIMEOUT_SECONDS,
+            "socket_connect_timeout": TIMEOUT_SECONDS,
+            "socket_read_size": 2**18,
+            "retry": Retry(NoBackoff(), 0),
+            "protocol": 2,
+            "driver_info": None,
+        }
+        client: Any = redis.Redis.from_url(self._url, **options)
+        if b"cluster" not in client.execute_command("HELLO"):
+            return client
+        client.close()
+        return redis.RedisCluster.from_url(self._url, **options)
+
+    def _checked(self, client: Any) -> Any:
+        version = client.get(FORMAT_KEY) or b""
+        if version.isdigit() and int(version) > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"The cache at {shown(self._url)} has format {int(version)}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade yoloe-cache, or choose another server."
+            )
+        return client
+
+    def _describe(self, error: Exception) -> str:
+        text = str(error).replace(self._password, "***") if self._password else str(error)
+        return f"{shown(self._url)}: {text}"
+
+    def _back_off(self, outage: str) -> None:
+        with self._lock:
+            if self._outage is None:
+                with suppress(RuntimeError):  # No thread can start while the interpreter exits.
+                    threading.Thread(target=_await_return, args=[ref(self)], daemon=True).start()
+                self._outage = outage
+
+    def _is_back(self) -> bool:
+        try:
+            # A cluster's client stays, because it knows more nodes than the URL does.
+            client = self._client or self._connect()
+            is_cluster = isinstance(client, redis.RedisCluster)
+            client.ping(**({"target_nodes": redis.RedisCluster.PRIMARIES} if is_cluster else {}))
+            self._checked(client)
+        except (*_FAILURES, NewerFormatError):
+            return False
+        with self._lock:
+            self._client, self._outage = client, None
+        return True
+
+
+def _await_return(weak_link: "ref[Link]") -> None:
+    pause = FIRST_PAUSE_SECONDS
+    while True:
+        time.sleep(pause)
+        if (link := weak_link()) is None or link._is_back():
+            return
+        del link
+        pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+
+
+def _is_refusal(error: Exception) -> bool:
+    return isinstance(error, redis.ResponseError) and not isinstance(error, redis.exceptions.ClusterError)
+
+
+def _password_in(url: str) -> str:
+    """Also checks the address, whose own errors would quote parts of it."""
+    try:
+        parts, options = urlsplit(url), parse_url(url)  # type: ignore[no-untyped-call]
+        is_whole = "@" not in parts.path + parts.query + parts.fragment
+        if is_whole and parts.hostname and (parts.path.strip("/") or "0").isdecimal():
+            redis.ConnectionPool(
+                **options
+            ).make_connection()  # It tries the options, and connects to nothing.
+            return str(options.get("password", ""))
+    except (ValueError, TypeError, redis.RedisError):
+        pass
+    raise ValueError(
+        "This Redis address can't be read. Write it as redis://user:password@host:6379/0, with any of "
+        "/ ? # @ [ ] in the password percent-encoded, and only redis-py's options after a ?."
+    )
