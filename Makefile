@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint stress ship
 
 demo: .venv/installed
 	$(BIN)/yoloe-cache demo
@@ -13,6 +13,12 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+stress: .venv/installed
+	$(BIN)/python -m tests.stress
+
+ship:
+	.ci/ship
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

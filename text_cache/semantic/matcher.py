@@ -72,7 +72,7 @@ class Matcher(ForkAware):
                 yield key, entry, score, self._refusal(asked.text, text, score)
 
     def report(self, asked: str, matched: str) -> None:
-        self._reports.put(_pair_key(asked, matched), b"\1")
+        self._reports.put_many(dict.fromkeys(_pair_keys(asked, matched), b"\1"))
 
     def _nearest(self, asked: Question) -> dict[str, Entry]:
         with self._lock:
@@ -104,7 +104,7 @@ class Matcher(ForkAware):
     def _refusal(self, asked: str, matched: str, score: float) -> str | None:
         if reason := guards.refusal(wording.read(asked), wording.read(matched), score):
             return reason
-        if self._reports.peek_many([_pair_key(asked, matched)])[0]:
+        if self._reports.peek_many(_pair_keys(asked, matched))[0]:
             return "reported"
         try:
             return "verifier" if self._verifier and not self._verifier(asked, matched) else None
@@ -113,11 +113,11 @@ class Matcher(ForkAware):
             return "verifier"
 
 
-def _pair_key(*questions: str) -> str:
-    """Of the words that the guards compare, so that a report outlasts a slight rewording."""
+def _pair_keys(*questions: str) -> list[str]:
+    """One of the texts outlasts a change of the guards, and one of their words a slight rewording."""
 
     def essence(read: wording.Wording) -> str:
         words = (word.key.casefold() for word in read.words if word.role is not wording.Role.OPTIONAL)
         return make_key(read.verbatim, *words)
 
-    return make_key(*sorted(essence(wording.read(text)) for text in questions))
+    return [make_key(*sorted(texts)) for texts in (questions, [essence(wording.read(q)) for q in questions])]
