@@ -1,8 +1,9 @@
 """A store on a Redis or Valkey server or cluster.
 
-Each value is a key of its own, so values spread over a cluster and a read is one round trip. A ledger for
-each kind keeps the order of use and the sizes, so that one kind's traffic doesn't evict another's entries. A
-value is written before the ledger lists it, so a killed process leaves at worst a value that `prune` sweeps.
+Each value is a key of its own, so values spread over a cluster and small ones come in one round trip. A
+ledger for each kind keeps the order of use and the sizes, so that one kind's traffic doesn't evict another's
+entries. A value is written before the ledger lists it, so a killed process leaves at worst a value that
+`prune` sweeps.
 """
 
 import json
@@ -23,6 +24,9 @@ LEDGER_SCRIPT = (files("cache_core.stores") / "ledger.lua").read_text()
 
 MAX_VALUE_BYTES = 512 * 2**20  # Redis's own limit.
 ENTRIES_AT_ONCE = 1000  # The server serves nobody else while the script runs.
+# A server copies all that was asked into its own memory before it answers, so large values come in parts.
+READ_BYTES = 4 * 2**20
+_SMALL_VALUE = ("GETRANGE", 0, 16 * 1024 - 1)
 
 T = TypeVar("T")
 Change = dict[str, object]  # Numbers are strings in it, because Lua would round them.
@@ -41,15 +45,22 @@ class RedisStore(Store):
         self.write(namespace, {}, {})
 
     def read(self, namespace: Namespace, keys: Sequence[str]) -> dict[str, Record]:
-        prefix = VALUES + _entry_prefix(namespace)
+        prefix, questions = VALUES + _entry_prefix(namespace), (("STRLEN",), ("PEXPIRETIME",), _SMALL_VALUE)
+        records, large = {}, {}
         with self._link.client() as client:
-            commands = ((command, prefix + key) for key in keys for command in ("GET", "PEXPIRETIME"))
-            replies = _run(client, commands)
-        return {
-            key: Record(data, None if expiry == -1 else expiry / 1000)
-            for key, data, expiry in zip(keys, replies[::2], replies[1::2], strict=True)
-            if data is not None and _is_live(expiry)
-        }
+            replies = _run(client, ((name, prefix + key, *rest) for key in keys for name, *rest in questions))
+            for key, size, expiry, data in zip(keys, replies[::3], replies[1::3], replies[2::3], strict=True):
+                if size and data and _is_live(expiry):
+                    records[key] = Record(data, None if expiry == -1 else expiry / 1000)
+                    if size > len(data):
+                        large[key] = size
+            for batch in _within_read_bytes(large):
+                for key, data in zip(
+                    batch, _run(client, (("GET", prefix + key) for key in batch)), strict=True
+                ):
+                    # Writable, for tensors to share. Copying now lets the next batch reuse this one's memory.
+                    records[key] = Record(data and bytearray(data), records[key].expires)
+        return {key: record for key, record in records.items() if record.data}
 
     def write(self, namespace: Namespace, records: Mapping[str, Record], counts: Mapping[str, int]) -> int:
         kind, prefix, evictions = namespace.kind, _entry_prefix(namespace), 0
@@ -209,6 +220,17 @@ def _raise_any(replies: list[Any]) -> None:
 
 def _numbers(fields: Mapping[bytes, bytes]) -> dict[str, int]:
     return {name.decode(): int(value) for name, value in sorted(fields.items())}
+
+
+def _within_read_bytes(sizes: Mapping[str, int]) -> Iterator[list[str]]:
+    batch, total = [], 0
+    for key, size in sizes.items():
+        batch.append(key)
+        if (total := total + size) >= READ_BYTES:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
 
 
 def _batches(items: Iterable[T]) -> Iterator[list[T]]:
