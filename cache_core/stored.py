@@ -104,7 +104,7 @@ class StoredTier(ForkAware, Generic[V]):
         checksum.update(data)
         return checksum.digest()
 
-    def _verified(self, key: str, stored: bytes | bytearray) -> memoryview:
+    def _verified(self, key: str, stored: bytes | memoryview) -> memoryview:
         data = memoryview(stored)[CHECKSUM_BYTES:]
         if self._checksum(key, data) != stored[:CHECKSUM_BYTES]:
             raise ValueError("its checksum is wrong")

@@ -17,7 +17,7 @@ class NewerFormatError(ValueError):
 
 
 class Record(NamedTuple):
-    data: bytes | bytearray | None
+    data: bytes | memoryview | None
     expires: float | None  # Seconds since the epoch.
 
 

@@ -88,15 +88,15 @@ class DiskStore(Store):
         name, now = str(namespace), time.time()
         with self._reader.transaction(write=False) as db:
             rows = {key: row for key in keys if (row := db.execute(query, (name, key, now)).fetchone())}
-        records = {}
-        for key, (file, value, expires) in rows.items():
-            try:
-                data = value if file is None else self._files.read(file)
-            except OSError as error:
-                raise StoreError(f"{self._root}: {error.strerror}") from error
-            if data is not None:  # A missing file was evicted a moment ago.
-                records[key] = Record(data, expires)
-        return records
+        try:
+            files = self._files.read(file for file, _, _ in rows.values())
+        except OSError as error:
+            raise StoreError(f"{self._root}: {error.strerror}") from error
+        return {
+            key: Record(files.get(file, value), expires)
+            for key, (file, value, expires) in rows.items()
+            if file is None or file in files  # A missing file was evicted a moment ago.
+        }
 
     def write(self, namespace: Namespace, records: Mapping[str, Record], counts: Mapping[str, int]) -> int:
         values = {key: record.data for key, record in records.items() if record.data is not None}
@@ -202,7 +202,7 @@ class DiskStore(Store):
         self._files.unlink(edit.obsolete_files)
 
     @contextmanager
-    def _new_files(self, kind: str, values: Mapping[str, bytes | bytearray]) -> Iterator[dict[str, str]]:
+    def _new_files(self, kind: str, values: Mapping[str, bytes | memoryview]) -> Iterator[dict[str, str]]:
         """Write the large values before taking the write lock, and unlink them again if the block fails."""
         files = {
             key: self._files.new_name(kind) for key, data in values.items() if len(data) > MAX_INLINE_BYTES

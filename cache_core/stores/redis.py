@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from cache_core.keys import Namespace, make_key
 from cache_core.stores.base import Record, Store, Usage
+from cache_core.stores.buffers import buffers_for
 from cache_core.stores.redis_link import FORMAT_KEY, FORMAT_VERSION, link_to
 
 PREFIX = f"yoloe-cache:{FORMAT_VERSION}:"
@@ -54,13 +55,15 @@ class RedisStore(Store):
                     records[key] = Record(data, None if expiry == -1 else expiry / 1000)
                     if size > len(data):
                         large[key] = size
+            buffers = dict(zip(large, buffers_for(list(large.values())), strict=True))
             for batch in _within_read_bytes(large):
-                for key, data in zip(
-                    batch, _run(client, (("GET", prefix + key) for key in batch)), strict=True
-                ):
-                    # Writable, for tensors to share. Copying now lets the next batch reuse this one's memory.
-                    records[key] = Record(data and bytearray(data), records[key].expires)
-        return {key: record for key, record in records.items() if record.data}
+                values = _run(client, (("GET", prefix + key) for key in batch))
+                for key, data in zip(batch, values, strict=True):
+                    expires = records.pop(key).expires
+                    if data is not None and len(data) == large[key]:  # Or it has gone, or been replaced.
+                        buffers[key][:] = data
+                        records[key] = Record(buffers[key], expires)
+        return records
 
     def write(self, namespace: Namespace, records: Mapping[str, Record], counts: Mapping[str, int]) -> int:
         kind, prefix, evictions = namespace.kind, _entry_prefix(namespace), 0

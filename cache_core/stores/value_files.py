@@ -1,6 +1,5 @@
 """The files that hold a cache folder's large values."""
 
-import os
 import re
 import secrets
 from collections.abc import Iterable
@@ -8,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cache_core.keys import KIND_PATTERN
+from cache_core.stores.buffers import buffers_for
 
 # Nothing else is ever read or deleted, whatever a damaged index says or a user has put in the folder.
 _OURS = re.compile(rf"{KIND_PATTERN.pattern}/[0-9a-f]{{32}}\.bin")
@@ -23,24 +23,27 @@ class ValueFiles:
     def new_name(kind: str) -> str:
         return f"{kind}/{secrets.token_hex(16)}.bin"
 
-    def ensure(self, name: str, data: bytes | bytearray) -> None:
+    def ensure(self, name: str, data: bytes | memoryview) -> None:
         """Write a file unless it is there."""
         path = self._folder / name
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)
 
-    def read(self, name: object) -> bytearray | None:
-        """A file's bytes, writable so that tensors can use them without a copy; None if it is gone."""
-        if not isinstance(name, str) or not _OURS.fullmatch(name):
-            return None
-        try:
-            with (self._folder / name).open("rb") as file:
-                data = bytearray(os.fstat(file.fileno()).st_size)
-                file.readinto(data)
-        except FileNotFoundError:
-            return None
-        return data
+    def read(self, names: Iterable[object]) -> dict[object, memoryview]:
+        """The bytes of those files that still exist."""
+        paths: dict[object, Path] = {}
+        sizes, found = [], {}
+        for name in names:
+            if isinstance(name, str) and _OURS.fullmatch(name) and name not in paths:
+                with suppress(FileNotFoundError):
+                    sizes.append((self._folder / name).stat().st_size)
+                    paths[name] = self._folder / name
+        for (name, path), buffer in zip(paths.items(), buffers_for(sizes), strict=True):
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                file.readinto(buffer)
+                found[name] = buffer
+        return found
 
     def kinds(self) -> set[str]:
         names = (f"{path.parent.name}/{path.name}" for path in self._folder.glob("*/*.bin"))

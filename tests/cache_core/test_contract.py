@@ -62,6 +62,14 @@ def test_a_value_comes_back_before_and_after_flush(open_cache, value):
     assert (cache.stats.hits, cache.stats.misses, cache.stats.hit_rate) == (2, 2, 0.5)
 
 
+def test_many_large_values_come_back_in_one_read(open_cache):
+    values = {str(number): bytes([number]) * (1_000_000 + number) for number in range(20)}
+    cache = open_cache()
+    cache.put_many(values)
+    cache.flush()
+    assert cache.get_many(["absent", *values]) == values
+
+
 def test_only_misses_are_computed_in_one_batch(open_cache):
     cache, batches = open_cache(), []
 

@@ -1,0 +1,34 @@
+"""Memory for the large values of one read.
+
+Page faults, not copying, are most of the time of a large hit in a young process. Huge pages save many, but
+are larger than most values. So the values share one mapping, and each gives its part back when it is gone.
+"""
+
+import mmap
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate
+
+import numpy as np
+
+from cache_core.budget import MB
+
+LEAST_SHARED_BYTES = 16 * MB
+
+
+def buffers_for(sizes: Sequence[int]) -> list[memoryview]:
+    """Writable, so that tensors can use them without a copy."""
+    if sum(sizes) < LEAST_SHARED_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return [memoryview(bytearray(size)) for size in sizes]
+    *starts, total = accumulate((size + -size % mmap.PAGESIZE for size in sizes), initial=0)
+    mapping = mmap.mmap(-1, total, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # The kernel may have been built without them.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    buffers = []
+    for start, size in zip(starts, sizes, strict=True):
+        part = np.frombuffer(mapping, np.uint8, size, start)
+        if size:
+            weakref.finalize(part, mapping.madvise, mmap.MADV_DONTNEED, start, size).atexit = False
+        buffers.append(part.data)  # It keeps `part` alive, as does every array or tensor made from it.
+    return buffers
