@@ -72,13 +72,13 @@ class Link(ForkAware):
         raise StoreError(problem)
 
     def _connect(self) -> Any:
+        # redis-py's greeting stays on: without one, it takes a TLS session ticket for a stray reply.
         options: dict[str, Any] = {
             "socket_timeout": TIMEOUT_SECONDS,
             "socket_connect_timeout": TIMEOUT_SECONDS,
             "socket_read_size": 2**18,
             "retry": Retry(NoBackoff(), 0),
             "protocol": 2,
-            "driver_info": None,
         }
         client: Any = redis.Redis.from_url(self._url, **options)
         if b"cluster" not in client.execute_command("HELLO"):
