@@ -9,14 +9,12 @@ modules = lm.modules(Schema.load(Path(__file__).with_name("guides.yaml")))
 print(f"Computed {modules.warm().computed_tokens} tokens of modules.")
 
 for prompt in (
-    modules.prompt("What is the local sweet in Oslo?", ["system", "oslo", "kyoto"]),
+    modules.prompt("Where is the best view in Kyoto?", ["system", "kyoto", "formal"]),
     modules.prompt(
-        "What is the traveller called?",
-        ["system", "lisbon", "traveller", "casual"],
-        {"name": "Mira", "days": "3"},
+        "How many days does Mira stay?", ["system", "lisbon", "traveller"], {"name": "Mira", "days": "3"}
     ),
 ):
     counts = modules.prefill(prompt)
-    output = modules.generate(prompt, max_new_tokens=20)
+    output = modules.generate(prompt, max_new_tokens=20, stop_strings=".", tokenizer=lm.tokenizer)
     print(f"{counts.cached_tokens} tokens cached, {counts.computed_tokens} computed:", end=" ")
     print(lm.tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True))
