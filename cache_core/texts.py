@@ -1,5 +1,6 @@
 """Reading the text files that people write, with errors that name the line."""
 
+import re
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,12 +9,14 @@ import yaml
 from cache_core.budget import MB
 
 MAX_TEXT_BYTES = 16 * MB
+_HASH_AND_WORD = re.compile(r"[ \t]+#[^\s#]")
 
 
 class Text(str):
     """A string that knows its line."""
 
     line: int
+    is_cut_by_hash = False  # As in `Order #5`, where YAML sees a comment.
 
     def __new__(cls, value: str, line: int) -> Self:
         text = super().__new__(cls, value)
@@ -33,7 +36,12 @@ def read_text(file: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
 
 class _Loader(yaml.BaseLoader):
     def construct_scalar(self, node: Any) -> Text:
-        return Text(super().construct_scalar(node), node.start_mark.line + 1)
+        if node.tag.startswith("!"):  # It would be dropped silently, as in `!include notes.txt`.
+            problem = f"the tag {node.tag} has no meaning here. If it is text, put it in quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        text, end = Text(super().construct_scalar(node), node.start_mark.line + 1), node.end_mark
+        text.is_cut_by_hash = not node.style and bool(_HASH_AND_WORD.match(end.buffer, end.pointer))
+        return text
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         mapping, seen = super().construct_mapping(node, deep), set()
@@ -56,5 +64,7 @@ def load_yaml(text: str, file: Path) -> Any:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ValueError(f"{file}, line {line}: YAML allows no control character.") from error
+    except (OverflowError, ValueError) as error:
+        raise ValueError(f"{file} has a \\U escape that is no character.") from error
     except RecursionError as error:
         raise ValueError(f"{file} is nested too deeply.") from error

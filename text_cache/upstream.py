@@ -74,6 +74,12 @@ def adapter_reads_the_prompt(model: Model) -> bool:
     )
 
 
+def limits_time_step(model: Model) -> bool:
+    """Mamba2 layers apply such a limit in a pass over several tokens, but not in a pass over one."""
+    limits = (vars(module).get("time_step_limit") for module in model.modules())
+    return any(limit and tuple(limit) != (0, torch.inf) for limit in limits)
+
+
 def keeps_positions_between_calls(model: Model) -> bool:
     return any("rope_deltas" in vars(module) for module in model.modules())
 

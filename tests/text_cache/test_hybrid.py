@@ -175,3 +175,10 @@ def test_sound_models_pass_the_self_check_in_16_bits(kind):
     lm = CachedLM(tiny(kind, **HYBRIDS[kind]).bfloat16(), cache="folder")
     lm.prefill(SYSTEM)
     assert checked_prefill(lm, joined(SYSTEM, turn(1)), atol=0.25) == 71
+
+
+def test_a_limited_time_step_runs_uncached():
+    lm = CachedLM(tiny("mamba2", **HYBRIDS["mamba2"], time_step_limit=(0.01, 0.1)), cache="memory://")
+    answered, _ = checked_generate(lm, SYSTEM, max_new_tokens=40)
+    assert checked_prefill(lm, joined(answered, turn(1))) == 0
+    assert bypasses(lm) == {"limited time step": 2}

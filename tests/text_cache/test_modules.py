@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from click.testing import CliRunner
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, LlamaTokenizer
 
 from cache_core import Budget
 from tests.support.language import GPT2, SMOL, assert_close, checked_prefill, tiny
@@ -168,6 +168,20 @@ def test_text_stays_text():
     assert ids.eq(lm.tokenizer.eos_token_id).sum() == 2
 
 
+def test_the_callers_tokenizer_is_never_switched_under_other_threads():
+    lm = model_with()
+    lm.modules(SCHEMA).prompt("Hi", ["a"])
+    assert not lm.tokenizer.backend_tokenizer.encode_special_tokens
+
+
+def test_sentencepiece_puts_no_space_around_a_slot():
+    pieces = ["<unk>", "<s>", "</s>", "▁", "\n", *"HiBok,.()"]
+    tokenizer = LlamaTokenizer(vocab={piece: number for number, piece in enumerate(pieces)}, merges=[])
+    schema = Schema({"a": {"text": "Hi {name}, ({name}).", "slots": {"name": 3}}})
+    prompt = CachedLM(tiny(), tokenizer, "memory://").modules(schema).prompt("ok", ["a"], {"name": "Bo"})
+    assert tokenizer.decode(prompt.input_ids[0]) == "<s>Hi Bo, (Bo).\n\nok"
+
+
 def test_a_template_that_refuses_a_system_message():
     lm = model_with()
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
@@ -243,6 +257,10 @@ def test_a_schema_file_as_people_save_it_equals_the_python_one():
         ("a: {file: gone.txt}", "gone.txt, which is not a file"),
         ("a: {text: x, slots: {n: 2}}", "no {n} in its text"),
         ("a: {text: '{n}', slots: {n: many}}", "number of tokens"),
+        ("a: !include notes.txt", "line 1: .*the tag !include"),
+        ("a: x # Fine.\nb: Order #5 is late", "line 2: 'b' ends at a #"),
+        ("a: [x, y]", "is a list"),
+        ('a: "\\U99999999"', "escape that is no character"),
         ("u: {one_of: [a, b]}", "is a union"),
         ("'a,b': x", "without a comma"),
     ],

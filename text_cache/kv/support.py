@@ -65,6 +65,8 @@ def _self_check(forward: Forward) -> Support:
         raise Unsupported("adapter that reads the prompt")
     if upstream.keeps_positions_between_calls(forward.model):
         raise Unsupported("multimodal positions")
+    if upstream.limits_time_step(forward.model):
+        raise Unsupported("limited time step")
     vocabulary = upstream.vocabulary_size(forward.model)
     # From the lower half, because special tokens sit at either end of a vocabulary.
     ids = torch.linspace(vocabulary // 8, vocabulary // 2, PROBE_PREFIX + PROBE_SUFFIX).long()[None]

@@ -1,5 +1,6 @@
 """A schema as tokens at fixed positions, and a prompt as the pieces that it takes from there."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -58,8 +59,9 @@ class Arrangement:
     """
 
     def __init__(self, schema: Schema, tokenizer: Any, limit: int) -> None:
-        self._schema, self._tokenizer, self.limit = schema, tokenizer, limit
-        opening, self._before_text, self._after_text = _frame(tokenizer)
+        # A copy, because `split_special_tokens` sets a flag that other threads' calls would see and reset.
+        self._schema, self._tokenizer, self.limit = schema, copy.deepcopy(tokenizer), limit
+        opening, self._before_text, self._after_text = _frame(self._tokenizer)
         self._opening = Span.at(0, opening)
         self.placed: dict[str, Placed] = {}
         starts: dict[str, int] = {}
@@ -118,8 +120,15 @@ class Arrangement:
         if text.encode(errors="ignore").decode() != text:
             raise ValueError(f"{title} is not UTF-8 text. Set your terminal, or save the file, as UTF-8.")
         # A document that quotes a special token must not end the message.
-        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        return list(self._tokenizer(space + text, **options).input_ids) if text else []
+        return _continuing(self._tokenizer, space + text, split_special_tokens=True) if text else []
+
+
+def _continuing(tokenizer: Any, text: str, **options: bool) -> list[int]:
+    """The tokens of a text that follows another. SentencePiece would put a space before a text on its own."""
+    line_break, behind, alone = tokenizer(
+        ["\n", f"\n{text}", text], add_special_tokens=False, verbose=False, **options
+    ).input_ids
+    return list(behind[len(line_break) :] if behind[: len(line_break)] == line_break else alone)
 
 
 def _frame(tokenizer: Any) -> list[list[int]]:
@@ -135,5 +144,6 @@ def _frame(tokenizer: Any) -> list[list[int]]:
         opening, _, rest = rendered.partition(_MODULES)
         between, found, closing = rest.partition(_TEXT)
         if found:
-            return list(tokenizer([opening, between, closing], add_special_tokens=False).input_ids)
+            first = tokenizer(opening, add_special_tokens=False).input_ids
+            return [first, _continuing(tokenizer, between), _continuing(tokenizer, closing)]
     raise ValueError("This model's chat template has no place for modules before the user's text.")

@@ -39,6 +39,8 @@ class Schema:
     """
 
     def __init__(self, modules: Mapping[str, Any], *, _file: Path | None = None) -> None:
+        if _file is None and isinstance(modules, str | os.PathLike):
+            raise TypeError("Schema takes a mapping. To read a file, use Schema.load(path).")
         self._modules = _Reader(_file).read(modules)
 
     @classmethod
@@ -61,6 +63,8 @@ def select(schema: Schema, use: Iterable[str], slots: Mapping[str, str]) -> tupl
     """The names of a prompt's modules in the schema's order, and its slot values, both checked."""
     if isinstance(use, str):
         raise TypeError(f"`use` is a list of names, such as [{use!r}].")
+    if not isinstance(slots, Mapping):
+        raise TypeError(f"`slots` maps names to values, and is not a {type(slots).__name__}.")
     chosen: dict[str, Module] = {}
     for name in map(_normal, use):
         if (module := schema._modules.get(name)) is None:
@@ -127,6 +131,10 @@ class _Reader:
             given = _listed(list(map(str, fields)))
             raise self._error(key, f"needs text or file, and may have slots. It has: {given}")
         text = fields["text"] if "text" in fields else self._text_in(key, fields["file"])
+        if isinstance(text, list):
+            raise self._error(key, "is a list. If the brackets are text, put it in quotes")
+        if isinstance(text, Text) and text.is_cut_by_hash:
+            raise self._error(key, "ends at a #. Put the text in quotes, or a space after the # of a comment")
         if not isinstance(text, str) or not text.strip():
             raise self._error(key, "has no text")
         self._characters += len(text)
