@@ -45,8 +45,9 @@ class CacheCollector(Collector):
             metric = family(PREFIX + name, meaning, labels=[*LABELS, "tier"])
             for labels, stats in snapshots:
                 for tier, tier_stats in stats.tiers.items():
-                    if (value := getattr(tier_stats, field)) is not None:
-                        metric.add_metric([*labels, tier], value)
+                    # A store that didn't answer has no budget, and its size is unknown rather than zero.
+                    if family is CounterMetricFamily or tier_stats.budget is not None:
+                        metric.add_metric([*labels, tier], getattr(tier_stats, field))
             yield metric
         events = CounterMetricFamily(
             PREFIX + "events", "Tokens, bypasses, refusals.", labels=[*LABELS, "event"]

@@ -1,7 +1,8 @@
 """A store in a folder: small values in an SQLite index, large ones in files beside it.
 
 A file is written before its row commits and unlinked after its row's deletion commits. So a killed process
-can leave a file without a row, which the next sweep removes, but never a row without its file.
+can leave a file without a row, which the next sweep removes, but not a row without its file. Only
+`clear` on a full disk unlinks first, and such a row is a miss.
 """
 
 import shutil
@@ -58,7 +59,14 @@ class _Edit:
         while excess > 0 and (row := rows.fetchone()):
             newest_victim, excess = row[0], excess - row[1]
         rows.close()
-        return self.remove("kind = ? AND used <= ?", kind, newest_victim)
+        removed = self.remove("kind = ? AND used <= ?", kind, newest_victim)
+        if excess > 0:  # The total is damaged, and would evict every later entry too.
+            self.recount(kind)
+        return removed
+
+    def recount(self, kind: str) -> None:
+        totals = "SELECT count(*), coalesce(sum(size), 0) FROM entries WHERE kind = :kind"
+        self.db.execute(f"UPDATE kinds SET (entries, bytes) = ({totals}) WHERE kind = :kind", {"kind": kind})
 
 
 class DiskStore(Store):
@@ -79,7 +87,7 @@ class DiskStore(Store):
         self._budgets[namespace.kind] = budget
         with self._edit() as edit:
             edit.register(namespace, budget)
-        self.prune(namespace.kind)
+            self._prune(edit, namespace.kind)
 
     def read(self, namespace: Namespace, keys: Sequence[str]) -> dict[str, Record]:
         if not self._reader.exists():
@@ -175,19 +183,27 @@ class DiskStore(Store):
             if self._reader.exists():
                 raise
             listed = set()  # The index was damaged, and its files are still to be swept.
-        return sorted(listed | self._files.kinds())
+        with_files = self._files.kinds()  # They come first, because clearing them makes room on a full disk.
+        return sorted(with_files) + sorted(listed - with_files)
 
     def prune(self, kind: str, max_bytes: int | None = None) -> int:
         with self._edit() as edit:
-            removed = edit.expire() + edit.evict(kind, max_bytes)
-            self._sweep(edit, kind)
-        return removed
+            edit.recount(kind)
+            return self._prune(edit, kind, max_bytes)
 
     def clear(self, kind: str) -> int:
+        if kind in self.usage() and shutil.disk_usage(self._root).free < RESERVED_DISK_BYTES:
+            self._files.unlink(self._files.names(kind))  # SQLite needs room even to delete.
         with self._edit() as edit:
+            edit.recount(kind)
             edit.db.execute("DELETE FROM counters WHERE kind = ?", (kind,))
             self._sweep(edit, kind)
             return edit.remove("kind = ?", kind)
+
+    def _prune(self, edit: _Edit, kind: str, max_bytes: int | None = None) -> int:
+        removed = edit.expire() + edit.evict(kind, max_bytes)
+        self._sweep(edit, kind)
+        return removed
 
     def _sweep(self, edit: _Edit, kind: str) -> None:
         """Unlink files that have no row. The write lock keeps rows from committing meanwhile."""

@@ -4,7 +4,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -61,6 +61,11 @@ def _is_damage(error: Exception) -> bool:
     return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
+def _lacks_room(error: Exception) -> bool:
+    codes = (sqlite3.SQLITE_IOERR_SHMOPEN, sqlite3.SQLITE_IOERR_SHMSIZE)
+    return getattr(error, "sqlite_errorcode", None) in codes
+
+
 class Index(ForkAware):
     """One connection, opened on demand. A damaged index is deleted, and the next writer starts a new one."""
 
@@ -91,12 +96,23 @@ class Index(ForkAware):
     def transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:
         with self._lock:
             try:
-                with self._connect() as db:
+                with self._connected() as db, db:
                     db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                     yield db
             except (sqlite3.Error, OSError, *_OF_GARBLED_ROWS) as error:
                 outcome = " The index was damaged, so the cache starts empty." if self._recover(error) else ""
                 raise StoreError(f"{self.path.parent}: {error}.{outcome}") from error
+
+    def _connected(self) -> AbstractContextManager[sqlite3.Connection]:
+        try:
+            return nullcontext(self._connect())
+        except sqlite3.OperationalError as error:
+            # Even a reader of a WAL database creates files beside it. These two don't, but mustn't stay open.
+            if _lacks_room(error):
+                return closing(self._open("mode=rw", locking="EXCLUSIVE"))
+            if os.access(self.path.parent, os.W_OK):
+                raise
+            return closing(self._open("immutable=1"))
 
     def _connect(self) -> sqlite3.Connection:
         if self._connection is not None and self._inode == self._current_inode():
@@ -105,30 +121,30 @@ class Index(ForkAware):
         if not self.exists():
             self._create()
         elif not self._mark.exists():
-            raise FileExistsError(f"{self.path.name} has no {self._mark.name} beside it, so it is left alone")
+            raise FileExistsError(
+                f"{self.path.name} has no {self._mark.name} beside it, so it is left alone. "
+                "If it is only a cache, delete that folder"
+            )
         self._inode = self._current_inode()
-        try:
-            return self._open("mode=rw")
-        except sqlite3.OperationalError:
-            if os.access(self.path.parent, os.W_OK):
-                raise
-            return self._open("immutable=1")  # Even a reader of a WAL database creates files beside it.
+        self._connection = self._open("mode=rw")
+        return self._connection
 
-    def _open(self, options: str) -> sqlite3.Connection:
+    def _open(self, options: str, locking: str = "NORMAL") -> sqlite3.Connection:
         uri = f"{self.path.as_uri()}?{options}"
         db = sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
         try:
+            db.execute(f"PRAGMA locking_mode = {locking}")
             (version,) = db.execute("PRAGMA user_version").fetchone()
             if version > FORMAT_VERSION:
                 raise NewerFormatError(
                     f"The cache in {self.path.parent} has format {version}, and this release reads up to "
-                    f"{FORMAT_VERSION}. Upgrade yoloe-cache, or choose another folder."
+                    f"{FORMAT_VERSION}. Upgrade yoloe-cache, or choose another folder. "
+                    "If no later release has used it, it is damaged: delete it."
                 )
             db.executescript("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 4194304;")
         except BaseException:
             db.close()
             raise
-        self._connection = db
         return db
 
     def _create(self) -> None:

@@ -13,6 +13,8 @@ LOCATION_VARIABLE = "PROMPT_CACHE_URL"
 MEMORY = "memory://"
 REDIS_SCHEMES = ("redis", "rediss")
 CHOICES = f"A cache is a folder, {MEMORY}, redis://... or rediss://..."
+# These would become folders, with any password in their names.
+_MISTYPED_ADDRESS = re.compile(r"rediss?(:(?!//)|//)|([^/]*@[^/]+|localhost|[\d.]{7,}):\d+(/\d*)?$")
 
 
 def resolve_location(location: Location) -> str:
@@ -23,7 +25,7 @@ def resolve_location(location: Location) -> str:
         raise ValueError(f"{CHOICES}, not a {type(location).__name__} object.")
     if not (location := os.fspath(location)).strip():
         raise ValueError(f"{CHOICES}, not an empty string.")
-    if re.match(r"rediss?:(?!//)", location):  # It would become a folder, with any password in its name.
+    if _MISTYPED_ADDRESS.match(location):
         raise ValueError("A Redis address is a string that starts with redis:// or rediss://.")
     return location.strip() if "://" in location else str(user_path(location).absolute())
 

@@ -65,9 +65,7 @@ class Link(ForkAware):
                 return
             except _FAILURES as error:
                 problem = self._describe(error)
-                if not _is_refusal(
-                    error
-                ):  # A full or read-only server refuses writes, and still serves hits.
+                if not _is_refusal(error):
                     self._back_off(problem)
         raise StoreError(problem)
 
@@ -79,6 +77,7 @@ class Link(ForkAware):
             "socket_read_size": 2**18,
             "retry": Retry(NoBackoff(), 0),
             "protocol": 2,
+            "max_connections": 10_000,  # With the default of 100, a busy process would see an outage.
         }
         client: Any = redis.Redis.from_url(self._url, **options)
         if b"cluster" not in client.execute_command("HELLO"):
@@ -96,6 +95,8 @@ class Link(ForkAware):
         return client
 
     def _describe(self, error: Exception) -> str:
+        if isinstance(error, redis.AuthenticationError) and not self._password:
+            return f"{shown(self._url)}: the server needs a password, as in redis://:password@host"
         text = str(error).replace(self._password, "***") if self._password else str(error)
         return f"{shown(self._url)}: {text}"
 
@@ -131,6 +132,7 @@ def _await_return(weak_link: "ref[Link]") -> None:
 
 
 def _is_refusal(error: Exception) -> bool:
+    """A full or read-only server refuses writes, and still serves hits."""
     return isinstance(error, redis.ResponseError) and not isinstance(error, redis.exceptions.ClusterError)
 
 
@@ -139,14 +141,15 @@ def _password_in(url: str) -> str:
     try:
         parts, options = urlsplit(url), parse_url(url)  # type: ignore[no-untyped-call]
         is_whole = "@" not in parts.path + parts.query + parts.fragment
-        if is_whole and parts.hostname and (parts.path.strip("/") or "0").isdecimal():
-            redis.ConnectionPool(
-                **options
-            ).make_connection()  # It tries the options, and connects to nothing.
+        has_place = parts.hostname and (parts.path.strip("/") or "0").isdecimal()
+        if is_whole and has_place and not options.keys() & {"decode_responses", "protocol"}:
+            # It tries the options, and connects to nothing.
+            redis.ConnectionPool(**options).make_connection()
             return str(options.get("password", ""))
     except (ValueError, TypeError, redis.RedisError):
         pass
     raise ValueError(
         "This Redis address can't be read. Write it as redis://user:password@host:6379/0, with any of "
-        "/ ? # @ [ ] in the password percent-encoded, and only redis-py's options after a ?."
+        "/ ? # @ [ ] in the password percent-encoded, and after a ? only redis-py's options, "
+        "other than decode_responses and protocol."
     )

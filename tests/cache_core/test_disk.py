@@ -12,6 +12,7 @@ import pytest
 
 from cache_core import Budget, BytesCodec, Cache, Namespace, backlog
 from cache_core.digests import Digests
+from cache_core.stores import open_store
 from tests.support.processes import run_python
 
 LARGE = bytes(range(256)) * 400
@@ -132,6 +133,35 @@ def test_a_nearly_full_disk_gets_no_writes_but_serves_hits(tmp_path, monkeypatch
     assert cache.get_or_compute_many(["a", "b"], lambda keys: [LARGE]) == [b"x", LARGE]
     assert (cache.keys(), cache.stats.errors) == (["a"], 1)
     assert "nearly full" in caplog.text
+
+
+def test_a_damaged_total_is_mended(tmp_path):
+    cache = open_cache(tmp_path)
+    cache.put("a", b"x")
+    sql(tmp_path, "UPDATE kinds SET bytes = bytes + (1 << 40)")
+    for key in "bc":
+        cache.put(key, b"x")
+    assert cache.get("c") == b"x"
+    sql(tmp_path, "UPDATE kinds SET bytes = -1000")
+    open_store(tmp_path).prune("things")
+    assert cache.stats.bytes == 17
+
+
+def test_clear_makes_room_on_a_disk_too_full_for_the_index(tmp_path):
+    run_python(OPEN + "cache.put('a', b'x' * 100_000)", tmp_path)
+    code = """
+        import resource, shutil, sys, types
+        from cache_core.stores import open_store
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+        shutil.disk_usage = lambda path: types.SimpleNamespace(free=0)
+        try:
+            open_store(sys.argv[1]).clear("things")
+        except OSError as error:
+            print(error)
+    """
+    assert "disk I/O error" in run_python(code, tmp_path)
+    assert value_files(tmp_path) == []
+    assert open_cache(tmp_path).get("a") is None
 
 
 def test_expired_entries_are_deleted_on_opening(tmp_path, advance):

@@ -3,12 +3,15 @@
 import logging
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from urllib.parse import quote
 
 import pytest
+from redis.connection import Connection
 
 from cache_core import Budget, BytesCodec, Cache, Namespace
+from cache_core.metrics import CacheCollector
 from cache_core.stores import open_store
 from tests.cache_core.test_commands import run
 
@@ -24,12 +27,35 @@ def values_on(server):
     return server.client.keys("yoloe-cache:1:value:*")
 
 
-def test_many_values_come_in_one_round_trip(servers, redis_server):
+def test_many_values_come_in_one_round_trip(redis_server, monkeypatch):
     cache = open_cache(redis_server.url)
     cache.put_many(small := dict.fromkeys(VALUES, b"x"))
-    before = servers.round_trips(redis_server)
+    senders, send = [], Connection.send_packed_command
+
+    def counting(*arguments, **options):
+        senders.append(threading.current_thread())
+        send(*arguments, **options)
+
+    monkeypatch.setattr(Connection, "send_packed_command", counting)
     assert cache.peek_many(small)[0] == small
-    assert servers.round_trips(redis_server) - before == 1
+    assert senders.count(threading.current_thread()) == 1
+
+
+def test_many_requests_at_once_are_no_outage(redis_server):
+    cache = open_cache(redis_server.url)
+    cache.put("a", b"x")
+    with open_store(redis_server.url)._link.client() as client:
+        busy = [client.connection_pool.get_connection() for _ in range(150)]
+        assert cache.get("a") == b"x"
+        for connection in busy:
+            client.connection_pool.release(connection)
+
+
+def test_a_missing_password_is_named_and_the_stores_size_is_unknown(servers, caplog):
+    with servers.server(requirepass=PASSWORD) as server:
+        metrics = {metric.name: metric for metric in CacheCollector(one=open_cache(server.url)).collect()}
+    assert "needs a password" in caplog.text
+    assert [sample.labels["tier"] for sample in metrics["prompt_cache_size_bytes"].samples] == ["hot"]
 
 
 def test_a_cluster_spreads_values_and_serves_them_through_any_node(redis_cluster):
@@ -149,6 +175,11 @@ def test_a_password_works_and_is_never_shown(servers, caplog, address):
         "redis://127.0.0.1:1/s3@127.0.0.1",
         "redis://:s3@127.0.0.1:port",
         "redis://:s3@127.0.0.1:1?timout=1",
+        "redis://:s3@127.0.0.1:1?decode_responses=True",
+        "redis://:s3@127.0.0.1:1?protocol=3",
+        "redis//:s3@127.0.0.1:1",
+        ":s3@127.0.0.1:1",
+        "127.0.0.1:1",
         "redis://",
         Path("redis://:s3@127.0.0.1:1"),
     ],

@@ -94,12 +94,13 @@ def full_disk(trial):
     def work_within(limit, seed):
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
         cache = open_cache(trial.folder, write_behind=seed % 2)
+        assert cache.get("0") == value_of("0"), "A hit needs no room."
         work(cache, seed, 0.2)
         assert cache.stats.errors
 
     for limit in [0, 40_000, 100_000, 400_000] * trial.size(5, 1):
-        finish(start(work_within, limit, trial.seed()))
         finish(start(check_folder, trial.folder))
+        finish(start(work_within, limit, trial.seed()))
 
 
 def read_only_folder(trial):

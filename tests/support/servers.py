@@ -87,9 +87,3 @@ def cluster(**settings):
 
 def is_formed(nodes):
     return all(b"cluster_state:ok" in node.client.execute_command("CLUSTER", "INFO") for node in nodes)
-
-
-def round_trips(one):
-    """How often the server has answered a client, not counting the questions of this function."""
-    stats = one.client.info("all")
-    return stats["total_writes_processed"] - stats.get("cmdstat_info", {"calls": 0})["calls"]
