@@ -50,19 +50,20 @@ def deep_copy_recipe(model: Any, prefix: torch.Tensor) -> Callable[..., Any]:
 
 
 @contextmanager
-def continuous_batching(name: str) -> Iterator[Callable[..., Any]]:
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32
-    )  # It edits its model.
+def continuous_batching(name: str, prefix: torch.Tensor) -> Iterator[Callable[..., Any]]:
+    """With a model of its own, because it edits it."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     paging = transformers.ContinuousBatchingConfig(page_size=16, num_blocks=512, max_batch_tokens=512)
     settings = transformers.GenerationConfig(eos_token_id=-1, **ONE_TOKEN)
     with model.continuous_batching_context_manager(settings, continuous_batching_config=paging) as manager:
 
-        def generate(ids: torch.Tensor, **_: Any) -> None:
-            result = manager.get_result(manager.add_request(ids[0].tolist()), timeout=120)
+        def generate(ids: torch.Tensor, max_new_tokens: int, **_: Any) -> None:
+            request = manager.add_request(ids[0].tolist(), max_new_tokens=max_new_tokens)
+            result = manager.get_result(request, timeout=120)
             if result is None or result.error:
                 raise RuntimeError(result and result.error)
 
+        generate(prefix, 3)  # It doesn't keep the pages of a request's last step.
         yield generate
 
 
@@ -80,7 +81,7 @@ def first_token(name: str, length: int) -> None:
         lm.prefill(torch.full_like(prefix[:, :64], 9))
         return asking(prefix, lm.generate)()
 
-    with continuous_batching(name) as paged:
+    with continuous_batching(name, prefix) as paged:
         quick = {
             "ours": asking(prefix, lm.generate),
             "the deep-copy recipe": asking(prefix, recipe),
