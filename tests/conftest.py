@@ -6,6 +6,8 @@ import pytest
 # Ultralytics reads these on import.
 os.environ["YOLO_OFFLINE"] = "true"
 os.environ["YOLO_AUTOINSTALL"] = "false"
+# Two workers run at once, and OpenMP's threads stall each other when they outnumber the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True)
