@@ -2,12 +2,15 @@
 
 import io
 from abc import ABC, abstractmethod
+from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 V = TypeVar("V")
+
+_NPY_1 = b"\x93NUMPY\x01\x00"
 
 
 class Codec(ABC, Generic[V]):
@@ -57,7 +60,13 @@ class ArrayCodec(Codec[NDArray[Any]]):
         return buffer.getvalue()
 
     def decode(self, data: memoryview) -> NDArray[Any]:
-        return self.snapshot(np.lib.format.read_array(io.BytesIO(data), allow_pickle=False))
+        if data[: len(_NPY_1)] != _NPY_1:
+            return self.snapshot(np.lib.format.read_array(io.BytesIO(data), allow_pickle=False))
+        start = len(_NPY_1) + 2 + int.from_bytes(data[len(_NPY_1) : len(_NPY_1) + 2], "little")
+        shape, is_fortran, dtype = _parsed_header(bytes(data[len(_NPY_1) : start]))
+        return self.snapshot(
+            np.frombuffer(data[start:], dtype).reshape(shape, order="F" if is_fortran else "C")
+        )
 
     def size(self, value: NDArray[Any]) -> int:
         return value.nbytes
@@ -66,3 +75,9 @@ class ArrayCodec(Codec[NDArray[Any]]):
         copy = np.array(value)
         copy.flags.writeable = False
         return copy
+
+
+@lru_cache(64)
+def _parsed_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Remembered, because parsing a header takes far longer than reading a class's vector."""
+    return np.lib.format.read_array_header_1_0(io.BytesIO(header))
