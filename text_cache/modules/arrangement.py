@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -125,10 +126,9 @@ class Arrangement:
 
 def _continuing(tokenizer: Any, text: str, **options: bool) -> list[int]:
     """The tokens of a text that follows another. SentencePiece would put a space before a text on its own."""
-    line_break, behind, alone = tokenizer(
-        ["\n", f"\n{text}", text], add_special_tokens=False, verbose=False, **options
-    ).input_ids
-    return list(behind[len(line_break) :] if behind[: len(line_break)] == line_break else alone)
+    encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False, **options)
+    line_break, behind = encode("\n"), encode(f"\n{text}")
+    return list(behind[len(line_break) :] if behind[: len(line_break)] == line_break else encode(text))
 
 
 def _frame(tokenizer: Any) -> list[list[int]]:
