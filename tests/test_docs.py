@@ -15,7 +15,8 @@ DEMOS = {
     "llm_prefix": "Computed 8 of 417 tokens, same next-token scores: True.*Computed 5 of 416 .*: True",
     "web_endpoint": r"\[.red circle.\] \[\{.name.: .red circle.",
     "responses_before_lm": "Response hits: 1. Prefix hits: 1.",
-    "prompt_modules": r"\d\d tokens cached, \d\d computed: [^\n]+Kiyomizu-dera.*Mira stays for 3 days",
+    "prompt_modules": r"tokens of modules.\n\d\d+ tokens cached, \d\d computed: [^\n]+Kiyomizu-dera.\n"
+    r"\d\d+ tokens cached, \d\d computed: Mira stays for 3 days.\n",
     "one_cache": r"embeddings +3 .* 1 +3 +25%.*kv .* 1 +1 +50%",
 }
 
