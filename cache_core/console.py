@@ -1,13 +1,15 @@
-"""What the command-line tools share: common options, and mistakes reported in one line."""
+"""What the command-line tools share: common options, a clean stdout, and mistakes reported in one line."""
 
 import io
 import logging
+import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import fields
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import click
 
@@ -16,6 +18,8 @@ from cache_core.stores.locations import LOCATION_VARIABLE
 
 F = TypeVar("F", bound=Callable[..., Any])
 Command = Callable[..., None]
+
+_RESULTS = f"{__name__}.results"
 
 cache_option = click.option(
     "--cache",
@@ -55,6 +59,41 @@ def one_line(message: object) -> str:
 def printable(text: str, keep: str = "") -> str:
     """Users' text with its control characters spelled out, so that a terminal doesn't obey them."""
     return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
+
+
+def results_stream() -> TextIO:
+    """The real stdout, inside a `ModelCommand`."""
+    stream: TextIO = click.get_current_context().meta[_RESULTS]
+    return stream
+
+
+def print_result(text: str = "", nl: bool = True) -> None:
+    click.echo(text, results_stream(), nl)
+
+
+class ModelCommand(click.Command):
+    """A command that runs other people's code. Only `print_result` reaches stdout; the rest goes to stderr."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _private_stdout() as ctx.meta[_RESULTS], redirect_stdout(sys.stderr):
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _private_stdout() -> Iterator[TextIO]:
+    """Native libraries and child processes write to the descriptor, so that is diverted too."""
+    if sys.stdout is not sys.__stdout__ or sys.stdout is None or sys.stderr is None:
+        yield sys.stdout  # The caller captures it, or has closed it.
+        return
+    sys.stdout.flush()
+    with ExitStack() as stack:
+        results = stack.enter_context(
+            os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+        )
+        os.dup2(2, 1)
+        stack.callback(os.dup2, results.fileno(), 1)
+        stack.callback(sys.stdout.flush)
+        yield results
 
 
 class Program(click.Group):

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import click
 
+from cache_core.console import ModelCommand, print_result
 from yoloe_cache import bundled
 
 CLASSES = "red circle,blue square,green triangle"
 
 
-@click.command()
+@click.command(cls=ModelCommand)
 @click.option(
     "--save-dir",
     default="runs/demo",
@@ -25,7 +26,7 @@ CLASSES = "red circle,blue square,green triangle"
 )
 def demo(save_dir: Path) -> None:
     """Find shapes with the bundled toy model. Downloads nothing, and uses a temporary cache."""
-    click.echo(f"Asking the toy 'shapes' model for: {CLASSES.replace(',', ', ')}\n")
+    print_result(f"Asking the toy 'shapes' model for: {CLASSES.replace(',', ', ')}\n")
     with tempfile.TemporaryDirectory() as folder:
         model, saved = ("--model", bundled.MODEL_NAME, "--cache", folder), str(Path(folder, "shapes.npz"))
         detect = ("detect", str(bundled.PICTURE), "--json", *model)
@@ -33,16 +34,16 @@ def demo(save_dir: Path) -> None:
         _show("Warm, in a new process", *detect, "--classes", CLASSES)
         _run("embed", *model, "--classes", CLASSES, "--output", saved)
         _show("From an NPZ file", *detect, "--embeddings", saved, f"--save-dir={save_dir}")
-    click.echo(f"Saved {save_dir / 'images' / bundled.PICTURE.name}")
-    click.echo("The toy's text encoder is tiny. With a real model, the cold run is seconds slower.")
+    print_result(f"Saved {save_dir / 'images' / bundled.PICTURE.name}")
+    print_result("The toy's text encoder is tiny. With a real model, the cold run is seconds slower.")
 
 
 def _show(title: str, *arguments: str) -> None:
     start = time.perf_counter()
     done = _run(*arguments)
-    click.echo(f"{title} ({time.perf_counter() - start:.1f} s in all)\n  {done.stderr.splitlines()[-1]}")
+    print_result(f"{title} ({time.perf_counter() - start:.1f} s in all)\n  {done.stderr.splitlines()[-1]}")
     found = json.loads(done.stdout)["detections"]
-    click.echo("  Found " + ", ".join(f"{one['name']} {one['confidence']:.2f}" for one in found) + "\n")
+    print_result("  Found " + ", ".join(f"{one['name']} {one['confidence']:.2f}" for one in found) + "\n")
 
 
 def _run(*arguments: str) -> subprocess.CompletedProcess[str]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from cache_core import Budget
-from cache_core.console import json_option, size_option
+from cache_core.console import ModelCommand, json_option, size_option
 from yoloe_cache import npz
 from yoloe_cache.cli.classes import ClassOptions, class_options
 from yoloe_cache.cli.detector import DetectorOptions, detector_options, timed_prompts
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from yoloe_cache.model import CachedYOLOE
 
 
-@click.command()
+@click.command(cls=ModelCommand)
 @click.argument("given", metavar="SOURCE...", nargs=-1, required=True)
 @class_options
 @click.option(

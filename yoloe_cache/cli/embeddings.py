@@ -5,13 +5,13 @@ from pathlib import Path
 
 import click
 
-from cache_core.console import json_option, printable
+from cache_core.console import ModelCommand, json_option, print_result, printable
 from yoloe_cache import npz
 from yoloe_cache.cli.classes import ClassOptions, class_options
 from yoloe_cache.cli.detector import DetectorOptions, detector_options, timed_prompts
 
 
-@click.command()
+@click.command(cls=ModelCommand)
 @class_options
 @click.option(
     "--output", "-o", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The NPZ to write."
@@ -28,11 +28,11 @@ def embed(wanted: ClassOptions, output: Path, detector: DetectorOptions) -> None
     model = detector.load()
     summary = timed_prompts(model, lambda: wanted.apply(classes, model))
     model.save_prompt_embeddings(output)
-    click.echo(f"Saved {len(model.names):,} classes to {output}")
+    print_result(f"Saved {len(model.names):,} classes to {output}")
     click.echo(summary, err=True)
 
 
-@click.command()
+@click.command(cls=ModelCommand)
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @json_option
 def inspect(file: Path, as_json: bool) -> None:
@@ -42,9 +42,9 @@ def inspect(file: Path, as_json: bool) -> None:
     shape = saved.embeddings.shape
     if as_json:
         fields = {"model": saved.model, "fingerprint": fingerprint, "shape": shape, "names": saved.names}
-        click.echo(json.dumps(fields))
+        print_result(json.dumps(fields))
         return
-    click.echo(f"Model:       {printable(saved.model)}")
-    click.echo(f"Fingerprint: {printable(fingerprint or 'none, so only the name of the model is checked')}")
-    click.echo(f"Embeddings:  float32 {shape}")
-    click.echo("\n".join(f"{index:>6}  {printable(name)}" for index, name in enumerate(saved.names)))
+    print_result(f"Model:       {printable(saved.model)}")
+    print_result(f"Fingerprint: {printable(fingerprint or 'none, so only the name of the model is checked')}")
+    print_result(f"Embeddings:  float32 {shape}")
+    print_result("\n".join(f"{index:>6}  {printable(name)}" for index, name in enumerate(saved.names)))

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TimeRemainingColumn
 from rich.text import Text
 
-from cache_core.console import printable
+from cache_core.console import print_result, printable, results_stream
 from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.frames import Fault
 
@@ -25,7 +25,7 @@ def progress_bar() -> Progress:
         *columns,
         console=console,
         transient=True,
-        redirect_stdout=sys.stdout.isatty(),
+        redirect_stdout=False,
         disable=not console.is_terminal,
     )
 
@@ -33,7 +33,7 @@ def progress_bar() -> Progress:
 def print_fault(fault: Fault, as_json: bool) -> None:
     print(printable(f"Skipped {fault.source.path}: {fault.cause}."), file=sys.stderr)
     if as_json:
-        print(json.dumps({"source": fault.source.path, "error": fault.cause, "detections": []}), flush=True)
+        _print(json.dumps({"source": fault.source.path, "error": fault.cause, "detections": []}))
 
 
 def print_frame(labelled: Labelled, as_json: bool) -> None:
@@ -43,7 +43,7 @@ def print_frame(labelled: Labelled, as_json: bool) -> None:
             f"{n} {name}" for name, n in Counter(one.name for one in labelled.detections).items()
         )
         where = source if number is None else f"{source}, frame {number}"
-        print(printable(f"{where}: {counts or 'nothing found'}"), flush=True)
+        _print(printable(f"{where}: {counts or 'nothing found'}"))
         return
     detections = [
         {"name": one.name, "class": one.id, "confidence": one.confidence, "box": one.box}
@@ -51,4 +51,11 @@ def print_frame(labelled: Labelled, as_json: bool) -> None:
         for one in labelled.detections
     ]
     frame = {} if number is None else {"frame": number}
-    print(json.dumps({"source": source, **frame, "detections": detections}), flush=True)
+    _print(json.dumps({"source": source, **frame, "detections": detections}))
+
+
+def _print(line: str) -> None:
+    if results_stream().isatty() and sys.stderr.isatty():
+        print(line, file=sys.stderr)  # Through the progress bar, which would otherwise draw over it.
+    else:
+        print_result(line)
