@@ -17,7 +17,7 @@ from cache_core.digests import Digests
 from cache_core.stores.locations import Location, resolve_location
 from yoloe_cache import upstream
 from yoloe_cache.encoder.conversion import Encoder, converted_encoder, load_encoder
-from yoloe_cache.encoder.identity import DefaultEncoder, Identity
+from yoloe_cache.encoder.identity import DefaultEncoder, IdentifiedEncoder
 from yoloe_cache.encoder.sources import Source, parse_source
 from yoloe_cache.encoder.tokens import warn_of_overlong
 from yoloe_cache.names import quoted
@@ -45,6 +45,17 @@ class Embedder:
         self._loaded: dict[str, Encoder] = {}
         self._loading = threading.Lock()
 
+    def changed(
+        self, encoder: str | os.PathLike[str] | None, cache: Location, budget: Budget | None
+    ) -> "Embedder":
+        """One with these settings where they are given, and with ours otherwise."""
+        other = Embedder(
+            encoder or self.source, self.location if cache is None else cache, budget or self._budget
+        )
+        if cache is None and budget is None:  # The very object, or a cache in memory would be lost.
+            other.cache = self.cache
+        return other
+
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
@@ -56,7 +67,9 @@ class Embedder:
         """One fp32 row for each name, on the CPU."""
         warn_of_overlong(names)
         if self.source:
-            return self._embed(network, names, Identity(self.source.digest(self.digests), self.source))
+            return self._embed(
+                network, names, IdentifiedEncoder(self.source.digest(self.digests), self.source)
+            )
         default = self._default(network)
         identity = default.identify(self.checkpoint_folders)
         try:
@@ -72,7 +85,7 @@ class Embedder:
             self._defaults[name] = DefaultEncoder(name, self.location, self.digests)
         return self._defaults[name]
 
-    def _embed(self, network: upstream.Network, names: Sequence[str], identity: Identity) -> Tensor:
+    def _embed(self, network: upstream.Network, names: Sequence[str], identity: IdentifiedEncoder) -> Tensor:
         keys = [make_key(identity.digest, name) for name in names]
         name_of = dict(zip(keys, names, strict=True))
 
@@ -94,7 +107,7 @@ class Embedder:
         _check_fit(network, vectors)
         return vectors
 
-    def _encoder(self, network: upstream.Network, identity: Identity, unseen: list[str]) -> Encoder:
+    def _encoder(self, network: upstream.Network, identity: IdentifiedEncoder, unseen: list[str]) -> Encoder:
         with self._loading:
             encoder = self._loaded.get(identity.digest) or converted_encoder(identity.digest)
             if encoder is None:
@@ -103,7 +116,9 @@ class Embedder:
             self._loaded = {identity.digest: encoder}
             return encoder
 
-    def _download(self, network: upstream.Network, remembered: Identity, unseen: list[str]) -> Source:
+    def _download(
+        self, network: upstream.Network, remembered: IdentifiedEncoder, unseen: list[str]
+    ) -> Source:
         try:
             arrived = self._default(network).download()
         except FileNotFoundError as error:

@@ -12,7 +12,7 @@ from torch import Tensor
 from cache_core import Budget, Cache
 from cache_core.digests import file_state
 from cache_core.stores.locations import Location
-from yoloe_cache import bundled, npz, upstream
+from yoloe_cache import bundled, npz, upstream, validation
 from yoloe_cache.checkpoints import fingerprint_of, locate_checkpoint
 from yoloe_cache.embedder import Embedder
 from yoloe_cache.examples import embed_examples
@@ -42,6 +42,8 @@ class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
             `conf` skip the network.
         budget: Byte limits for the embeddings.
         image_budget: Byte limits for the images.
+
+    Given another `CachedYOLOE`, each of these that is left out is the other's.
     """
 
     _embedder: Embedder
@@ -54,26 +56,35 @@ class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
         *,
         encoder: str | os.PathLike[str] | None = None,
         cache: Location = None,
-        cache_images: bool = False,
+        cache_images: bool | None = None,
         budget: Budget | None = None,
         image_budget: Budget | None = None,
     ) -> None:
-        inherited = model._embedder.source if isinstance(model, CachedYOLOE) else None
-        embedder = Embedder(inherited if encoder is None else encoder, cache, budget)
+        other = model if isinstance(model, CachedYOLOE) else None
+        embedder = (
+            other._embedder.changed(encoder, cache, budget) if other else Embedder(encoder, cache, budget)
+        )
         file = locate_checkpoint(model) if isinstance(model, str | Path) else None
         state = file_state([file]) if file else None
         super().__init__(file or model, task, verbose)
         self.__dict__ = dict(self.__dict__)  # Given another model, Ultralytics shares its very attributes.
         self._embedder = embedder
-        self.cache_images = cache_images
+        self._own_class = type(self)
+        self.cache_images: bool = bool(other and other.cache_images) if cache_images is None else cache_images
         self._image_cache: ImageCache | None = None
-        if cache_images or image_budget:
+        if other and other._image_cache and cache is None and image_budget is None:
+            self._image_cache = other._image_cache
+        elif self.cache_images or image_budget:
             self._image_cache = ImageCache(embedder.location, image_budget)
         self._outdated_prompts: Tensor | None = None  # What the network had when its weights changed.
         if isinstance(self.model, torch.nn.Module):
             if not upstream.is_network(self.model):
                 raise ValueError(f"{self.model_name} is a {type(self.model).__name__}, not a YOLOE model.")
             self._identify(state if file and state == file_state([file]) else None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # These hold locks, open files and data loaders, and are built again on demand.
+        return {**super().__getstate__(), "predictor": None, "trainer": None}
 
     @property
     def cache(self) -> Cache[NDArray[Any]]:
@@ -149,6 +160,8 @@ class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
         """
         if template is not None and (prompts is None or isinstance(prompts, npz.PromptEmbeddings)):
             raise ValueError("A template needs prompts that are texts.")
+        if isinstance(kwargs.get("classes"), Iterable) and not isinstance(kwargs["classes"], str):
+            kwargs["classes"] = [int(number) for number in kwargs["classes"]]
         if kwargs.get("visualize") and not visual_prompts:
             predictor = predictor or super().task_map[self.task]["predictor"]
         if visual_prompts or predictor:
@@ -189,9 +202,15 @@ class CachedYOLOE(upstream.YOLOE):  # type: ignore[misc]
         with upstream.embedding_with(self._embedder):
             return super().get_vocab(names)
 
-    def val(self, *args: Any, **kwargs: Any) -> Any:
+    def val(self, validator: Any = None, load_vp: bool = False, *args: Any, **kwargs: Any) -> Any:
+        """As in Ultralytics, but a class of the data set is looked for with its prompts, if any are set."""
+        is_prompted = hasattr(self.model, "pe") and not upstream.why_classes_are_fixed(self.model)
+        is_prompted = is_prompted and self.model.pe is not self._outdated_prompts
+        validator = validator or self.task_map[self.task]["validator"]
+        if is_prompted and not load_vp and isinstance(validator, type):
+            validator = validation.scoring(vocabulary_of(self.model), validator, self.get_text_pe)
         with upstream.embedding_with(self._embedder):
-            return super().val(*args, **kwargs)
+            return super().val(validator, load_vp, *args, **kwargs)
 
     def export(self, **kwargs: Any) -> Any:
         if getattr(self.model, "pt_path", None) == str(bundled.CHECKPOINT):

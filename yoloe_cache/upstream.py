@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,11 @@ def is_network(model: object) -> bool:
 
 def head_of(network: Network) -> Any:
     return network.model[-1]
+
+
+def contrastive_heads(network: Network) -> list[nn.ModuleList]:
+    """For each branch, the modules that compare each level's features with the embeddings."""
+    return [heads for name in ("cv4", "one2one_cv4") if (heads := getattr(head_of(network), name, None))]
 
 
 def names_of(network: Network) -> list[str]:
@@ -148,6 +154,20 @@ def _generate_text_embeddings(self: Any, texts: list[str], batch: int, cache_dir
 
 
 YOLOETrainerFromScratch.generate_text_embeddings = _generate_text_embeddings
+
+
+_stock_init = YOLOE.__init__
+
+
+@wraps(_stock_init)
+def _init(self: YOLOE, model: Any = "yoloe-11s-seg.pt", *args: Any, **kwargs: Any) -> None:
+    _stock_init(self, model, *args, **kwargs)
+    if type(self) is YOLOE:
+        self.__class__ = vars(self).get("_own_class", YOLOE)
+
+
+# Solutions call `YOLO(model)`, which wraps a model in a plain YOLOE with the very same attributes.
+YOLOE.__init__ = _init
 
 
 @contextmanager
