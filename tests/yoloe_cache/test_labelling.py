@@ -157,6 +157,22 @@ def test_a_second_run_replaces_its_outputs_and_nothing_else():
     ] == [1, 2]
 
 
+def test_a_second_run_keeps_what_was_made_from_other_sources():
+    pictures("in/a.jpg", "in/b.png", "in/c.jpg", "moved.jpg", "other/a.jpg")
+    for source in ("in", "moved.jpg"):
+        detect(source, "--save-dir=out", "--format=images", "--format=yolo")
+    for name in ("moved.jpg", "in/b.png", "in/c.jpg"):
+        Path(name).unlink()
+    detect("in/*.jpg", "--save-dir=out", "--format=images", "--format=yolo")
+    assert files_in("out/images") == ["a.jpg", "b.png", "moved.jpg"]
+    assert files_in("out/yolo/labels") == ["a.txt", "b.txt", "moved.txt"]
+    assert "was made from" in detect("other", "--save-dir=out", status=1)[1]
+    assert "other classes" in detect("in", "--save-dir=out", "--format=yolo", classes="sun", status=1)[1]
+    Path("in/a.jpg").write_text("now damaged")
+    detect("in", "--save-dir=out", status=1)
+    assert files_in("out/images") == ["a.jpg", "moved.jpg"]
+
+
 def test_no_input_is_written_over():
     pictures("set/images/a.jpg")
     assert "over an input" in detect("set", "--save-dir=set", status=1)[1]

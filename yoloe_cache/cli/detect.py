@@ -4,6 +4,7 @@ import os
 import time
 from collections import Counter
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from yoloe_cache import npz
 from yoloe_cache.cli.classes import ClassOptions, class_options
 from yoloe_cache.cli.detector import DetectorOptions, detector_options, timed_prompts
 from yoloe_cache.labelling.folder import PLACES, OutputFolder
-from yoloe_cache.labelling.sources import Source, find_sources
+from yoloe_cache.labelling.sources import Source, find_sources, lies_under
 
 if TYPE_CHECKING:
     from yoloe_cache.model import CachedYOLOE
@@ -68,7 +69,7 @@ def detect(
     if formats and not save_dir:
         raise click.UsageError("--format needs --save-dir.")
     formats = tuple(dict.fromkeys(formats or ["images"])) if save_dir else ()
-    folder = OutputFolder(save_dir or Path(), formats)
+    folder = OutputFolder(save_dir or Path(), formats, partial(lies_under, given))
     sources = find_sources(given, folder.wrote)
     if settings["track"] and not any(source.is_video for source in sources):
         raise click.UsageError("--track needs a video.")
@@ -95,6 +96,7 @@ def detect(
         summary = "The model's own classes were used."
     ids = classes.ids if classes else list(model.names)
     counts = _label(model, sources, ids, folder, formats, imgsz=wanted.imgsz, **settings)
+    folder.finish()
     if cache_images:
         model.image_cache.flush()
         summary += (
@@ -145,5 +147,4 @@ def _label(
                     model.image_cache.warn_unless_it_holds(sum(not source.is_video for source in sources))
                 counts.update(frames=1, stills=outcome.frame.number is None)
             bar.advance(task)
-    folder.finish()
     return counts

@@ -4,6 +4,7 @@ import glob
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatch
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -45,15 +46,34 @@ def find_sources(given: Sequence[str], is_output: Callable[[str], bool]) -> list
             files = [file for file in files if not is_output(file)] or files
             if not files:
                 raise ValueError(f"There are no images or videos in {text}.")
-        roots.append(_absolute(root))
+        roots.append(absolute(root))
         for file in files:
-            paths.setdefault(_absolute(file), file)
+            paths.setdefault(absolute(file), file)
     tree = os.path.commonpath(roots)
     names = [Path(file).relative_to(tree).as_posix() for file in paths]
     return [Source(*fields) for fields in zip(paths.values(), names, _stems(names), strict=True)]
 
 
-def _absolute(path: str | Path) -> str:
+def lies_under(given: Sequence[str], file: str) -> bool:
+    """Whether these folders and globs would find a file at that absolute path."""
+    for text in given:
+        path = user_path(text)
+        pattern = glob.escape(absolute(path)) if path.exists() else absolute(path)
+        if _matches(Path(pattern).parts, Path(file).parts):
+            return True
+    return False
+
+
+def _matches(pattern: tuple[str, ...], parts: tuple[str, ...]) -> bool:
+    """Whether a glob matches a path, or a folder above it."""
+    if not pattern or not parts:
+        return not pattern
+    if pattern[0] == "**":
+        return _matches(pattern[1:], parts) or _matches(pattern, parts[1:])
+    return fnmatch(parts[0], pattern[0]) and _matches(pattern[1:], parts[1:])
+
+
+def absolute(path: str | Path) -> str:
     return os.path.normpath(Path(path).absolute())  # Not resolved: a link keeps its place in the tree.
 
 

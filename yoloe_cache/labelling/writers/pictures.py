@@ -31,11 +31,11 @@ def writer(folder: OutputFolder, names: dict[int, str]) -> Iterator[Callable[[La
             open_video.close()
         if labelled.frame.number is None:
             name = source.name if source.suffix.lower() in WRITABLE_SUFFIXES else f"{source.stem}.jpg"
-            with folder.writing(f"{PLACES['images']}/{name}") as draft:
+            with folder.writing(f"{PLACES['images']}/{name}", source) as draft:
                 draft.write_bytes(encoded(picture, "." + name.rpartition(".")[2]))
             return
         if labelled.frame.number == 0:
-            draft = open_video.enter_context(folder.writing(f"{PLACES['images']}/{source.stem}.mp4"))
+            draft = open_video.enter_context(folder.writing(f"{PLACES['images']}/{source.stem}.mp4", source))
             open_video.callback(video.release)
             if not video.open(str(draft), cv2.VideoWriter.fourcc(*"mp4v"), labelled.frame.fps, labelled.size):
                 raise OSError(f"The video for {source.path} can't be written in {folder.path}.")

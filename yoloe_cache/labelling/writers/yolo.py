@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 import numpy as np
 import yaml
 
+from yoloe_cache.class_files import read_classes
 from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.folder import PLACES, OutputFolder
 from yoloe_cache.labelling.sources import WRITABLE_SUFFIXES
@@ -20,6 +21,13 @@ def writer(
 ) -> Iterator[Callable[[Labelled], None]]:
     root = PLACES["yolo-seg" if with_polygons else "yolo"]
     folder.check_is_ours(f"{root}/data.yaml")
+    every_id = {number: names.get(number, f"unused {number}") for number in range(max(names) + 1)}
+    if (file := folder.path / root / "data.yaml").exists() and folder.keeps_others(root):
+        earlier = read_classes(file)
+        if not dict(zip(earlier.ids, earlier.prompts, strict=True)).items() <= every_id.items():
+            raise ValueError(
+                f"{file.parent} has other sources' labels with other classes. Choose another folder."
+            )
     label_folders: set[PurePosixPath] = set()
 
     def write(labelled: Labelled) -> None:
@@ -28,14 +36,14 @@ def writer(
         source, number = labelled.frame.source, labelled.frame.number
         stem = f"{root}/images/" + (source.stem if number is None else f"{source.name}/{number:06}")
         is_copied = number is None and source.suffix.lower() in WRITABLE_SUFFIXES
-        with folder.writing(stem + (source.suffix if is_copied else ".jpg")) as draft:
+        with folder.writing(stem + (source.suffix if is_copied else ".jpg"), source) as draft:
             if is_copied:  # Not linked, because Ultralytics rewrites JPEGs that it finds odd.
                 shutil.copyfile(source.path, draft)
             else:
                 draft.write_bytes(encoded(labelled.frame.image, ".jpg"))
         # Ultralytics swaps the last "images" of a path, which may be a folder of the user's.
         labels = "/labels/".join(stem.rsplit("/images/", 1)) + ".txt"
-        with folder.writing(labels) as draft:
+        with folder.writing(labels, source) as draft:
             draft.write_text("".join(_lines(labelled, with_polygons)))
         if (parent := PurePosixPath(labels).parent) not in label_folders:
             label_folders.add(parent)
@@ -43,7 +51,6 @@ def writer(
             folder.remove(str(parent.with_suffix(".cache")))
 
     yield write
-    every_id = {number: names.get(number, f"unused {number}") for number in range(max(names) + 1)}
     with folder.writing(f"{root}/data.yaml") as draft:
         # With no path, Ultralytics looks beside this file, so the folder can move.
         dataset = {"train": "images", "val": "images", "names": every_id}
