@@ -1,26 +1,33 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint stress ship
+.PHONY: demo test lint stress ship oldest
 
 demo: .venv/installed
 	$(BIN)/yoloe-cache demo
 
-test: .venv/installed
+test: .venv/installed-dev
 	$(BIN)/pytest
 
-lint: .venv/installed
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-stress: .venv/installed
+stress: .venv/installed-dev
 	$(BIN)/python -m tests.stress
 
 ship:
 	.ci/ship
 
+oldest:
+	.ci/oldest
+
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed
 	$(BIN)/pip install -e ".[dev]"
 	touch $@

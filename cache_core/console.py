@@ -72,7 +72,7 @@ def print_result(text: str = "", nl: bool = True) -> None:
 
 
 class ModelCommand(click.Command):
-    """A command that runs other people's code. Only `print_result` reaches stdout; the rest goes to stderr."""
+    """A command that loads a model. Only `print_result` reaches stdout; all else goes to stderr."""
 
     def invoke(self, ctx: click.Context) -> Any:
         with _private_stdout() as ctx.meta[_RESULTS], redirect_stdout(sys.stderr):

@@ -16,7 +16,9 @@ def run_python(code, *arguments, **options):
     return done.stdout
 
 
-def run_program(name, *arguments):
+def run_program(name, *arguments, **options):
     """Run an installed command as a user would."""
     command = [Path(sys.executable).with_name(name), *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, stdin=subprocess.DEVNULL)
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=300, stdin=subprocess.DEVNULL, **options
+    )

@@ -20,8 +20,11 @@ def invoke(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
-def test_the_demo_finds_the_prompted_shapes_three_ways():
-    done = run_program("yoloe-cache", "demo")
+def test_the_demo_finds_the_prompted_shapes_three_ways_for_a_new_user():
+    Path("home").mkdir()
+    done = run_program(
+        "yoloe-cache", "demo", env={"HOME": str(Path("home").absolute()), "YOLO_OFFLINE": "true"}
+    )
     assert done.returncode == 0, done.stderr
     finds = [line for line in done.stdout.splitlines() if "Found" in line]
     assert len(finds) == 3 and len(set(finds)) == 1

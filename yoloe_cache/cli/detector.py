@@ -1,6 +1,7 @@
 """The options that choose a detector, and loading what they name."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -39,10 +40,11 @@ class DetectorOptions:
     disk_budget: int | None
 
     def load(self, **options: Any) -> "CachedYOLOE":
+        os.environ.setdefault("YOLO_VERBOSE", "false")  # Its first import on a machine prints a banner.
         from yoloe_cache import upstream
         from yoloe_cache.model import CachedYOLOE
 
-        upstream.LOGGER.handlers = [logging.StreamHandler(sys.stderr)]  # Its own writes to stdout.
+        upstream.LOGGER.handlers = [logging.StreamHandler(sys.stderr)]
         upstream.LOGGER.setLevel(logging.WARNING)
         if self.model == bundled.MODEL_NAME:
             click.echo("'shapes' is a toy: it knows only coloured circles, squares and triangles.", err=True)

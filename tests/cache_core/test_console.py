@@ -1,0 +1,21 @@
+from tests.support.processes import run_python
+
+
+def test_only_results_reach_stdout():
+    code = """
+        import os, subprocess, sys
+        import click
+        from cache_core.console import ModelCommand, print_result
+
+        @click.command(cls=ModelCommand)
+        def command():
+            print("a banner")
+            print("an early handler", file=sys.__stdout__)
+            os.write(1, b"a native library")
+            subprocess.run([sys.executable, "-c", "print('a child')"])
+            print_result("the result")
+
+        command([], standalone_mode=False)
+        print("afterwards")
+    """
+    assert run_python(code) == "the result\nafterwards\n"
