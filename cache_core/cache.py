@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Generic
+from typing import Any, Generic, Self
 
 from cache_core.backlog import Change
 from cache_core.budget import Budget
@@ -18,7 +18,10 @@ from cache_core.keys import Namespace
 from cache_core.stats import Stats, TierStats
 from cache_core.stored import StoredTier
 from cache_core.stores import open_store
-from cache_core.stores.locations import Location
+from cache_core.stores.locations import Location, resolve_location
+
+# What `Cache._open` makes. A pickle leaves these out.
+_LIVE_PARTS = {"_hot", "_stored", "_flights", "_lock", "_counts", "_hot_hits", "_revision"}
 
 
 class Cache(ForkAware, Generic[V]):
@@ -26,6 +29,9 @@ class Cache(ForkAware, Generic[V]):
 
     A cache may lose an entry but never changes one: a damaged entry or a failing store is a counted, logged
     miss. All methods are safe from several threads. None can't be a value, because it means a miss.
+
+    A copy is the same object. A pickle holds the location and the settings, and reopens them with an empty
+    hot tier.
 
     Args:
         namespace: Which values these are.
@@ -54,21 +60,40 @@ class Cache(ForkAware, Generic[V]):
             raise ValueError(f"ttl is a positive number of seconds, or None for no limit, not {ttl!r}.")
         if not isinstance(budget, Budget | None):
             raise TypeError(f"A budget is given as Budget(hot='64MB', disk='1GB'), not as {budget!r}.")
-        budget = budget or Budget()
         self.namespace = namespace
         self._codec = codec
         self._ttl = ttl
         self._sliding = sliding
         self._write_behind = write_behind
+        self._budget = budget or Budget()
+        self._location = resolve_location(cache)
+        self._open()
+
+    def _open(self) -> None:
+        namespace, budget = self.namespace, self._budget
         self._hot = HotTier[V](namespace.default_hot_bytes if budget.hot is None else budget.hot)
-        store = open_store(cache)
-        self._stored = StoredTier(store, namespace, codec, budget.disk) if store else None
+        store = open_store(self._location)
+        self._stored = StoredTier(store, namespace, self._codec, budget.disk) if store else None
         self._flights = Flights[V]()
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
         self._hot_hits = 0
         self._revision = 0  # Tells a reader that what it fetched from the store may be outdated.
         self.watch_forks()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.flush()
+        return {name: value for name, value in vars(self).items() if name not in _LIVE_PARTS}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open()
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def after_fork(self, in_child: bool) -> None:
         if in_child and self._lock.locked():  # A vanished thread was changing the hot tier.
