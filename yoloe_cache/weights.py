@@ -6,7 +6,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-from cache_core.files import replacing, user_path
+from cache_core.files import user_path
 from yoloe_cache import upstream
 
 FOLDER_VARIABLE = "YOLOE_CACHE_WEIGHTS"
@@ -26,6 +26,8 @@ def find(file: str | Path, *also_in: Path) -> Path | None:
 
 def download(target: Path) -> Path:
     """Fetch the published file of that name, unless another process has meanwhile."""
+    from yoloe_cache.downloads import fetch  # Most runs need neither requests nor rich.
+
     url = f"{upstream.release_url()}/{target.name}"
     remedy = f"Download {url} and put it in {target.parent}"
     if upstream.is_offline():
@@ -34,24 +36,8 @@ def download(target: Path) -> Path:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_name(f".{target.name}.lock")):
             if not target.is_file():
-                _fetch(url, target)
+                fetch(url, target)
     except OSError as error:  # The errors of requests are OSErrors.
         cause = error.strerror or type(error).__name__
         raise FileNotFoundError(f"{target.name} could not be downloaded ({cause}). {remedy}") from error
     return target
-
-
-def _fetch(url: str, target: Path) -> None:
-    import requests
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress
-
-    progress = Progress(*Progress.get_default_columns(), DownloadColumn(), console=Console(stderr=True))
-    with requests.get(url, stream=True, timeout=(10, 60)) as response:
-        if not response.ok:
-            raise OSError(0, f"HTTP {response.status_code}")
-        size = int(response.headers.get("Content-Length", 0)) or None
-        with progress, replacing(target) as draft, draft.open("wb") as file:
-            task = progress.add_task(f"Downloading {target.name}", total=size)
-            for chunk in response.iter_content(2**20):
-                progress.advance(task, file.write(chunk))
