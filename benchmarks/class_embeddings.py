@@ -1,4 +1,7 @@
-"""`set_classes` and whole `detect` processes beside stock, with a seeded full-size 11s and encoder."""
+"""`set_classes` and whole `detect` processes beside stock, with seeded full-size models and encoders.
+
+`python -m benchmarks.class_embeddings frozen` runs only the comparison on YOLOE-26's frozen encoder.
+"""
 
 import json
 import sys
@@ -10,40 +13,46 @@ from typing import Any
 from benchmarks.measure import Figures, duration, medians, process, report, timed, workplace
 
 MODEL = "yoloe-11s-seg.pt"
+FROZEN_MODEL = "yoloe-26s-seg.pt"  # Its encoder is frozen TorchScript.
 REPEATS = 7
 
 
-def load(side: str) -> Any:
+def load(side: str, checkpoint: str = MODEL) -> Any:
     if side == "stock":
         from benchmarks.stock import load_stock
 
-        return load_stock(MODEL)
+        return load_stock(checkpoint)
     from yoloe_cache import CachedYOLOE
 
-    return CachedYOLOE(MODEL)
+    return CachedYOLOE(checkpoint)
 
 
 def coco() -> list[str]:
     return Path("coco.txt").read_text().splitlines()
 
 
-def prepare() -> Figures:
+def write_models() -> Figures:
     from tests.support import seeded
 
     seeded.write_full_size_encoders(Path(), with_image_tower=True)
-    seeded.write_checkpoint(MODEL)
+    for checkpoint in (MODEL, FROZEN_MODEL):
+        seeded.write_checkpoint(checkpoint)
     Path("bus.jpg").write_bytes(seeded.PHOTOS[0].read_bytes())
     for dataset in ("coco", "lvis"):
         Path(f"{dataset}.txt").write_text("\n".join(seeded.dataset_names(dataset)))
+    return {}
+
+
+def prepare() -> Figures:
     model = load("ours")
     figures = timed(lambda: model.set_classes(coco()))
     model.save_prompt_embeddings("coco.npz")
     return {"call": figures["seconds"]}
 
 
-def unseen_names() -> Figures:
+def unseen_names(checkpoint: str) -> Figures:
     """Both encoders are in memory. Stock's `set_classes` would reload its own, so it is spared that."""
-    stock, ours, names = load("stock"), load("ours"), coco()
+    stock, ours, names = load("stock", checkpoint), load("ours", checkpoint), coco()
 
     def run_stock() -> None:
         stock.set_classes(names, stock.model.get_text_pe(names, cache_clip_model=True))
@@ -55,8 +64,9 @@ def unseen_names() -> Figures:
     contenders = {"stock": partial(timed, run_stock), "ours": run_ours}
     medians(contenders, 2)  # TorchScript optimises in its first runs.
     figures = medians(contenders, REPEATS)
-    assert (stock.model.pe - ours.model.pe).abs().max() < 1e-5
-    return {side: figures[side]["seconds"] for side in figures}
+    difference = (stock.model.pe - ours.model.pe).abs().max().item()
+    assert difference < 1e-5
+    return {side: figures[side]["seconds"] for side in figures} | {"difference": difference}
 
 
 def first_call(side: str) -> Figures:
@@ -95,10 +105,19 @@ def child(step: Callable[..., Figures], *arguments: str) -> Callable[[], Figures
     return partial(process, "-m", "benchmarks.class_embeddings", step.__name__, *arguments)
 
 
-def main() -> None:
+def compare_unseen(checkpoint: str, encoder: str) -> None:
+    unseen = child(unseen_names, checkpoint)()
+    report(f"set_classes, 80 unseen names, {encoder} loaded", unseen["stock"], unseen["ours"])
+    print(f"  largest difference from stock's embeddings: {unseen['difference']:.1e}")
+
+
+def main(only_frozen: bool) -> None:
+    child(write_models)()
+    compare_unseen(FROZEN_MODEL, "YOLOE-26's frozen encoder")
+    if only_frozen:
+        return
     print(f"The very first call, which hashes and converts the encoder: {duration(child(prepare)()['call'])}")
-    unseen = child(unseen_names)()
-    report("set_classes, 80 unseen names, encoder loaded", unseen["stock"], unseen["ours"])
+    compare_unseen(MODEL, "encoder")
     first = medians({side: child(first_call, side) for side in ("stock", "ours")}, REPEATS)
     report(
         "set_classes, 80 cached names, first call in a process", first["stock"]["call"], first["ours"]["call"]
@@ -117,8 +136,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
-    else:
+    if sys.argv[1:] in ([], ["frozen"]):
         with workplace():
-            main()
+            main(only_frozen=len(sys.argv) > 1)
+    else:
+        print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

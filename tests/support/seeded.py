@@ -1,6 +1,9 @@
 """Seeded stand-ins for the published weights: the same architectures and file formats, random numbers."""
 
+import runpy
 import sys
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,10 +24,16 @@ def dataset_names(dataset):
     return list(ultralytics.utils.YAML.load(path)["names"].values())
 
 
-def tokenize(texts, truncate=True):
-    from yoloe_cache.encoder.tokens import padded_tokens
+@cache
+def _open_clip_tokenizer():
+    # Importing the whole package would add seconds to stock's timings that stock doesn't really spend.
+    module = runpy.run_path(str(Path(find_spec("open_clip").origin).with_name("tokenizer.py")))
+    return module["SimpleTokenizer"]()
 
-    return padded_tokens(texts)
+
+def tokenize(texts, truncate=True):
+    """What `open_clip.tokenize` gives, by open_clip's own code and none of ours."""
+    return _open_clip_tokenizer()(texts)
 
 
 def stock_yoloe(model, **options):
@@ -75,38 +84,76 @@ class AppleTower(nn.Module):
         return x[torch.arange(x.shape[0]), tokens.argmax(-1)] @ self.projection_layer
 
 
-class Normalised(nn.Module):
-    def __init__(self, name, tower, unused_weights):
+class TorchBlock(nn.Module):
+    def __init__(self, width, heads, batch_first, native):
         super().__init__()
-        self.name = name
-        self.add_module(name, tower)
+        self.ln_1, self.ln_2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.attn = nn.MultiheadAttention(width, heads, batch_first=batch_first)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        # Only a boolean mask lets PyTorch take its native, fused attention.
+        self.register_buffer("mask", torch.full((77, 77), -torch.inf).triu(1).to(bool if native else None))
+
+    def forward(self, x):
+        normed = self.ln_1(x)
+        x = x + self.attn(normed, normed, normed, attn_mask=self.mask, need_weights=False)[0]
+        return x + self.mlp(self.ln_2(x))
+
+
+class TorchTower(nn.Module):
+    """CLIP's text tower on nn.MultiheadAttention, as open_clip built it when MobileCLIP2 came out."""
+
+    def __init__(self, width, layers, heads, batch_first=True, native=False):
+        super().__init__()
+        self.token_embedding = nn.Embedding(49408, width)
+        self.positional_embedding = nn.Parameter(torch.randn(77, width) * 0.02)
+        self.blocks = nn.Sequential(*(TorchBlock(width, heads, batch_first, native) for _ in range(layers)))
+        self.ln_final = nn.LayerNorm(width)
+        self.text_projection = nn.Parameter(torch.randn(width, 512) * width**-0.5)
+        self.batch_first = batch_first
+
+    def forward(self, tokens):
+        x = self.token_embedding(tokens) + self.positional_embedding[: tokens.shape[1]]
+        x = self.blocks(x) if self.batch_first else self.blocks(x.transpose(0, 1)).transpose(0, 1)
+        return self.ln_final(x)[torch.arange(x.shape[0]), tokens.argmax(-1)] @ self.text_projection
+
+
+class Normalised(nn.Module):
+    def __init__(self, tower, unused_weights=1):
+        super().__init__()
+        self.text_encoder = tower
         self.image_encoder = nn.Parameter(torch.randn(unused_weights))
 
     def forward(self, tokens):
-        return F.normalize(getattr(self, self.name)(tokens), dim=-1)
+        return F.normalize(self.text_encoder(tokens), dim=-1)
 
 
-def write_encoder(path, layout="apple", seed=0, width=32, layers=2, heads=2, unused_weights=1, **options):
-    """A traced text encoder, by default a tiny one."""
+def text_model(layout, seed=0, width=32, layers=2, heads=2, unused_weights=1, **options):
+    """A text encoder, by default a tiny one."""
     torch.manual_seed(seed)
     if layout == "open_clip":
         from open_clip.transformer import TextTransformer
 
-        name, tower = (
-            "text",
-            TextTransformer(width=width, heads=heads, layers=layers, output_dim=512, **options),
-        )
+        tower = TextTransformer(width=width, heads=heads, layers=layers, output_dim=512, **options)
+    elif layout == "unknown":
+        tower = nn.Sequential(nn.EmbeddingBag(49408, width), nn.Linear(width, 512))
     else:
-        name, tower = "text_encoder", AppleTower(width, layers, heads, **options)
-    if layout == "unknown":
-        name, tower = "words", nn.Sequential(nn.EmbeddingBag(49408, width), nn.Linear(width, 512))
+        tower = {"apple": AppleTower, "torch": TorchTower}[layout](width, layers, heads, **options)
+    for parameter in tower.requires_grad_(False).parameters():
+        if parameter.ndim == 1:  # Norms and biases start as ones and zeros, which would hide a mix-up.
+            parameter += 0.02 * torch.randn_like(parameter)
+    return Normalised(tower, unused_weights).eval()
+
+
+def trace(model):
     with torch.no_grad():
-        for parameter in tower.parameters():
-            if parameter.ndim == 1:  # Norms and biases start as ones and zeros, which would hide a mix-up.
-                parameter += 0.02 * torch.randn_like(parameter)
-        model = Normalised(name, tower, unused_weights).eval()
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        torch.jit.trace(model, tokenize(["a", "b c"]), check_trace=False).save(str(path))
+        return torch.jit.trace(model, torch.arange(2 * 77).view(2, 77), check_trace=False)
+
+
+def write_encoder(path, layout="apple", seed=0, freeze=None, **options):
+    """A traced `text_model`. `freeze` is torch.jit.freeze or torch.jit.optimize_for_inference."""
+    traced = trace(text_model(layout, seed, **options))
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    (freeze(traced) if freeze else traced).save(str(path))
     return Path(path)
 
 
@@ -114,7 +161,7 @@ def write_full_size_encoders(folder, with_image_tower=False):
     size = {"width": 512, "layers": 12, "heads": 8}
     unused_weights = 86_000_000 if with_image_tower else 1  # Makes the file 600 MB, like the published one.
     write_encoder(folder / "mobileclip_blt.ts", "apple", 1, unused_weights=unused_weights, **size)
-    write_encoder(folder / "mobileclip2_b.ts", "open_clip", 2, **size)
+    write_encoder(folder / "mobileclip2_b.ts", "torch", 2, freeze=torch.jit.optimize_for_inference, **size)
 
 
 def write_checkpoint(path, seed=0):

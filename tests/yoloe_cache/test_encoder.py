@@ -1,5 +1,6 @@
 """The fast pass equals the source model, or else the source model runs."""
 
+import io
 import json
 import sys
 from pathlib import Path
@@ -30,13 +31,27 @@ pytestmark = pytest.mark.filterwarnings("error:.*will run as it is")
 
 
 def assert_encodes_like(encoder, file, names=AWKWARD):
-    expected = torch.jit.load(file)(tokenize(names)).detach()
+    with torch.no_grad():
+        expected = torch.jit.load(io.BytesIO(file.read_bytes()))(tokenize(names))
     torch.testing.assert_close(encoder.encode(names, CPU), expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("layout", ["apple", "open_clip"])
-def test_both_layouts_convert(layout):
-    file = write_encoder("encoder.ts", layout)
+def test_the_oracle_tokenizes_as_open_clip_does():
+    names = [*AWKWARD, *dataset_names("lvis")]
+    assert torch.equal(tokenize(names), open_clip.tokenize(names))
+
+
+def test_torch_is_never_given_a_path_which_it_would_misread_on_windows(monkeypatch):
+    file, load = write_encoder("编码器 é/encoder.ts"), torch.jit.load
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.jit, "load", lambda opened, **options: load(io.BytesIO(opened.read()), **options))
+        encoder = load_encoder(EncoderFile(file), "digest")
+    assert_encodes_like(encoder, file)
+
+
+@pytest.mark.parametrize(("layout", "freeze"), [("apple", None), ("torch", torch.jit.optimize_for_inference)])
+def test_both_published_forms_convert(layout, freeze):
+    file = write_encoder("encoder.ts", layout, freeze=freeze)
     assert_encodes_like(load_encoder(EncoderFile(file), "digest"), file)
     assert_encodes_like(converted_encoder("digest"), file, dataset_names("lvis"))
 
@@ -47,7 +62,12 @@ def test_the_apple_trace_refuses_short_input_as_the_published_one_does():
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"), [({"layout": "unknown"}, "layout"), ({"causal": False}, "other vectors")]
+    ("options", "cause"),
+    [
+        ({"layout": "unknown"}, "layout"),
+        ({"causal": False}, "other vectors"),
+        ({"causal": False, "freeze": torch.jit.freeze}, "other vectors"),
+    ],
 )
 def test_what_the_fast_pass_cannot_match_runs_as_it_is(options, cause):
     file = write_encoder("encoder.ts", **options)

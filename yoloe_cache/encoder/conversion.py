@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from yoloe_cache.encoder.layouts import text_weights
+from yoloe_cache.encoder.layouts import UnknownLayout, text_weights
 from yoloe_cache.encoder.sources import EncoderFile, Source, SourceModel
 from yoloe_cache.encoder.tokens import unpadded_tokens
 from yoloe_cache.encoder.tower import ACTIVATIONS, TextTower
@@ -69,7 +69,7 @@ def load_encoder(source: Source, digest: str) -> Encoder:
 def _matching_tower(model: SourceModel, expected: Tensor) -> TextTower:
     """Weights don't record the number of heads or the activation, so the probes find those too."""
     try:
-        weights = text_weights(model.module.state_dict())
+        weights = text_weights(model)
         width = weights["token_embedding.weight"].shape[1]
         head_counts = sorted((n for n in range(1, 33) if width % n == 0), key=lambda n: width != 64 * n)
         for heads in head_counts:
@@ -77,7 +77,7 @@ def _matching_tower(model: SourceModel, expected: Tensor) -> TextTower:
                 tower = TextTower(weights, heads, activation)
                 if (_run(tower.to(expected.device), PROBES) - expected).abs().max() <= TOLERANCE:
                     return tower
-    except (KeyError, IndexError, RuntimeError) as error:
+    except (UnknownLayout, IndexError, RuntimeError) as error:
         raise ValueError("the layout of its weights is unknown.") from error
     raise ValueError("the fast pass gives other vectors than it does.")
 

@@ -12,7 +12,7 @@ from yoloe_cache.encoder.sources import EncoderFile, Source
 
 
 @dataclass(frozen=True)
-class Identity:
+class IdentifiedEncoder:
     digest: str
     source: Source | None  # None if only the cache remembers this encoder.
 
@@ -35,7 +35,7 @@ class DefaultEncoder:
         self._digests = digests
         self._seen = Cache(Namespace("encoders", 1, name, MB, MB), BytesCodec(), location)
 
-    def identify(self, also_in: Sequence[Path]) -> Identity:
+    def identify(self, also_in: Sequence[Path]) -> IdentifiedEncoder:
         if path := weights.find(self._file, *also_in):
             return self._of_file(path)
         seen = self._seen.keys()
@@ -44,9 +44,9 @@ class DefaultEncoder:
                 f"{self._file} is not on this machine, and the cache has seen {len(seen)} different files of "
                 f"that name (SHA-256 {', '.join(seen)}). Put the one you mean in {weights.weights_folder()}"
             )
-        return Identity(seen[0], None) if seen else self.download()
+        return IdentifiedEncoder(seen[0], None) if seen else self.download()
 
-    def download(self) -> Identity:
+    def download(self) -> IdentifiedEncoder:
         return self._of_file(weights.download(weights.weights_folder() / self._file))
 
     def record(self, digest: str) -> None:
@@ -54,6 +54,6 @@ class DefaultEncoder:
         if not self._seen.peek_many([digest])[0]:
             self._seen.put(digest, b"")
 
-    def _of_file(self, path: Path) -> Identity:
+    def _of_file(self, path: Path) -> IdentifiedEncoder:
         source = EncoderFile(path)
-        return Identity(source.digest(self._digests), source)
+        return IdentifiedEncoder(source.digest(self._digests), source)

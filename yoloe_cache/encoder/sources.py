@@ -24,7 +24,6 @@ BATCH = 80
 class SourceModel:
     """An encoder as its makers wrote it."""
 
-    module: torch.nn.Module
     tokenize: Callable[[Sequence[str]], Tensor]
     forward: Callable[[Tensor], Tensor]
 
@@ -57,10 +56,11 @@ class EncoderFile(Source):
         return digests.of_file(self.path)
 
     def load(self) -> SourceModel:
-        with warnings.catch_warnings():
+        # Given a path, torch can't open a non-ASCII one on Windows.
+        with self.path.open("rb") as file, warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*deprecated")  # Ultralytics publishes no other form.
-            module = torch.jit.load(self.path, map_location="cpu")
-        return SourceModel(module, padded_tokens, module)
+            module = torch.jit.load(file, map_location="cpu")
+        return SourceModel(padded_tokens, module)
 
 
 @dataclass(frozen=True)
@@ -135,9 +135,7 @@ def _load_open_clip(name: str, weights: str | None) -> SourceModel:
     import open_clip
 
     model = open_clip.create_model(name, weights, require_pretrained=True).eval()
-    return SourceModel(
-        model, open_clip.get_tokenizer(name), lambda ids: model.encode_text(ids, normalize=True)
-    )
+    return SourceModel(open_clip.get_tokenizer(name), lambda ids: model.encode_text(ids, normalize=True))
 
 
 def parse_source(encoder: str | os.PathLike[str]) -> Source:
