@@ -1,7 +1,6 @@
 """Raw text vectors for class names: from the cache, and from the encoder only for unseen names."""
 
 import os
-import threading
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from cache_core import ArrayCodec, Budget, Cache, Namespace, make_key
 from cache_core.digests import Digests
+from cache_core.forks import ForkSafeLock
 from cache_core.stores.locations import Location, resolve_location
 from yoloe_cache import upstream
 from yoloe_cache.encoder.conversion import Encoder, converted_encoder, load_encoder
@@ -43,7 +43,7 @@ class Embedder:
         self.checkpoint_folders: list[Path] = []
         self._defaults: dict[str, DefaultEncoder] = {}
         self._loaded: dict[str, Encoder] = {}
-        self._loading = threading.Lock()
+        self._loading = ForkSafeLock()
 
     def changed(
         self, encoder: str | os.PathLike[str] | None, cache: Location, budget: Budget | None

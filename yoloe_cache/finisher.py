@@ -3,7 +3,6 @@
 On a CPU that layer is most of the time of a class change.
 """
 
-import threading
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,14 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cache_core.forks import ForkSafeLock
 from yoloe_cache import upstream
 
 MOST_VECTORS = 4096
 
 # By the content of the layer and of the vector, so no edit of a model can outdate an entry.
 _finished: LRUCache[tuple[bytes, bytes], NDArray[Any]] = LRUCache(MOST_VECTORS)
-_lock = threading.Lock()
+_lock = ForkSafeLock()
 
 
 def finished(network: upstream.Network, raw: Tensor) -> Tensor:

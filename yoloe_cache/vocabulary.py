@@ -1,6 +1,5 @@
 """A vocabulary: embeddings, and the labels that they stand for."""
 
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cache_core.forks import ForkSafeLock
 from yoloe_cache import upstream
 from yoloe_cache.names import checked_names
 
@@ -64,7 +64,7 @@ def check_not_renamed(names: list[str]) -> None:
 
 # The network stays the one record of its classes, because Ultralytics sets and reads them there.
 _latest: WeakKeyDictionary[upstream.Network, Vocabulary] = WeakKeyDictionary()
-_lock = threading.Lock()
+_lock = ForkSafeLock()
 
 
 def install(network: upstream.Network, vocabulary: Vocabulary) -> None:

@@ -1,13 +1,13 @@
 """Giving each `predict` call a predictor to itself, without waiting for other calls."""
 
-import threading
 from collections.abc import Iterator
 from typing import Any
 
+from cache_core.forks import ForkSafeRLock
 from yoloe_cache import upstream
 from yoloe_cache.predict.predictor import Call, Predictor
 
-_choosing = threading.RLock()  # Never held while a frame is computed.
+_choosing = ForkSafeRLock()  # Never held while a frame is computed.
 
 
 def start(model: upstream.YOLOE, call: Call, source: Any, stream: bool, settings: dict[str, Any]) -> Any:

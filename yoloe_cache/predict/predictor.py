@@ -1,6 +1,5 @@
 """Ultralytics' predictors, taking their classes frame by frame and their features from the cache."""
 
-import threading
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from ultralytics.models.yolo.segment import SegmentationPredictor
 from ultralytics.utils import ops
 
 from cache_core import make_key
+from cache_core.forks import ForkSafeLock
 from yoloe_cache import upstream
 from yoloe_cache.checkpoints import fingerprint_of
 from yoloe_cache.predict import selection
@@ -42,7 +42,7 @@ class Predictor(DetectionPredictor):  # type: ignore[misc]
         with upstream.keeping_thread_count():
             super().setup_model(model, verbose)
         self._split, self._source = None, model
-        self._stock_network = threading.Lock()
+        self._stock_network = ForkSafeLock()
         self._identity: list[str] = []  # Filled on demand, once for all twins.
         if upstream.is_network(model) and not upstream.why_classes_are_fixed(model):
             self._split = SplitNetwork(self.model.model, self.args.compile)
