@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Generic
 
+from cache_core import forks
 from cache_core.budget import MB
 from cache_core.codecs import V
 from cache_core.forks import ForkAware
@@ -16,7 +17,7 @@ MAX_BYTES = 256 * MB
 # Gathers a burst of hits into one transaction. It is also the longest that an idle writer delays exit.
 LINGER_SECONDS = 0.05
 # Mere uses and counts wait this many times longer, so that a loop of hits is rarely disturbed.
-PATIENCE = 20
+MAX_LINGERS = 20
 
 # A new value, or for a key that was only used: its new time of expiry, or None to leave that alone.
 Change = Entry[V] | float | None
@@ -47,15 +48,16 @@ class Backlog(ForkAware, Generic[V]):
             self._reset()
 
     @property
-    def is_full(self) -> bool:
-        return self._bytes > MAX_BYTES
+    def must_drain(self) -> bool:
+        """Whether values can't be left to the thread."""
+        return self._bytes > MAX_BYTES or not self._scheduled or forks.may_end_abruptly()
 
     def add(self, changes: Iterable[tuple[str, Change[V]]], counts: Mapping[str, int]) -> None:
         with self._lock:
             for key, change in changes:
                 earlier = self._waiting.pop(key, None)
                 if isinstance(change, Entry):
-                    self._bytes += change.size
+                    self._bytes += max(change.size, 1)
                 elif isinstance(earlier, Entry):
                     change = Entry(earlier.value, earlier.size, change or earlier.expires)
                 self._waiting[key] = change or earlier
@@ -97,7 +99,7 @@ class Backlog(ForkAware, Generic[V]):
             yield
 
     def _drain_scheduled(self) -> None:
-        for _ in range(PATIENCE):
+        for _ in range(MAX_LINGERS):
             time.sleep(LINGER_SECONDS)
             if self._bytes or not threading.main_thread().is_alive():
                 break

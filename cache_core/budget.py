@@ -1,10 +1,12 @@
 """How many bytes a kind of value may take."""
 
 import re
+import reprlib
 from dataclasses import dataclass
 
 MB = 10**6
 GB = 10**9
+MAX_BYTES = 2**62  # The stores count in 64 bits. A larger size means the same: no limit.
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
@@ -13,10 +15,12 @@ def parse_size(size: int | str) -> int:
     """Bytes in a size such as 4096, "512MB" or "1.5 GiB"."""
     match = _SIZE.fullmatch(str(size).strip())
     if match is None:
-        raise ValueError(f"{size!r} is not a size. Give bytes, or a number with a unit, such as 512MB.")
+        raise ValueError(
+            f"{reprlib.repr(size)} is not a size. Give bytes, or a number with a unit, such as 512MB."
+        )
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    return int(float(number) * (1024 if binary else 1000) ** power)
+    return int(min(float(number) * (1024 if binary else 1000) ** power, MAX_BYTES))
 
 
 @dataclass(frozen=True, init=False)

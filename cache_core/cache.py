@@ -6,10 +6,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from numbers import Real
 from typing import Any, Generic, Self
 
 from cache_core.backlog import Change
 from cache_core.budget import Budget
+from cache_core.checks import check_cursor, checked_count, checked_counts, checked_keys
 from cache_core.codecs import Codec, V
 from cache_core.flights import Flights
 from cache_core.forks import ForkAware
@@ -42,7 +44,7 @@ class Cache(ForkAware, Generic[V]):
         ttl: Seconds that an entry lives, or None for no limit.
         sliding: Whether a hit or a touch starts the `ttl` again.
         write_behind: Whether `put` may return before the store has the value. Reads see it at once, and
-            `flush` and exit wait for it.
+            `flush` and exit wait for it. A worker process may be ended at any time, so there `put` waits.
     """
 
     def __init__(
@@ -56,13 +58,15 @@ class Cache(ForkAware, Generic[V]):
         sliding: bool = False,
         write_behind: bool = False,
     ) -> None:
-        if ttl is not None and not 0 < ttl < math.inf:
+        if ttl is not None and not (isinstance(ttl, Real) and 0 < ttl < math.inf):
             raise ValueError(f"ttl is a positive number of seconds, or None for no limit, not {ttl!r}.")
         if not isinstance(budget, Budget | None):
             raise TypeError(f"A budget is given as Budget(hot='64MB', disk='1GB'), not as {budget!r}.")
+        if not isinstance(namespace, Namespace):
+            raise TypeError(f"A namespace is given as Namespace('notes'), not as {type(namespace).__name__}.")
         self.namespace = namespace
         self._codec = codec
-        self._ttl = ttl
+        self._ttl = None if ttl is None else float(ttl)
         self._sliding = sliding
         self._write_behind = write_behind
         self._budget = budget or Budget()
@@ -105,8 +109,8 @@ class Cache(ForkAware, Generic[V]):
 
     def get_many(self, keys: Iterable[str]) -> dict[str, V]:
         """The values of those keys that have one, with one read of the store at most."""
-        wanted = list(dict.fromkeys(keys))
-        found, fetched = self.peek_many(wanted)
+        wanted = list(dict.fromkeys(checked_keys(keys)))
+        found, fetched = self._peek(wanted)
         self._record(
             found, {"hits": len(found), "misses": len(wanted) - len(found)}, len(found) - len(fetched)
         )
@@ -117,7 +121,10 @@ class Cache(ForkAware, Generic[V]):
 
         Also tells which of the values had to be fetched from the store.
         """
-        keys, now = list(keys), time.time()
+        return self._peek(checked_keys(keys))
+
+    def _peek(self, keys: list[str]) -> tuple[dict[str, V], set[str]]:
+        now = time.time()
         with self._lock:
             entries = {key: entry for key in keys if (entry := self._in_memory(key, now))}
             revision = self._revision
@@ -132,10 +139,13 @@ class Cache(ForkAware, Generic[V]):
         return {key: entries[key].value for key in keys if key in entries}, set(fetched)
 
     def put(self, key: str, value: V) -> None:
-        self.put_many({key: value})
+        self.put_many(dict.fromkeys(checked_keys([key]), value))
 
     def put_many(self, values: Mapping[str, V]) -> None:
         """Store values. The last counts as the most recently used."""
+        if not hasattr(values, "items"):
+            raise TypeError(f"Give a mapping of keys to values, not {type(values).__name__}.")
+        checked_keys(values)
         self._put(values)
 
     def get_or_compute_many(
@@ -147,6 +157,7 @@ class Cache(ForkAware, Generic[V]):
         sees the error, and this one computes the key itself.
         """
         values: dict[str, V] = {}
+        keys = checked_keys(keys)
         wanted = list(dict.fromkeys(keys))
         while wanted:
             with self._flights.claim(wanted) as (own, others):
@@ -166,14 +177,14 @@ class Cache(ForkAware, Generic[V]):
 
     def touch(self, keys: Iterable[str]) -> None:
         """Mark keys as used in every tier, the last as the most recent."""
-        self._record(list(keys), {})
+        self._record(checked_keys(keys), {})
 
     def count(self, counts: Mapping[str, int], hot_hits: int = 0) -> None:
         """Add to the counters that `stats` shows and the store sums over processes.
 
         A front that peeks counts its own "hits" and "misses", and says how many hits needed no store.
         """
-        self._record((), counts, hot_hits)
+        self._record((), checked_counts(counts), checked_count(hot_hits))
 
     def keys(self) -> list[str]:
         """Every live key of the namespace."""
@@ -187,10 +198,11 @@ class Cache(ForkAware, Generic[V]):
 
         For an index over a `followed` namespace. Without a store there are none.
         """
+        check_cursor(cursor)
         return self._stored.added(cursor) if self._stored else ([], None)
 
     def delete(self, key: str) -> None:
-        self._remove([key])
+        self._remove(checked_keys([key]))
 
     def clear(self) -> None:
         """Delete every entry of this namespace. Other `Cache` objects keep their hot tiers."""
@@ -199,7 +211,7 @@ class Cache(ForkAware, Generic[V]):
     def flush(self) -> None:
         """Wait until the store has all writes, uses and counts."""
         if self._stored:
-            self._stored.backlog.drain()
+            self._stored.flush()
 
     @property
     def capacity(self) -> float:
@@ -228,15 +240,19 @@ class Cache(ForkAware, Generic[V]):
 
     def _put(self, values: Mapping[str, V]) -> dict[str, V]:
         expires = time.time() + self._ttl if self._ttl else None
+        if any(value is None for value in values.values()):
+            raise TypeError("None can't be a value, because it means a miss.")
         snapshots = {key: self._codec.snapshot(value) for key, value in values.items()}
-        entries = {key: Entry(value, self._codec.size(value), expires) for key, value in snapshots.items()}
+        entries = {
+            key: Entry(value, int(self._codec.size(value)), expires) for key, value in snapshots.items()
+        }
         with self._lock:
             self._revision += 1
             for key, entry in entries.items():
                 self._hot.offer(key, entry)
             if self._stored:
                 self._stored.backlog.add(entries.items(), {})
-        if self._stored and (not self._write_behind or self._stored.backlog.is_full):
+        if self._stored and (not self._write_behind or self._stored.backlog.must_drain):
             self.flush()
         return snapshots
 
@@ -254,11 +270,8 @@ class Cache(ForkAware, Generic[V]):
                 self._stored.backlog.add(uses, counts)
 
     def _remove(self, keys: list[str] | None) -> None:
-        with self._stored.backlog.cancelling(keys) if self._stored else nullcontext():
-            # The store goes first, or a reader could put a deleted value back into the hot tier.
-            if self._stored:
-                self._stored.delete(keys)
-            with self._lock:
-                self._revision += 1
-                for key in list(self._hot) if keys is None else keys:
-                    self._hot.pop(key, None)
+        # The store hides them first, or a reader could put a deleted value back into the hot tier.
+        with self._stored.deleting(keys) if self._stored else nullcontext(), self._lock:
+            self._revision += 1
+            for key in list(self._hot) if keys is None else keys:
+                self._hot.pop(key, None)

@@ -1,10 +1,21 @@
 """Users' paths, and writing files that are never seen half-written."""
 
 import os
+import re
 import secrets
+import socket
+import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+MAX_DRAFT_AGE_SECONDS = 24 * 3600  # For a draft whose writer can't be looked up.
+MAX_SWEEP_SHARE = 0.01  # Of the time, so that writing many files to a large folder stays cheap.
+MAX_FOLDERS = 10_000
+
+_DRAFT = re.compile(r"\.draft-(?:(?P<machine>[0-9a-f]{8})-(?P<pid>[0-9]{1,9})-)?[0-9a-f]{16}(\.[^.]*)?")
+_next_sweeps: dict[Path, float] = {}
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -15,8 +26,9 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft path that takes the place of `path` only if the block finishes."""
     path = path.resolve()  # Write through a symbolic link rather than replace it.
+    sweep_drafts(path.parent)
     # The suffix stays last because image and video writers choose their format by it.
-    draft = path.with_name(f".draft-{secrets.token_hex(8)}{path.suffix}")
+    draft = path.with_name(f".draft-{_machine()}-{os.getpid()}-{secrets.token_hex(8)}{path.suffix}")
     try:
         yield draft
         draft.replace(path)
@@ -26,3 +38,35 @@ def replacing(path: Path) -> Iterator[Path]:
         raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+def sweep_drafts(folder: Path) -> None:
+    """Delete the drafts that killed writers have left in a folder, unless it was swept a moment ago."""
+    if time.monotonic() < _next_sweeps.get(folder, 0):
+        return
+    start = time.monotonic()
+    with suppress(OSError), os.scandir(folder) as files:
+        for file in files:
+            if name := _DRAFT.fullmatch(file.name):
+                with suppress(OSError):
+                    if file.is_file(follow_symlinks=False) and _is_abandoned(file, name):
+                        Path(file).unlink()
+    if len(_next_sweeps) >= MAX_FOLDERS:
+        _next_sweeps.clear()
+    _next_sweeps[folder] = start + (time.monotonic() - start) / MAX_SWEEP_SHARE
+
+
+def _is_abandoned(draft: os.DirEntry[str], name: re.Match[str]) -> bool:
+    if name["machine"] != _machine():
+        return time.time() - draft.stat().st_mtime > MAX_DRAFT_AGE_SECONDS
+    import psutil  # Here, because it is slow to import and rarely needed.
+
+    return not psutil.pid_exists(int(name["pid"]))
+
+
+def _machine() -> str:
+    """Where a process id is valid. Containers may share a host name, and still not their processes."""
+    place = socket.gethostname()
+    with suppress(OSError):
+        place += str(Path("/proc/self/ns/pid").readlink())
+    return f"{zlib.crc32(os.fsencode(place)):08x}"

@@ -2,7 +2,9 @@
 
 import hashlib
 import re
+import reprlib
 from dataclasses import dataclass
+from numbers import Real
 
 from cache_core.budget import MB
 
@@ -14,6 +16,8 @@ def make_key(*parts: str | bytes) -> str:
     digest = hashlib.sha256()
     for part in parts:
         data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
+        if not hasattr(data, "__len__"):
+            raise TypeError(f"A key is made of strings and bytes, not of {type(part).__name__}.")
         digest.update(len(data).to_bytes(8, "little"))
         digest.update(data)
     return digest.hexdigest()
@@ -35,8 +39,14 @@ class Namespace:
     followed: bool = False  # Whether `Cache.added` is used, for which some stores must keep a log.
 
     def __post_init__(self) -> None:
-        if not KIND_PATTERN.fullmatch(self.kind):  # It names a folder.
-            raise ValueError(f"A kind is lower-case letters, digits and hyphens, not {self.kind!r}.")
+        if not (isinstance(self.kind, str) and KIND_PATTERN.fullmatch(self.kind)):  # It names a folder.
+            raise ValueError(
+                f"A kind is lower-case letters, digits and hyphens, not {reprlib.repr(self.kind)}."
+            )
+        for size in (self.default_hot_bytes, self.default_disk_bytes):
+            if not (isinstance(size, Real) and size >= 0):
+                raise ValueError(f"A default budget is a number of bytes, not {reprlib.repr(size)}.")
 
     def __str__(self) -> str:
-        return f"{self.kind}:{self.version}:{self.fingerprint}"
+        # A fingerprint may hold a file's name, which need not be valid Unicode.
+        return f"{self.kind}:{self.version}:{self.fingerprint}".encode(errors="backslashreplace").decode()

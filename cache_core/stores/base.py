@@ -38,6 +38,7 @@ class Store(ABC):
     """
 
     name: str
+    location: str
 
     @abstractmethod
     def open(self, namespace: Namespace, budget: int | None) -> None:
@@ -66,8 +67,8 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def delete(self, namespace: Namespace, keys: Sequence[str] | None) -> None:
-        """Delete some keys, or with None the whole namespace."""
+    def delete(self, namespace: Namespace, keys: Sequence[str] | None, *, wait: bool = True) -> None:
+        """Delete some keys, or with None the whole namespace. Without `wait`, a busy store fails at once."""
 
     @abstractmethod
     def usage(self) -> dict[str, Usage]:

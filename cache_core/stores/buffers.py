@@ -14,12 +14,12 @@ import numpy as np
 
 from cache_core.budget import MB
 
-LEAST_SHARED_BYTES = 16 * MB
+MIN_SHARED_BYTES = 16 * MB
 
 
 def buffers_for(sizes: Sequence[int]) -> list[memoryview]:
     """Writable, so that tensors can use them without a copy."""
-    if sum(sizes) < LEAST_SHARED_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if sum(sizes) < MIN_SHARED_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
         return [memoryview(bytearray(size)) for size in sizes]
     *starts, total = accumulate((size + -size % mmap.PAGESIZE for size in sizes), initial=0)
     mapping = mmap.mmap(-1, total, mmap.MAP_PRIVATE)

@@ -3,17 +3,21 @@
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
-from pathlib import Path
+from pathlib import Path, PurePath
+from weakref import WeakSet
 
 from filelock import FileLock
 
-from cache_core.forks import ForkAware
+from cache_core.forks import ForkAware, ForkSafeLock
 from cache_core.stores.base import NewerFormatError, StoreError
 
 FORMAT_VERSION = 1
 BUSY_SECONDS = 10
+POLL_MILLISECONDS = 5
+MAX_LOG_WAIT_SECONDS = 2
 MARK_TEXT = "This is a cache of yoloe-cache. Deleting the whole folder loses nothing else.\n"
 
 # The default page of 4 KB would hold a single embedding of 2 KB.
@@ -45,9 +49,14 @@ END;
 COMMIT;
 PRAGMA journal_mode = WAL;
 """
+# With secure_delete, deleted text is overwritten. Only some builds of SQLite do that by default.
+SETTINGS = "PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 4194304; PRAGMA secure_delete = ON;"
 
+_indexes: WeakSet["Index"] = WeakSet()
+_indexes_lock = ForkSafeLock()
 
-# A flipped bit can give a field another type, or make two rows alike.
+# A flipped bit can give a field another type, or make two rows alike. Callers' arguments can't cause these,
+# because `Cache` has checked them.
 _OF_GARBLED_ROWS = (UnicodeDecodeError, TypeError, sqlite3.IntegrityError)
 
 
@@ -77,6 +86,8 @@ class Index(ForkAware):
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
         self.watch_forks()
+        with _indexes_lock:
+            _indexes.add(self)
 
     def __del__(self) -> None:
         self._disconnect()
@@ -93,20 +104,52 @@ class Index(ForkAware):
         return self._current_inode() is not None
 
     @contextmanager
-    def transaction(self, *, write: bool) -> Iterator[sqlite3.Connection]:
+    def transaction(self, *, write: bool, wait: bool = True) -> Iterator[sqlite3.Connection]:
+        with self._using() as db, db:
+            if write:
+                _begin_writing(db, BUSY_SECONDS if wait else 0)
+            else:
+                db.execute("BEGIN")
+            yield db
+
+    def scrub(self, max_rewritten_bytes: int) -> None:
+        """Remove the copies that deleted rows leave behind.
+
+        The log has some, and a long read elsewhere can put off emptying it. Others lie in the unused parts
+        of pages that rows have moved from. Only a rewrite removes those, and writers wait for it.
+        """
+        with suppress(StoreError), self._using() as db:  # It needs room on the disk.
+            (size,) = db.execute(
+                "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+            ).fetchone()
+            if size <= max_rewritten_bytes:
+                db.execute("VACUUM")
+        deadline = time.monotonic() + MAX_LOG_WAIT_SECONDS
+        while True:
+            with self._using() as db, _polling(db):
+                is_busy, _, _ = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+            if not is_busy or time.monotonic() > deadline:
+                return
+            time.sleep(POLL_MILLISECONDS / 1000)
+
+    @contextmanager
+    def _using(self) -> Iterator[sqlite3.Connection]:
         with self._lock:
             try:
-                with self._connected() as db, db:
-                    db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                with self._connected() as db:
                     yield db
+            except StoreError:
+                raise
             except (sqlite3.Error, OSError, *_OF_GARBLED_ROWS) as error:
-                outcome = " The index was damaged, so the cache starts empty." if self._recover(error) else ""
+                outcome = self._discard() if _is_damage(error) else ""
                 raise StoreError(f"{self.path.parent}: {error}.{outcome}") from error
 
     def _connected(self) -> AbstractContextManager[sqlite3.Connection]:
         try:
             return nullcontext(self._connect())
         except sqlite3.OperationalError as error:
+            if not os.access(self.path, os.R_OK):
+                raise PermissionError(f"Permission denied to read {self.path.name}") from error
             # Even a reader of a WAL database creates files beside it. These two don't, but mustn't stay open.
             if _lacks_room(error):
                 return closing(self._open("mode=rw", locking="EXCLUSIVE"))
@@ -130,7 +173,7 @@ class Index(ForkAware):
         return self._connection
 
     def _open(self, options: str, locking: str = "NORMAL") -> sqlite3.Connection:
-        uri = f"{self.path.as_uri()}?{options}"
+        uri = f"{sqlite_uri(self.path)}?{options}"
         db = sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
         try:
             db.execute(f"PRAGMA locking_mode = {locking}")
@@ -141,7 +184,7 @@ class Index(ForkAware):
                     f"{FORMAT_VERSION}. Upgrade yoloe-cache, or choose another folder. "
                     "If no later release has used it, it is damaged: delete it."
                 )
-            db.executescript("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 4194304;")
+            db.executescript(SETTINGS)
         except BaseException:
             db.close()
             raise
@@ -161,13 +204,28 @@ class Index(ForkAware):
             _unlink_database(self.path)
             draft.rename(self.path)
 
-    def _recover(self, error: Exception) -> bool:
-        if is_damaged := _is_damage(error):
-            with suppress(OSError), self._replacement_lock():
+    def _discard(self) -> str:
+        """Delete a damaged index, and say how that went."""
+        try:
+            with self._replacement_lock():
                 if self._inode == self._current_inode():  # Otherwise another process has replaced it.
+                    self._disconnect_all()  # Windows can't unlink an open file.
                     _unlink_database(self.path)
+        except OSError:
+            return " The index is damaged, and can't be replaced while it is read-only or in use."
+        finally:
             self._disconnect()
-        return is_damaged
+        return " The index was damaged, so the cache starts empty."
+
+    def _disconnect_all(self) -> None:
+        """All of this process's idle connections. A busy one will meet the damage itself."""
+        self._disconnect()
+        with _indexes_lock:
+            others = [index for index in _indexes if index.path == self.path]
+        for index in others:
+            if index._lock.acquire(blocking=False):
+                index._disconnect()
+                index._lock.release()
 
     def _replacement_lock(self) -> FileLock:
         return FileLock(self.path.with_suffix(".lock"), timeout=BUSY_SECONDS)
@@ -175,13 +233,43 @@ class Index(ForkAware):
     def _current_inode(self) -> int | None:
         try:
             return self.path.stat().st_ino
-        except OSError:
+        except (FileNotFoundError, NotADirectoryError):
             return None
+        except OSError as error:
+            raise StoreError(f"{self.path.parent}: {error.strerror}") from error
 
     def _disconnect(self) -> None:
         if self._connection is not None:
             self._connection.close()
             self._connection = None
+
+
+def sqlite_uri(path: PurePath) -> str:
+    """SQLite refuses a host in a URI, so the server of a Windows share becomes part of the path."""
+    place = path.as_uri().removeprefix("file://")
+    return f"file://{place}" if place.startswith("/") else f"file:////{place}"
+
+
+@contextmanager
+def _polling(db: sqlite3.Connection) -> Iterator[None]:
+    """SQLite's own wait sleeps for up to 0.1 s, and so would miss the pauses in a long deletion."""
+    db.execute(f"PRAGMA busy_timeout = {POLL_MILLISECONDS}")
+    try:
+        yield
+    finally:
+        db.execute(f"PRAGMA busy_timeout = {int(1000 * BUSY_SECONDS)}")
+
+
+def _begin_writing(db: sqlite3.Connection, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    with _polling(db):
+        while True:
+            try:
+                db.execute("BEGIN IMMEDIATE")
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() >= deadline:
+                    raise
 
 
 def _unlink_database(path: Path) -> None:

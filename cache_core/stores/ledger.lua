@@ -40,7 +40,7 @@ local budget = tonumber(redis.call('HGET', totals, 'budget')) or math.huge
 for _, change in ipairs(request.changes) do
     if change.size then forget(change.entry) end
 end
-for _, entry in ipairs(redis.call('ZRANGE', expiries, 0, request.now, 'BYSCORE', 'LIMIT', 0, request.most)) do
+for _, entry in ipairs(redis.call('ZRANGE', expiries, 0, request.now, 'BYSCORE', 'LIMIT', 0, request.limit)) do
     drop(entry)
 end
 
@@ -67,13 +67,13 @@ local function bytes()
     return tonumber(redis.call('HGET', totals, 'bytes')) or 0
 end
 
-while #gone < request.most and bytes() > math.min(budget, tonumber(request.max_bytes) or budget) do
+while #gone < request.limit and bytes() > math.min(budget, tonumber(request.max_bytes) or budget) do
     drop(redis.call('ZRANGE', used, 0, 0)[1])
     evictions = evictions + 1
 end
 
 if evictions > 0 and not request.max_bytes then redis.call('HINCRBY', counters, 'evictions', evictions) end
 for name, count in pairs(request.counts) do
-    redis.call('HINCRBY', counters, name, count)
+    redis.pcall('HINCRBY', counters, name, count) -- A counter that overflows must not cost the evictions.
 end
 return {evictions, gone, redis.call('HGET', totals, 'budget')}

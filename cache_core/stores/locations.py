@@ -11,10 +11,12 @@ Location = str | os.PathLike[str] | None
 
 LOCATION_VARIABLE = "PROMPT_CACHE_URL"
 MEMORY = "memory://"
-REDIS_SCHEMES = ("redis", "rediss")
+REDIS_SCHEMES = ("redis", "rediss", "redis+sentinel", "rediss+sentinel")
 CHOICES = f"A cache is a folder, {MEMORY}, redis://... or rediss://..."
 # These would become folders, with any password in their names.
-_MISTYPED_ADDRESS = re.compile(r"rediss?(:(?!//)|//)|([^/]*@[^/]+|localhost|[\d.]{7,}):\d+(/\d*)?$")
+_MISTYPED_ADDRESS = re.compile(
+    r"rediss?(\+sentinel)?(:(?!//)|//)|([^/]*@[^/]+|localhost|[\d.]{7,}):\d+(/\d*)?$"
+)
 
 
 def resolve_location(location: Location) -> str:

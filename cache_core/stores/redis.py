@@ -13,6 +13,7 @@ from importlib.resources import files
 from itertools import islice
 from typing import Any, TypeVar
 
+from cache_core.budget import MAX_BYTES
 from cache_core.keys import Namespace, make_key
 from cache_core.stores.base import Record, Store, Usage
 from cache_core.stores.buffers import buffers_for
@@ -37,6 +38,7 @@ class RedisStore(Store):
     name = "redis"
 
     def __init__(self, url: str) -> None:
+        self.location = url
         self._link = link_to(url)
         self._given_budgets: dict[str, int | None] = {}  # To set again if the server loses them.
         self._budgets: dict[str, int] = {}
@@ -68,7 +70,7 @@ class RedisStore(Store):
     def write(self, namespace: Namespace, records: Mapping[str, Record], counts: Mapping[str, int]) -> int:
         kind, prefix, evictions = namespace.kind, _entry_prefix(namespace), 0
         settings: Change = {
-            "default_budget": str(namespace.default_disk_bytes),
+            "default_budget": str(int(min(namespace.default_disk_bytes, MAX_BYTES))),
             "followed": namespace.followed,
         }
         if (budget := self._given_budgets.get(kind)) is not None:
@@ -104,7 +106,7 @@ class RedisStore(Store):
                 if len(page) < ENTRIES_AT_ONCE:
                     return keys, cursor
 
-    def delete(self, namespace: Namespace, keys: Sequence[str] | None) -> None:
+    def delete(self, namespace: Namespace, keys: Sequence[str] | None, *, wait: bool = True) -> None:
         prefix = _entry_prefix(namespace)
         with self._link.client() as client:
             if keys is None:
@@ -131,7 +133,7 @@ class RedisStore(Store):
             listed = _listed(client, kind, f"{kind}:")
             strays = {key.removeprefix(VALUES) for key in found} - listed
             removed = self._remove(client, kind, strays | _without_value(client, listed))
-            return removed + self._settle(client, kind, [], {}, _shrinking(max_bytes))[1]
+            return removed + self._settle(client, kind, [], {}, _shrinking(max_bytes), expire_all=True)[1]
 
     def clear(self, kind: str) -> int:
         removed = self.prune(kind, 0)
@@ -145,19 +147,27 @@ class RedisStore(Store):
         return sum(self._settle(client, kind, batch, {}, {})[1] for batch in _batches(changes))
 
     def _settle(
-        self, client: Any, kind: str, changes: list[Change], counts: Mapping[str, int], settings: Change
+        self,
+        client: Any,
+        kind: str,
+        changes: list[Change],
+        counts: Mapping[str, int],
+        settings: Change,
+        *,
+        expire_all: bool = False,
     ) -> tuple[int, int]:
         """Tell the ledger, and delete what it gives up. Returns the numbers evicted, and gone in all."""
         ledger, evictions, removed = [_ledger(kind, part) for part in LEDGER_PARTS], 0, 0
         while True:
-            request = settings | {"changes": changes, "now": str(time.time()), "most": ENTRIES_AT_ONCE}
+            request = settings | {"changes": changes, "now": str(time.time()), "limit": ENTRIES_AT_ONCE}
             request["counts"] = {name: str(count) for name, count in counts.items() if count}
             evicted, gone, budget = client.eval(LEDGER_SCRIPT, len(ledger), *ledger, json.dumps(request))
             _run(client, (("UNLINK", VALUES.encode() + entry) for entry in gone))
             if budget is not None:
                 self._budgets[kind] = int(budget)
             evictions, removed, changes, counts = evictions + evicted, removed + len(gone), [], {}
-            if len(gone) < ENTRIES_AT_ONCE:
+            # The server has dropped expired values itself, so a writer needn't wait for all their accounts.
+            if len(gone) < ENTRIES_AT_ONCE or not (evicted or expire_all):
                 return evictions, removed
 
 
@@ -178,7 +188,7 @@ def _step(entry: str, record: Record, largest: int) -> tuple[tuple[Any, ...], Ch
     """The command that applies a record, and the same for the ledger."""
     key, (data, expires) = VALUES + entry, record
     change: Change = {"entry": entry} | ({"expires": str(expires)} if expires else {})
-    milliseconds = min(int(1000 * (expires or 0)), 2**62)
+    milliseconds = int(min(1000 * (expires or 0), 2**62))
     if data is None:
         return ("PEXPIREAT", key, milliseconds) if expires else ("TOUCH", key), change
     if len(data) > largest:

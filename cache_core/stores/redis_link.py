@@ -5,25 +5,26 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.parse import urlsplit
 from weakref import WeakValueDictionary, ref
 
 import redis
 from redis.backoff import NoBackoff
-from redis.connection import parse_url
 from redis.exceptions import RedisClusterException
 from redis.retry import Retry
+from redis.sentinel import MasterNotFoundError
 
 from cache_core.forks import ForkAware
 from cache_core.stores.base import NewerFormatError, StoreError
 from cache_core.stores.locations import shown
+from cache_core.stores.redis_address import parse_address
 
 FORMAT_KEY, FORMAT_VERSION = "yoloe-cache:format", 1
 TIMEOUT_SECONDS = 0.5  # Of silence, so a large value may take longer. The URL's own settings win.
-FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 2.0
+MIN_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.1, 2.0
 
 _FAILURES = (redis.RedisError, RedisClusterException, OSError)
 _links: WeakValueDictionary[str, "Link"] = WeakValueDictionary()
+_inherited_clients: list[Any] = []  # Closing one could wait for a lock that a vanished thread holds.
 
 
 def link_to(url: str) -> "Link":
@@ -36,7 +37,7 @@ class Link(ForkAware):
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self._password = _password_in(url)
+        self._address = parse_address(url)
         self._reset()
         self.watch_forks()
 
@@ -47,6 +48,7 @@ class Link(ForkAware):
 
     def after_fork(self, in_child: bool) -> None:
         if in_child:
+            _inherited_clients.append(self._client)
             self._reset()
 
     @contextmanager
@@ -67,6 +69,9 @@ class Link(ForkAware):
                 problem = self._describe(error)
                 if not _is_refusal(error):
                     self._back_off(problem)
+                elif isinstance(error, redis.ReadOnlyError) and isinstance(client, redis.Redis):
+                    # After a failover, only a new connection follows the address to the new primary.
+                    client.connection_pool.disconnect(inuse_connections=False)
         raise StoreError(problem)
 
     def _connect(self) -> Any:
@@ -79,6 +84,8 @@ class Link(ForkAware):
             "protocol": 2,
             "max_connections": 10_000,  # With the default of 100, a busy process would see an outage.
         }
+        if self._address.sentinels:
+            return self._address.primary(options)
         client: Any = redis.Redis.from_url(self._url, **options)
         if b"cluster" not in client.execute_command("HELLO"):
             return client
@@ -95,9 +102,16 @@ class Link(ForkAware):
         return client
 
     def _describe(self, error: Exception) -> str:
-        if isinstance(error, redis.AuthenticationError) and not self._password:
+        if isinstance(error, redis.AuthenticationError) and not self._address.passwords:
             return f"{shown(self._url)}: the server needs a password, as in redis://:password@host"
-        text = str(error).replace(self._password, "***") if self._password else str(error)
+        if isinstance(error, MasterNotFoundError):  # Its own text lists every option of every connection.
+            return (
+                f"{shown(self._url)}: no Sentinel names a primary for this service. "
+                "Check its name, that a Sentinel is up, and any sentinel_password"
+            )
+        text = str(error)
+        for password in self._address.passwords:
+            text = text.replace(password, "***")
         return f"{shown(self._url)}: {text}"
 
     def _back_off(self, outage: str) -> None:
@@ -122,34 +136,15 @@ class Link(ForkAware):
 
 
 def _await_return(weak_link: "ref[Link]") -> None:
-    pause = FIRST_PAUSE_SECONDS
+    pause = MIN_PAUSE_SECONDS
     while True:
         time.sleep(pause)
         if (link := weak_link()) is None or link._is_back():
             return
         del link
-        pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+        pause = min(2 * pause, MAX_PAUSE_SECONDS)
 
 
 def _is_refusal(error: Exception) -> bool:
     """A full or read-only server refuses writes, and still serves hits."""
     return isinstance(error, redis.ResponseError) and not isinstance(error, redis.exceptions.ClusterError)
-
-
-def _password_in(url: str) -> str:
-    """Also checks the address, whose own errors would quote parts of it."""
-    try:
-        parts, options = urlsplit(url), parse_url(url)  # type: ignore[no-untyped-call]
-        is_whole = "@" not in parts.path + parts.query + parts.fragment
-        has_place = parts.hostname and (parts.path.strip("/") or "0").isdecimal()
-        if is_whole and has_place and not options.keys() & {"decode_responses", "protocol"}:
-            # It tries the options, and connects to nothing.
-            redis.ConnectionPool(**options).make_connection()
-            return str(options.get("password", ""))
-    except (ValueError, TypeError, redis.RedisError):
-        pass
-    raise ValueError(
-        "This Redis address can't be read. Write it as redis://user:password@host:6379/0, with any of "
-        "/ ? # @ [ ] in the password percent-encoded, and after a ? only redis-py's options, "
-        "other than decode_responses and protocol."
-    )

@@ -50,7 +50,8 @@ class ValueFiles:
         return {name.partition("/")[0] for name in names if _OURS.fullmatch(name)}
 
     def names(self, kind: str) -> set[str]:
-        return {f"{kind}/{path.name}" for path in (self._folder / kind).glob("*.bin")}
+        names = (f"{kind}/{path.name}" for path in (self._folder / kind).glob("*.bin"))
+        return set(filter(_OURS.fullmatch, names))
 
     def unlink(self, names: Iterable[object]) -> None:
         for name in names:

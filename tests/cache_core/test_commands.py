@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from cache_core import BytesCodec, Cache, Namespace
 from cache_core.commands import cache_commands
 from cache_core.console import Program
-from tests.support.processes import run_python
+from tests.cache_core.test_disk import leave_an_entry
 
 
 def run(*arguments, answer=None):
@@ -71,7 +71,7 @@ def test_somebodys_own_file_under_our_indexs_name_is_left_alone(command, is_data
 @pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(bytes(range(256)) * 99)])
 @pytest.mark.parametrize("command", [["prune"], ["clear", "--yes"]])
 def test_the_files_of_a_lost_index_are_swept(command, damage):
-    run_python("from cache_core import *; Cache(Namespace('things'), BytesCodec()).put('a', bytes(100_000))")
+    leave_an_entry("default-cache")
     damage(Path("default-cache/prompt-cache/index.sqlite3"))
     assert run(*command).exit_code == 0 and list(Path().rglob("*.bin")) == []
 

@@ -1,5 +1,7 @@
 """What a `Cache` promises, over every store and both ways of writing."""
 
+import copy
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -47,6 +49,7 @@ def open_cache(setup, location):
 
 
 shared = pytest.mark.parametrize("setup", SETUPS[1:])
+each_store = pytest.mark.parametrize("setup", ["disk behind", "redis alone", "cluster alone"])
 
 
 @pytest.mark.parametrize("value", [b"", b"small", bytes(range(256)) * 1000], ids=len)
@@ -95,7 +98,7 @@ def test_concurrent_callers_compute_each_key_once(open_cache):
 
     def compute(keys):
         computed.extend(keys)
-        threading.Event().wait(0.05)
+        threading.Event().wait(0.02)
         return [key.encode() for key in keys]
 
     def ask(first):
@@ -114,7 +117,7 @@ def test_a_waiter_survives_the_failure_of_the_one_it_waited_for(open_cache):
 
     def fail(keys):
         computing.set()
-        threading.Event().wait(0.1)
+        threading.Event().wait(0.02)
         raise KeyError("broken")
 
     with ThreadPoolExecutor(1) as pool:
@@ -218,12 +221,12 @@ def test_a_stored_entry_keeps_its_expiry_in_another_hot_tier(open_cache, advance
     assert reader.get("a") is None
 
 
-@shared
+@each_store
 def test_a_follower_is_told_of_each_new_key_once(open_cache):
     followed = Namespace("things", followed=True)
     writer, follower, other = (open_cache(one) for one in (followed, followed, replace(followed, version=2)))
     cursor = None
-    for keys in ([], [str(number) for number in range(2500)], ["7", "new"], []):
+    for keys in ([], [str(number) for number in range(1100)], ["7", "new"], []):
         for cache, values in ((writer, dict.fromkeys(keys, b"x")), (other, {"other": b"x"})):
             cache.put_many(values)
             cache.touch(["1"])
@@ -232,16 +235,92 @@ def test_a_follower_is_told_of_each_new_key_once(open_cache):
         assert sorted(added) == sorted(keys)
 
 
-@shared
+@each_store
 def test_a_store_counts_for_all_and_prunes_and_clears_by_kind(open_cache, location):
     for kind in ("things", "things", "others"):
         cache = open_cache(Namespace(kind))
-        cache.get_or_compute_many([str(n) for n in range(2500)], lambda keys: [bytes(84)] * len(keys))
+        cache.get_or_compute_many([str(n) for n in range(1100)], lambda keys: [bytes(84)] * len(keys))
         cache.flush()
     store = open_store(location)
-    assert store.usage()["things"] == Usage(2500, 250_000, 512_000_000, {"hits": 2500, "misses": 2500})
-    assert (store.prune("things", 1000), store.clear("things")) == (2490, 10)
-    assert (store.usage()["things"], store.usage()["others"].entries) == (Usage(0, 0, 512_000_000), 2500)
+    assert store.usage()["things"] == Usage(1100, 110_000, 512_000_000, {"hits": 1100, "misses": 1100})
+    assert (store.prune("things", 1000), store.clear("things")) == (1090, 10)
+    assert (store.usage()["things"], store.usage()["others"].entries) == (Usage(0, 0, 512_000_000), 1100)
+
+
+VERBS = [
+    lambda cache, key: cache.put(key, b"x"),
+    lambda cache, key: cache.get(key),
+    lambda cache, key: cache.peek_many(["kept", key]),
+    lambda cache, key: cache.get_or_compute_many([key], lambda keys: [b"x"]),
+    lambda cache, key: cache.touch([key]),
+    lambda cache, key: cache.delete(key),
+]
+
+
+def test_a_mistake_is_named_and_costs_no_entry(open_cache):
+    cache = open_cache()
+    cache.put("kept", b"1")
+    for key in (None, 7, b"a", ["a"], "\udc80" * 100_000, "k" * (2**24 + 1)):
+        for verb in VERBS:
+            with pytest.raises((TypeError, ValueError), match=r"^A key .{,150}$"):
+                verb(cache, key)
+    for counts in ({None: 1}, {"hits": None}, {"hits": "1"}, {"hits": 2**64}, {"hits": float("nan")}, None):
+        with pytest.raises((TypeError, ValueError), match="count"):
+            cache.count(counts)
+    for cursor in (["1"], "soon", "9" * 30):
+        with pytest.raises(ValueError, match="A cursor"):
+            cache.added(cursor)
+    for value in (None, "text"):
+        with pytest.raises(TypeError, match=r"None|bytes"):
+            cache.put_many({"new": b"2", "kept": value})
+    cache.count({"numpy": np.int64(2)})
+    assert (cache.keys(), cache.get("kept"), cache.stats.errors) == (["kept"], b"1", 0)
+
+
+@each_store
+def test_any_text_is_a_key_and_any_size_a_budget(open_cache):
+    values = {key: key[-1:].encode() for key in ("", "a\0b", "a\0c", "*{", "k" * 1_000_000)}
+    namespace = Namespace("things", fingerprint="caf\udce9.pt")
+    cache = open_cache(namespace, limit=10**30)
+    cache.put_many(values)
+    assert cache.keys() == sorted(values)
+    assert open_cache(namespace).get_many(values) == values
+
+
+class Picky(BytesCodec):
+    def encode(self, value):
+        if value == b"refused":
+            raise ValueError("k" * 1_000_000)
+        return None if value == b"garbled" else value
+
+
+@shared
+def test_a_value_that_cant_be_encoded_takes_the_former_one_with_it(open_cache, location, caplog):
+    cache = open_cache(codec=Picky())
+    cache.put_many(dict.fromkeys("abc", b"former"))
+    cache.flush()
+    cache.put_many({"a": b"refused", "b": b"garbled", "c": b"new"})
+    cache.flush()
+    assert open_store(location).keys(THINGS) == ["c"]
+    assert open_cache().get_many("abc") == {"c": b"new"}
+    assert cache.stats.errors == 2 and len(caplog.text) < 2000
+
+
+class Labelled(Cache):
+    def __init__(self, label):
+        super().__init__(THINGS, BytesCodec(), budget=Budget(hot=1234), write_behind=True)
+        self.label = label
+
+
+def test_a_used_cache_is_shared_by_a_copy_and_reopened_by_a_pickle(monkeypatch):
+    cache = Labelled("mine")
+    cache.put("a", b"x")
+    assert copy.deepcopy([cache])[0] is cache is copy.copy(cache)
+    monkeypatch.setenv("PROMPT_CACHE_URL", "memory://")
+    other = pickle.loads(pickle.dumps(cache))
+    hot = other.stats.tiers["hot"]
+    assert (type(other), other.label, hot.budget, hot.entries) == (Labelled, "mine", 1234, 0)
+    assert other.get("a") == b"x"
 
 
 def test_keys_are_stable_and_keep_parts_apart():

@@ -7,12 +7,14 @@ import sqlite3
 import stat
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 from cache_core import Budget, BytesCodec, Cache, Namespace, backlog
 from cache_core.digests import Digests
 from cache_core.stores import open_store
+from cache_core.stores.base import Record
 from tests.support.processes import run_python
 
 LARGE = bytes(range(256)) * 400
@@ -38,6 +40,14 @@ def value_files(folder):
 def sql(folder, statement):
     with closing(sqlite3.connect(index(folder))) as db, db:
         return db.execute(statement).fetchall()
+
+
+def leave_an_entry(folder):
+    """As another process would: no connection stays open."""
+    store = open_store(folder)
+    store.write(Namespace("things"), {"a": Record(LARGE, None)}, {})
+    del store
+    assert not Path(f"{index(Path(folder))}-wal").exists()
 
 
 def test_exit_drains_writes_behind(tmp_path):
@@ -102,7 +112,7 @@ def test_a_value_under_the_wrong_key_is_a_miss(tmp_path):
 
 @pytest.mark.parametrize("content", [b"", b"no database" * 5000, None], ids=["empty", "garbled", "deleted"])
 def test_a_lost_index_is_rebuilt(tmp_path, content):
-    run_python(OPEN + "cache.put('a', b'x' * 100_000)", tmp_path)
+    leave_an_entry(tmp_path)
     index(tmp_path).unlink()
     if content is not None:
         index(tmp_path).write_bytes(content)
@@ -148,7 +158,7 @@ def test_a_damaged_total_is_mended(tmp_path):
 
 
 def test_clear_makes_room_on_a_disk_too_full_for_the_index(tmp_path):
-    run_python(OPEN + "cache.put('a', b'x' * 100_000)", tmp_path)
+    leave_an_entry(tmp_path)
     code = """
         import resource, shutil, sys, types
         from cache_core.stores import open_store
@@ -177,7 +187,7 @@ def test_a_folder_remembers_its_budget(tmp_path):
 
 
 def test_a_newer_format_is_left_untouched(tmp_path):
-    run_python(OPEN + "cache.put('a', b'x')", tmp_path)
+    leave_an_entry(tmp_path)
     sql(tmp_path, "PRAGMA user_version = 99")
     before = index(tmp_path).read_bytes()
     with pytest.raises(ValueError, match=r"format 99.*Upgrade"):

@@ -140,7 +140,8 @@ def test_use_starts_when_a_server_that_was_down_on_opening_comes_up(servers):
 
 def test_after_one_timeout_no_cache_of_the_process_asks_a_stalled_server(servers, monkeypatch):
     with servers.server() as server:
-        first, second = open_cache(server.url), open_cache(server.url, "others")
+        url = f"{server.url}?socket_timeout=0.2"
+        first, second = open_cache(url), open_cache(url, "others")
         server.stall()
         assert first.get("a") is None
         with monkeypatch.context() as patch:
@@ -181,6 +182,9 @@ def test_a_password_works_and_is_never_shown(servers, caplog, address):
         ":s3@127.0.0.1:1",
         "127.0.0.1:1",
         "redis://",
+        "redis+sentinel://:s3@127.0.0.1:1",
+        "redis+sentinel://:s3@127.0.0.1:port/main",
+        "redis+sentinel://:s3/x@127.0.0.1:1/main",
         Path("redis://:s3@127.0.0.1:1"),
     ],
 )
@@ -192,7 +196,7 @@ def test_a_bad_address_is_refused_without_being_quoted(url):
 
 def test_tls_needs_a_certificate_that_we_trust(servers):
     key, certificate = Path("key.pem").absolute(), Path("certificate.pem").absolute()
-    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    request = "req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(["openssl", *request.split(), "-keyout", key, "-out", certificate], check=True)
     settings = {"tls_port": ..., "tls_cert_file": certificate, "tls_key_file": key, "tls_auth_clients": "no"}
     with servers.server(**settings) as server:

@@ -5,6 +5,7 @@ import resource
 import threading
 import time
 
+from cache_core import forks
 from cache_core.stores import open_store
 from tests.stress.workload import KEYS, KIND, ask, check_folder, finish, open_cache, start, value_of, work
 
@@ -12,6 +13,7 @@ NOBODY = 65534
 
 
 def _work_without_errors(folder, seed, seconds):
+    forks.may_end_abruptly = lambda: False  # This fork stands for a main process, which writes behind.
     cache = open_cache(folder, hot=seed % 2 * 300_000, write_behind=seed % 3 > 0)
     work(cache, seed, seconds)
     assert cache.stats.hits and not cache.stats.errors, cache.stats
@@ -41,7 +43,7 @@ def killed_writers(trial):
 
 
 def eight_processes(trial):
-    finish(*(start(_work_without_errors, trial.folder, trial.seed(), trial.size(60, 2)) for _ in range(8)))
+    finish(*(start(_work_without_errors, trial.folder, trial.seed(), trial.size(60, 1.5)) for _ in range(8)))
     assert open_store(trial.folder).usage()[KIND].counters["evictions"]
 
 

@@ -1,18 +1,25 @@
-"""In a new interpreter, because the faults fork, and this one has torch's threads."""
+"""In new interpreters, because the faults fork, and this one has torch's threads."""
 
 import subprocess
 import sys
-
-import pytest
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.stress import folders, outages
+from tests.support import servers
 from tests.support.processes import ROOT
 
 
-@pytest.mark.parametrize("fault", folders.FAULTS + outages.FAULTS, ids=lambda fault: fault.__name__)
-def test_the_cache_survives(fault, request):
-    if fault in outages.FAULTS:
-        request.getfixturevalue("servers")
-    command = [sys.executable, "-m", "tests.stress", "--quick", fault.__name__]
+def survive(faults):
+    names = [fault.__name__ for fault in faults]
+    command = [sys.executable, "-m", "tests.stress", "--quick", *names]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
-    assert f"{fault.__name__}: passed" in done.stdout and not done.stderr, done.stderr
+    assert all(f"{name}: passed" in done.stdout for name in names) and not done.stderr, done.stderr
+
+
+def test_the_cache_survives_every_fault(request):
+    """Side by side, because they mostly wait."""
+    with ThreadPoolExecutor(4) as pool:
+        groups = [folders.FAULTS[::2], folders.FAULTS[1::2]]
+        groups += [outages.FAULTS[::2], outages.FAULTS[1::2]] if servers.PROGRAM else []
+        list(pool.map(survive, groups))
+    request.getfixturevalue("servers")  # Without Redis, this says that its faults were skipped.

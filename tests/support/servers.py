@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import redis
 
@@ -22,7 +23,7 @@ def wait_until(condition, seconds=30):
             if condition():
                 return
         assert time.monotonic() < deadline, "It didn't happen in time."
-        time.sleep(0.02)
+        time.sleep(0.005)
 
 
 def free_ports(count):
@@ -32,14 +33,14 @@ def free_ports(count):
 
 
 class Server:
-    def __init__(self, folder, settings):
+    def __init__(self, folder, settings, program=()):
         self.port, self.second_port = free_ports(2)
         self.url = f"redis://127.0.0.1:{self.port}"
         self.client = redis.Redis(
             "127.0.0.1", self.port, password=settings.get("requirepass"), retry=None, protocol=2
         )
         settings = {"bind": "127.0.0.1", "port": self.port, "dir": folder, "save": "", **settings}
-        self._command = [PROGRAM]
+        self._command = [PROGRAM, *program]
         for name, value in settings.items():
             self._command += [f"--{name.replace('_', '-')}", str(self.second_port if value is ... else value)]
 
@@ -59,15 +60,29 @@ class Server:
 
 
 @contextmanager
-def server(**settings):
-    """A setting of ... stands for a second free port."""
+def server(sentinel_lines=None, **settings):
+    """A setting of ... stands for a second free port. With `sentinel_lines`, the server is a Sentinel."""
     with tempfile.TemporaryDirectory() as folder:
-        one = Server(folder, settings)
+        program = []
+        if sentinel_lines:
+            file = Path(folder, "sentinel.conf")
+            file.write_text("".join(f"sentinel {line}\n" for line in sentinel_lines))
+            program = [file, "--sentinel"]
+        one = Server(folder, settings, program)
         try:
             one.start()
             yield one
         finally:
             one.kill()
+
+
+@contextmanager
+def replicated(**settings):
+    """A primary, and a replica that has caught up with it."""
+    with server(repl_diskless_sync_delay=0, **settings) as primary, server(**settings) as replica:
+        replica.client.replicaof("127.0.0.1", primary.port)
+        wait_until(lambda: replica.client.info("replication")["master_link_status"] == "up")
+        yield primary, replica
 
 
 @contextmanager
