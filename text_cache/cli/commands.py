@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cache_core.console import json_option, one_line, printable
+from cache_core.console import ModelCommand, json_option, one_line, print_result, printable
 from text_cache.cli.options import ModelOptions, model_options, read_choice, read_schema, schema_option
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ temperature_option = click.option(
 )
 
 
-@click.command()
+@click.command(cls=ModelCommand)
 @click.argument("prompt")
 @model_options
 @schema_option
@@ -55,7 +55,7 @@ def generate(
     _finish(answer, as_json)
 
 
-@click.command()
+@click.command(cls=ModelCommand)
 @model_options
 @length_option
 @temperature_option
@@ -83,7 +83,7 @@ def chat(options: ModelOptions, as_json: bool, **decoding: Any) -> None:
         history = [*asked, {"role": "assistant", "content": answer.text}]
 
 
-@click.command()
+@click.command(cls=ModelCommand)
 @model_options
 @schema_option
 @json_option
@@ -99,11 +99,11 @@ def warm(options: ModelOptions, schema: Path | None, as_json: bool) -> None:
     else:
         done = assistant.warm()
     counts = {"cached_tokens": done.cached_tokens, "computed_tokens": done.computed_tokens}
-    click.echo(json.dumps(counts) if as_json else f"{_counts(done)} in {done.first_token_seconds:.2f} s.")
+    print_result(json.dumps(counts) if as_json else f"{_counts(done)} in {done.first_token_seconds:.2f} s.")
 
 
 def _show(text: str) -> None:
-    click.echo(printable(text, keep="\n\t"), nl=False)
+    print_result(printable(text, keep="\n\t"), nl=False)
 
 
 def _hide(text: str) -> None:
@@ -115,5 +115,5 @@ def _counts(answer: "Answer") -> str:
 
 
 def _finish(answer: "Answer", as_json: bool) -> None:
-    click.echo(json.dumps(asdict(answer)) if as_json else "")
+    print_result(json.dumps(asdict(answer)) if as_json else "")
     click.echo(f"{_counts(answer)}. First token after {1000 * answer.first_token_seconds:,.0f} ms.", err=True)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from cache_core.console import ModelCommand, print_result
+
 if TYPE_CHECKING:
     from text_cache.lm import CachedLM
 
@@ -20,22 +22,22 @@ SYSTEM = (
 QUESTIONS = (" Question: Can I return a lens?", " Question: Do you ship abroad?")
 
 
-@click.command()
+@click.command(cls=ModelCommand)
 def demo() -> None:
     """Show prefix reuse with GPT-2 (a 550 MB download), in a temporary cache."""
     with tempfile.TemporaryDirectory() as folder:
         first, second = f"{folder}/first", f"{folder}/second"
         lm = _load(first)
         warmed = lm.prefill(lm.tokenizer(SYSTEM).input_ids)
-        click.echo(f"Cached a system prompt of {warmed.computed_tokens} tokens.\n")
+        print_result(f"Cached a system prompt of {warmed.computed_tokens} tokens.\n")
         lm.cache.flush()
         shutil.copytree(first, second)  # Before the questions are stored too.
         for question in QUESTIONS:
-            click.echo(_ask(lm, question))
+            print_result(_ask(lm, question))
         lm.cache.flush()
-        click.echo("\nIn a new process, with the system prompt read from disk:")
+        print_result("\nIn a new process, with the system prompt read from disk:")
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            click.echo(process.submit(_ask_again, second).result())
+            print_result(process.submit(_ask_again, second).result())
 
 
 def _load(folder: str) -> "CachedLM":
