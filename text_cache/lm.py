@@ -32,6 +32,8 @@ HOT_SHARE_OF_MEMORY = 0.1
 class CachedLM:
     """Wraps a Hugging Face causal language model. Its methods are safe from several threads.
 
+    A deep copy has its own model and shares the cache. A pickle holds the model and the cache's location.
+
     Args:
         model: The model, with or without peft adapters. Its weights are hashed now.
         tokenizer: Kept as `.tokenizer`, and passed to `generate` for stop strings.
@@ -61,11 +63,11 @@ class CachedLM:
         self.model, self.tokenizer = model, tokenizer
         hot_bytes = int(HOT_SHARE_OF_MEMORY * _memory_of(base.device))
         namespace = Namespace("kv", default_hot_bytes=hot_bytes, default_disk_bytes=4 * GB)
-        codec = RunCodec(lambda: base.device)
+        codec = RunCodec(base.device)
         self.cache: Cache[Run] = Cache(
             namespace, codec, _location(cache), budget=budget, ttl=ttl, sliding=True, write_behind=True
         )
-        self._engine = Engine(model, self.cache, _remember)
+        self._engine = Engine(model, self.cache, codec, _remember)
 
     @classmethod
     def from_pretrained(
@@ -109,13 +111,13 @@ class CachedLM:
             with self._reusing(session, batch, generation.copies, generation.end_tokens) as reuse:
                 if "attention_mask" in engine.forward.takes:
                     options["attention_mask"] = batch.mask
-                result = self.model.generate(input_ids=ids, **(options | {"cache": reuse.cache}))
+                result = self.model.generate(input_ids=ids, **(options | {upstream.CACHE: reuse.cache}))
                 sequences = result if isinstance(result, Tensor) else result.sequences
                 if engine.is_still(session):
                     # Finished beams are not the rows that the cache ends with.
                     reuse.store(None if generation.has_beams else sequences, generation.end_tokens)
                 if not isinstance(result, Tensor):
-                    result.cache = stock_copy(reuse.cache)
+                    result[upstream.CACHE] = stock_copy(reuse.cache)
                 return result
 
     @torch.no_grad()
@@ -132,7 +134,7 @@ class CachedLM:
                 self._count_bypass(reason, batch.ids, batch.mask)
                 return Prefill(engine.forward(batch).logits[:, -1].clone(), 0, batch.tokens)
             with self._reusing(session, batch, 1, []) as reuse:
-                logits = engine.forward(batch, reuse.covered, cache=reuse.cache, use_cache=True).logits
+                logits = engine.forward(batch, reuse.covered, cache=reuse.cache).logits
                 if engine.is_still(session):
                     reuse.store()
         return Prefill(logits[:, -1].clone(), reuse.cached_tokens, batch.tokens - reuse.cached_tokens)

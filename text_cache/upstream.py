@@ -1,4 +1,7 @@
-"""Every use of private parts of transformers, peft and torch. test_upstream.py fails when one moves."""
+"""Every use of private parts of transformers, peft and torch, and all that differs between their versions.
+
+test_upstream.py fails when one moves, and `make oldest` runs it on the oldest versions too.
+"""
 
 import inspect
 import json
@@ -8,12 +11,20 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel, cache_utils
+from transformers.generation import GenerateDecoderOnlyOutput
 
 Model = Any  # A causal language model of transformers, perhaps inside a peft or torch.compile wrapper.
 
 # Where the model came from, and what doesn't shape its KV.
 _INCIDENTAL = {"_name_or_path", "transformers_version", "architectures", "use_cache", "dtype"}
+
+# Newer versions have one name for every model's cache, and `generate` resumes from it in more cases.
+HAS_UNIFIED_CACHE = "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__
+# The argument of `forward` and `generate`, and the field of their results.
+CACHE = "cache" if HAS_UNIFIED_CACHE else "past_key_values"
+# Stands for a layer that keeps nothing. Older versions leave an ordinary layer empty.
+EmptyLayer = getattr(cache_utils, "DummyLayer", cache_utils.DynamicLayer)
 
 
 def base_of(model: Model) -> Model:
@@ -27,6 +38,17 @@ def text_config(model: Model) -> Any:
 
 def forward_parameters(model: Model) -> frozenset[str]:
     return frozenset(inspect.signature(base_of(model).forward).parameters)
+
+
+def generate_resumes(model: Model) -> bool:
+    """Whether `generate` skips what a given cache covers. If not, it silently feeds those tokens twice."""
+    return HAS_UNIFIED_CACHE or {CACHE, "attention_mask"} <= forward_parameters(model)
+
+
+def settings_that_restart() -> tuple[str, ...]:
+    """With any of these, `generate` doesn't go on from a given cache."""
+    always = ("cache_implementation", "token_healing")
+    return always if HAS_UNIFIED_CACHE else (*always, "prefill_chunk_size")
 
 
 def configuration(model: Model) -> str:
@@ -44,6 +66,11 @@ def precision() -> str:
     backends: Any = torch.backends
     modes = {backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision}
     return " ".join(sorted(modes - {"none", "ieee"}))
+
+
+def leave_thread_pool() -> None:
+    """For a forked child. OpenMP's threads are gone there, and torch would wait for them for ever."""
+    torch.set_num_threads(1)
 
 
 def contents(module: nn.Module) -> tuple[list[nn.Module], list[tuple[str, Tensor | None]]]:
@@ -111,7 +138,8 @@ def restore_states(layer: Any, like: Any, states: Iterator[Tensor], length: int)
             if state is not None:
                 update(next(states).to(state.device), index)
     layer.has_previous_state = dict(like.has_previous_state)
-    layer.cumulative_length_linear.fill_(length if like.cumulative_length_linear else 0)
+    if hasattr(like, "cumulative_length_linear"):  # Older versions count tokens in attention layers only.
+        layer.cumulative_length_linear.fill_(length if like.cumulative_length_linear else 0)
 
 
 def generation_settings(

@@ -1,7 +1,11 @@
 """Tiny seeded language models, and comparing a cached run with plain transformers."""
 
+import functools
+
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from text_cache.upstream import CACHE
 
 VOCABULARY = 200
 GPT2 = "openai-community/gpt2"
@@ -25,6 +29,12 @@ def tiny(kind="llama", seed=0, attention=None, **settings):
     torch.manual_seed(seed)
     config = AutoConfig.for_model(kind, **(SIZES | settings))
     return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+@functools.cache
+def tokenizer_of(name):
+    """A real tokenizer, which tests share and so must not change."""
+    return AutoTokenizer.from_pretrained(name)
 
 
 def tokens(count, seed=0):
@@ -64,9 +74,9 @@ def checked_generate(lm, input_ids=None, **options):
     stock = lm.model.generate(**({} if input_ids is None else {"input_ids": input_ids}), **options)
     assert torch.equal(ours.sequences, stock.sequences)
     assert_close(torch.stack(ours.logits), torch.stack(stock.logits))
-    assert type(ours.cache) is type(stock.cache)
-    if stock.cache is not None:
-        assert ours.cache.get_seq_length() == stock.cache.get_seq_length()
+    assert type(ours.get(CACHE)) is type(stock.get(CACHE))
+    if any(hasattr(layer, "get_seq_length") for layer in getattr(stock.get(CACHE), "layers", ())):
+        assert ours[CACHE].get_seq_length() == stock[CACHE].get_seq_length()
     return ours.sequences, lm.cache.stats.counters.get("cached_tokens", 0) - before
 
 

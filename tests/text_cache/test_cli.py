@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 from click.testing import CliRunner
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
-from tests.support.language import GPT2, SMOL, checked_prefill
+from tests.support.language import GPT2, SMOL, checked_prefill, tiny, tokenizer_of
 from tests.support.processes import run_program, run_python
-from text_cache import CachedLM
+from text_cache import CachedLM, loading
 from text_cache.cli import main
+
+pytestmark = pytest.mark.usefixtures("shared_models")
 
 SYSTEM = "You work in a café.\nCoffee costs 3 euros."
 
@@ -34,7 +36,7 @@ def test_a_warmed_system_file_serves_generate_which_answers_as_transformers_does
     Path("system.txt").write_text(SYSTEM + "\n", encoding="utf-8-sig", newline="\r\n")
     (warmed,) = run("warm", "--system-file", "system.txt")
     (answer,) = run("generate", "--system", SYSTEM, "How much is coffee?", "--max-new-tokens", "8")
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = tokenizer_of(SMOL)
     messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "How much is coffee?"}]
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     stock = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).generate(
@@ -50,8 +52,19 @@ def test_chat_reuses_earlier_turns_with_their_answers():
     assert second["cached_tokens"] == first["computed_tokens"] + 5
 
 
+@pytest.mark.parametrize("command", [["generate", "Hi"], ["chat"], ["warm", "--system", "Hi"]])
+def test_what_a_model_prints_stays_off_stdout(command, monkeypatch):
+    tokenizer = tokenizer_of(SMOL)
+    model = tiny(vocab_size=len(tokenizer))
+    model.generation_config.eos_token_id = list(range(len(tokenizer)))
+    model.register_forward_hook(lambda *_: print("A banner"))
+    monkeypatch.setattr(loading, "load", lambda *_: (model, tokenizer, None))
+    done = CliRunner().invoke(main, [*command, "--json"], "Hi\n")
+    assert json.loads(done.stdout)["computed_tokens"] and "A banner" in done.stderr
+
+
 def test_a_prefix_that_tokenises_differently_at_the_joint():
-    lm = CachedLM.from_pretrained(GPT2)
+    lm = CachedLM.from_pretrained(GPT2, dtype="float32")
     lm.prefill(lm.tokenizer("Hello ").input_ids)
     assert checked_prefill(lm, lm.tokenizer("Hello world, hi", return_tensors="pt").input_ids, 1e-3) == 1
 

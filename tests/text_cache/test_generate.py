@@ -15,6 +15,7 @@ from tests.support.language import (
     tokens,
 )
 from text_cache import CachedLM
+from text_cache.upstream import CACHE, HAS_UNIFIED_CACHE
 
 PREFIX = tokens(70)
 PROMPT = joined(PREFIX, tokens(9, seed=1))
@@ -27,7 +28,6 @@ DECODING = {
     "sampled beams": {"num_beams": 2, "do_sample": True},
     "a penalty on the whole prompt": {"repetition_penalty": 3.0, "no_repeat_ngram_size": 2},
     "guidance": {"guidance_scale": 1.5},
-    "chunked prefill": {"prefill_chunk_size": 4},
     "past the spare room": {"max_new_tokens": 280},
 }
 ARCHITECTURES = {
@@ -65,6 +65,13 @@ def test_architectures_reuse_any_length_also_in_padded_batches(kind, attention):
     rows = [joined(PREFIX, tokens(4, seed=4)), joined(PREFIX[:, :50], tokens(6, seed=5))]
     assert checked_generate(lm, **left_padded(*rows))[1] == 68 + 50
     assert [checked_prefill(lm, row) for row in rows] == [73, 55]
+
+
+def test_chunked_prefill_reuses_the_prefix_where_transformers_can_resume_it(lm):
+    lm.prefill(PREFIX)
+    assert checked_generate(lm, PROMPT, prefill_chunk_size=4)[1] == (70 if HAS_UNIFIED_CACHE else 0)
+    assert bypasses(lm) == ({} if HAS_UNIFIED_CACHE else {"prefill_chunk_size": 1})
+    assert checked_prefill(lm, PROMPT) == (78 if HAS_UNIFIED_CACHE else 70)
 
 
 def test_a_whole_cached_prompt_is_not_fed_twice(lm):
@@ -127,9 +134,9 @@ def test_the_returned_cache_is_the_callers_own(lm):
     result = lm.generate(PROMPT, max_new_tokens=4, return_dict_in_generate=True)
     lm.generate(tokens(80, seed=9), max_new_tokens=4)
     with torch.no_grad():
-        continued = lm.model(result.sequences[:, -1:], cache=result.cache).logits[:, -1]
+        continued = lm.model(result.sequences[:, -1:], **{CACHE: result[CACHE]}).logits[:, -1]
         assert_close(continued, lm.model(result.sequences).logits[:, -1])
-    result.cache.layers[0].keys.zero_()
+    result[CACHE].layers[0].keys.zero_()
     assert checked_prefill(lm, PROMPT) == 78
 
 
@@ -155,9 +162,9 @@ def test_what_cant_be_proved_right_runs_uncached(lm, reason, options):
 def test_embeddings_and_a_callers_cache_run_uncached(lm):
     checked_generate(lm, inputs_embeds=lm.model.get_input_embeddings()(PROMPT).detach())
     own = DynamicCache()
-    lm.generate(PROMPT, max_new_tokens=2, cache=own)
+    lm.generate(PROMPT, max_new_tokens=2, **{CACHE: own})
     assert own.get_seq_length() == 80
-    assert bypasses(lm) == {"inputs_embeds": 1, "cache": 1}
+    assert bypasses(lm) == {"inputs_embeds": 1, CACHE: 1}
     assert lm.cache.keys() == []
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import inspect
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -169,6 +170,15 @@ def test_bypass_refresh_salt_headers_and_state(server, responses):
     assert [number(extra_body={"new": 1}), number(conversation="c"), number(conversation="c")] == [6, 7, 8]
     responses.report(hits[-1])
     assert number() == 9
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_cache_is_copied_while_its_wrapped_client_streams(server, responses, copied):
+    client = responses.wrap(client_of(server, "chat"), on_hit=lambda hit: None)
+    answer = ask(client, "chat")
+    with client.chat.completions.create(**REQUESTS["chat"], stream=True):
+        other = copied(responses)
+    assert ask(other.wrap(client_of(server, "chat")), "chat") == answer and len(server.requests) == 2
 
 
 def test_a_client_with_its_own_httpx_client(server, responses):

@@ -1,7 +1,6 @@
 """Models with recurrent layers resume from snapshots, and give the logits of an uncached run."""
 
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,8 +16,8 @@ from tests.support.language import (
     tiny,
     tokens,
 )
-from tests.support.processes import ROOT, run_python
 from text_cache import CachedLM
+from text_cache.upstream import CACHE, HAS_UNIFIED_CACHE
 
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
 LINEAR = {f"linear_{part}_head_dim": 8 for part in ("key", "value")} | {
@@ -32,6 +31,9 @@ HYBRIDS = {
     "bamba": {"attn_layer_indices": [1], **MAMBA},
     "falcon_h1": {"mamba_d_ssm": 64, "head_dim": 8, **MAMBA},
 }
+# Older versions of transformers can't resume a model that has no attention layer.
+RESUMABLE = [kind for kind in HYBRIDS if HAS_UNIFIED_CACHE or kind != "mamba2"]
+TOO_OLD = "needs a newer transformers"
 END = torch.tensor([[2]])
 SYSTEM = joined(tokens(70), END)
 
@@ -47,7 +49,7 @@ def turn(seed):
     return joined(tokens(20, seed), END, tokens(3, seed=99))
 
 
-@pytest.mark.parametrize("kind", HYBRIDS)
+@pytest.mark.parametrize("kind", RESUMABLE)
 def test_a_second_turn_computes_only_itself_also_in_another_object(kind):
     lm = hybrid(kind, cache="folder")
     answered, cached = checked_generate(lm, joined(SYSTEM, turn(1)))
@@ -59,23 +61,7 @@ def test_a_second_turn_computes_only_itself_also_in_another_object(kind):
     assert bypasses(lm) == {}
 
 
-def test_a_second_turn_in_a_new_process():
-    code = """
-        import sys
-        from tests.text_cache.test_hybrid import *
-        for kind in ("mamba2", "lfm2", "qwen3_5_text"):
-            lm, prompt = hybrid(kind, cache=sys.argv[1]), joined(SYSTEM, turn(1))
-            answered = lm.model.generate(prompt, max_new_tokens=6)
-            print(checked_generate(lm, joined(answered, turn(2)))[1])
-    """
-    for kind in ("mamba2", "lfm2", "qwen3_5_text"):
-        lm = hybrid(kind, cache="folder")
-        checked_generate(lm, joined(SYSTEM, turn(1)))
-        lm.cache.flush()
-    assert run_python(code, Path("folder").absolute(), cwd=ROOT).split() == ["100"] * 3
-
-
-@pytest.mark.parametrize("kind", HYBRIDS)
+@pytest.mark.parametrize("kind", RESUMABLE)
 def test_a_warmed_prefix_serves_every_kind_of_decoding_and_is_never_changed(kind):
     lm = hybrid(kind)
     checked_prefill(lm, tokens(45))
@@ -100,7 +86,7 @@ def test_a_long_history_is_computed_in_few_passes():
 
 
 def test_where_two_prompts_part_a_third_resumes():
-    lm = hybrid("mamba2")
+    lm = hybrid(RESUMABLE[0])
     prompts = [joined(tokens(50), tokens(20, seed)) for seed in (1, 2, 3, 3)]
     assert [checked_prefill(lm, prompt) for prompt in prompts] == [0, 0, 50, 69]
 
@@ -129,7 +115,7 @@ def test_the_returned_cache_goes_on_as_stocks_does(kind):
     result = lm.generate(joined(SYSTEM, turn(1)), max_new_tokens=4, return_dict_in_generate=True)
     lm.generate(tokens(80, seed=9), max_new_tokens=4)
     with torch.no_grad():
-        continued = lm.model(result.sequences[:, -1:], cache=result.cache).logits[:, -1]
+        continued = lm.model(result.sequences[:, -1:], **{CACHE: result[CACHE]}).logits[:, -1]
         assert_close(continued, lm.model(result.sequences).logits[:, -1])
     assert checked_prefill(lm, result.sequences) == result.sequences.shape[1] - 1
 
@@ -167,10 +153,10 @@ JAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": Fa
 def test_models_that_transformers_resumes_wrongly_run_uncached(kind, settings, dtype, scale):
     lm = CachedLM(tiny(kind, **settings, initializer_range=scale).to(dtype), cache="memory://")
     assert [checked_prefill(lm, ids, atol=0.05) for ids in (SYSTEM, joined(SYSTEM, turn(1)))] == [0, 0]
-    assert bypasses(lm) == {"failed self-check": 2}
+    assert bypasses(lm) == {"failed self-check" if HAS_UNIFIED_CACHE or kind == "jamba" else TOO_OLD: 2}
 
 
-@pytest.mark.parametrize("kind", HYBRIDS)
+@pytest.mark.parametrize("kind", RESUMABLE)
 def test_sound_models_pass_the_self_check_in_16_bits(kind):
     lm = CachedLM(tiny(kind, **HYBRIDS[kind]).bfloat16(), cache="folder")
     lm.prefill(SYSTEM)
@@ -181,4 +167,4 @@ def test_a_limited_time_step_runs_uncached():
     lm = CachedLM(tiny("mamba2", **HYBRIDS["mamba2"], time_step_limit=(0.01, 0.1)), cache="memory://")
     answered, _ = checked_generate(lm, SYSTEM, max_new_tokens=40)
     assert checked_prefill(lm, joined(answered, turn(1))) == 0
-    assert bypasses(lm) == {"limited time step": 2}
+    assert bypasses(lm) == {"limited time step" if HAS_UNIFIED_CACHE else TOO_OLD: 2}

@@ -1,19 +1,24 @@
 """Prompt modules equal a full pass in which each module sees only the opening and itself."""
 
+import copy
+import functools
 import json
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 from click.testing import CliRunner
-from transformers import AutoTokenizer, LlamaTokenizer
+from transformers import LlamaTokenizer
 
 from cache_core import Budget
-from tests.support.language import GPT2, SMOL, assert_close, checked_prefill, tiny
+from tests.support.language import GPT2, SMOL, assert_close, checked_prefill, tiny, tokenizer_of
 from tests.support.processes import ROOT
 from text_cache import CachedLM, Schema
 from text_cache.cli import main
+
+pytestmark = pytest.mark.usefixtures("shared_models")
 
 TEXTS = {"system": "Be brief.", "a": "Apples grow on trees. " * 9, "b": "Bees make honey. " * 9}
 SCHEMA = Schema(
@@ -28,8 +33,15 @@ SLOTS = {"days": "ten", "city": "Old Town"}
 GUIDES = str(ROOT / "demos" / "guides.yaml")
 
 
-def model_with(name=SMOL, kind="llama", cache="memory://", budget=None, **settings):
-    tokenizer = AutoTokenizer.from_pretrained(name)
+@functools.cache
+def small_tokenizer():
+    """SmolLM2's rules and chat template with few merges, because a whole vocabulary is slow to copy."""
+    words = "system user assistant Stay ten days in Old Town. Relax. What now? Hi a b c d word word"
+    return tokenizer_of(SMOL).train_new_from_iterator([*TEXTS.values(), words], 400, show_progress=False)
+
+
+def model_with(name=None, kind="llama", cache="memory://", budget=None, **settings):
+    tokenizer = tokenizer_of(name) if name else copy.deepcopy(small_tokenizer())
     return CachedLM(tiny(kind, vocab_size=len(tokenizer), **settings), tokenizer, cache, budget=budget)
 
 
@@ -60,13 +72,18 @@ def owners_of(lm, prompt):
     return [owner for owner, _ in pairs]
 
 
+@pytest.fixture(scope="module")
+def modules():
+    return model_with().modules(SCHEMA)
+
+
 def mixed(modules):
     return modules.prompt("What now?", ["casual", "trip", "b", "system"], SLOTS)
 
 
 @pytest.mark.parametrize(
     ("name", "kind", "settings"),
-    [(SMOL, "llama", {}), (SMOL, "llama", {"attention": "eager"}), (GPT2, "gpt2", {}), (GPT2, "qwen3", {})],
+    [(SMOL, "llama", {}), (None, "llama", {"attention": "eager"}), (GPT2, "gpt2", {}), (None, "qwen3", {})],
 )
 def test_logits_equal_a_block_masked_pass_and_only_slots_and_text_are_computed(name, kind, settings):
     lm = model_with(name, kind, **settings)
@@ -85,7 +102,7 @@ def test_logits_equal_a_block_masked_pass_and_only_slots_and_text_are_computed(n
 
 
 # GPT-2's logits lie near -100, where float32 rounding alone exceeds the tolerance.
-@pytest.mark.parametrize(("name", "dtype"), [(GPT2, torch.float64), (SMOL, torch.float32)])
+@pytest.mark.parametrize(("name", "dtype"), [(GPT2, "float64"), (SMOL, "float32")])
 def test_real_models_equal_a_block_masked_pass(name, dtype):
     lm = CachedLM.from_pretrained(name, cache="memory://", dtype=dtype)
     modules = lm.modules(SCHEMA)
@@ -108,9 +125,7 @@ def test_generation_goes_on_from_the_last_position(options):
     assert_close(ours, block_masked(lm, prompt, owners_of(lm, prompt), answer)[-5:])
 
 
-def test_modules_keep_their_positions_and_alternatives_share_theirs():
-    modules = model_with().modules(SCHEMA)
-
+def test_modules_keep_their_positions_and_alternatives_share_theirs(modules):
     def positions(*use, **slots):
         return modules.prompt("Hi", use, slots).position_ids[0].tolist()
 
@@ -131,6 +146,17 @@ def test_any_combination_hits_after_a_restart_but_not_under_another_salt():
         done = pool.map(lambda use: modules.prefill(modules.prompt("Hi", use)), uses)
     assert {one.computed_tokens for one in done} == {len(modules.prompt("Hi", [])) - 3}
     assert modules.prefill(modules.prompt("Hi", ["a"]), salt="other").cached_tokens == 0
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_copied_modules_and_their_prompts_hit(copied):
+    lm = model_with(cache="folder")
+    modules = lm.modules(SCHEMA)
+    modules.generate(prompt := mixed(modules), max_new_tokens=2)
+    other, same_prompt = copied((modules, prompt))
+    done, owners = other.prefill(same_prompt), owners_of(lm, prompt)
+    assert_close(done.logits, block_masked(lm, prompt, owners)[-1:])
+    assert done.cached_tokens == sum(map(bool, owners))
 
 
 def test_modules_never_serve_an_exact_prefix():
@@ -205,9 +231,9 @@ def test_a_template_that_refuses_a_system_message():
     ],
     ids=range(9),
 )
-def test_a_bad_prompt_names_its_cause(text, use, slots, message):
+def test_a_bad_prompt_names_its_cause(modules, text, use, slots, message):
     with pytest.raises(ValueError, match=message):
-        model_with().modules(SCHEMA).prompt(text, use, slots)
+        modules.prompt(text, use, slots)
 
 
 @pytest.mark.parametrize(
@@ -224,8 +250,7 @@ def test_an_unsuitable_model_is_refused(kind, settings, message):
         model_with(kind=kind, **settings).modules(SCHEMA)
 
 
-def test_calls_that_would_bypass_or_run_past_the_context_are_refused():
-    modules = model_with().modules(SCHEMA)
+def test_calls_that_would_bypass_or_run_past_the_context_are_refused(modules):
     with pytest.raises(ValueError, match="assisted decoding"):
         modules.generate(mixed(modules), prompt_lookup_num_tokens=2)
     with pytest.raises(ValueError, match="Lower max_new_tokens"):

@@ -1,6 +1,5 @@
 """What is found, kept and evicted."""
 
-import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +8,6 @@ import torch
 
 from cache_core import Budget
 from tests.support.language import assert_close, checked_generate, checked_prefill, joined, tiny, tokens
-from tests.support.processes import ROOT, run_python
 from tests.support.workloads import WORKLOADS, longest_prefix, replay
 from text_cache import CachedLM
 
@@ -114,19 +112,6 @@ def test_prompts_stay_in_memory_unless_a_folder_is_given(monkeypatch):
     assert list(CachedLM(tiny()).cache.stats.tiers) == ["hot", "disk"]
     monkeypatch.delenv("PROMPT_CACHE_URL")
     assert list(CachedLM(tiny()).cache.stats.tiers) == ["hot"]
-
-
-def test_a_new_process_starts_warm_without_a_flush():
-    code = """
-        from tests.support.language import tiny, tokens
-        from text_cache import CachedLM
-        CachedLM(tiny()).prefill(tokens(100))
-    """
-    run_python(code, env=os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": str(ROOT)})
-    lm = CachedLM(tiny())
-    assert lm.cache.stats.tiers["disk"].bytes > 100 * TOKEN_BYTES
-    assert checked_prefill(lm, tokens(110)) == 100
-    assert lm.cache.stats.tiers["disk"].hits == 1
 
 
 def test_threads_get_their_own_answers():

@@ -1,11 +1,14 @@
 """Hits by meaning, with the real all-MiniLM-L6-v2. The pairs in tests/data are model-labelled."""
 
+import copy
 import functools
+import pickle
 
 import pytest
 
 from cache_core import Budget
-from tests.support.processes import ROOT, run_python
+from tests.support.forks import holding, in_a_fork
+from tests.support.processes import ROOT
 from tests.support.questions import asking, pairs_in, served
 from text_cache import ResponseCache
 from text_cache.semantic import matcher
@@ -119,13 +122,12 @@ def test_short_replies_small_words_and_two_swaps_in_one_frame(responses):
 def test_another_processs_entries_are_seen_at_once_and_after_a_restart(responses):
     responses.put({"input": "Why is the sky blue?"}, "light")
     assert responses.get({"input": ASKED}) is None
-    code = f"""
-        from text_cache import ResponseCache
-        responses = ResponseCache(semantic=True)
-        hit = responses.get({{"input": "What makes the sky blue?"}})
-        responses.put({{"input": {STORED!r}}}, hit.response)
-    """
-    run_python(code)
+
+    def restart():
+        other = ResponseCache(semantic=True)
+        other.put({"input": STORED}, other.get({"input": "What makes the sky blue?"}).response)
+
+    in_a_fork(restart)
     assert responses.get({"input": ASKED}).response == "light"
 
 
@@ -142,6 +144,40 @@ def test_a_vector_goes_with_its_entry_and_only_then(location, advance):
     )
     advance(101)
     assert responses.get(asking(ASKED)) is None
+
+
+def test_a_pickle_serves_by_meaning_from_the_same_folder_and_keeps_its_settings():
+    responses = ResponseCache("folder", semantic=True, verifier=str.__gt__)
+    responses.put(asking(ASKED), "answer")
+    responses.put(asking("Calculate the sum of two and two"), "4")
+    responses.report(responses.get(asking("What is 2+2?")))
+    other = pickle.loads(pickle.dumps(responses))
+    assert other.get(asking(STORED)).question == ASKED
+    assert other.get(asking("What is 2+2?")) is None
+    assert other.get(asking("How can I reset my password")) is None
+    assert refusals(other) == ["reported", "verifier"]
+
+
+@pytest.mark.parametrize("location", [None, "memory://"])
+def test_a_deep_copy_and_its_original_serve_each_others_questions(location):
+    responses = ResponseCache(location, semantic=True)
+    responses.put(asking(STORED), "answer")
+    other = copy.deepcopy(responses)
+    other.put(asking("What is 2+2?"), "4")
+    assert other.get(asking(ASKED)).response == "answer"
+    assert responses.get(asking("Calculate the sum of two and two")).response == "4"
+
+
+def test_a_fork_serves_by_meaning_while_other_threads_search_and_embed(responses, two_threads):
+    responses.put(asking(STORED), "answer")
+
+    def child():
+        assert responses.get(asking("How would I reset my password?")).response == "answer"
+
+    with holding(responses._matcher._lock, responses._pending._lock):
+        in_a_fork(child)
+    with holding(responses._matcher._embedder._lock, seconds=0.1):
+        in_a_fork(child)
 
 
 def test_a_reported_match_is_served_by_nobody_again(responses):

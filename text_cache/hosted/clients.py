@@ -71,9 +71,9 @@ class _Proxy:
         return getattr(self._inner, name)
 
     def _seat(self, exchange: Exchange, loop: object = None) -> _Seat:
-        return (
-            exchange.responses._one_for((exchange.identity.key, loop), _Seat) if exchange.reads else _Seat()
-        )
+        if not exchange.reads:
+            return _Seat()
+        return exchange.responses._pending.one_for((exchange.identity.key, loop), _Seat)
 
 
 class _Sync(_Proxy):

@@ -4,12 +4,12 @@ Whoever runs out of chunks fetches the next, so no reader waits for another to g
 """
 
 import asyncio
-import threading
 import time
 from collections.abc import AsyncIterator, Iterator
 from functools import cache
 from typing import Any
 
+from cache_core.forks import ForkSafeLock
 from text_cache.hosted.exchange import Exchange
 from text_cache.hosted.protocols import Transcript
 
@@ -26,7 +26,7 @@ class _Recording:
         self._transcript = Transcript()
         self._is_stored = False
         self._readers = 0
-        self._counting = threading.Lock()
+        self._counting = ForkSafeLock()
         self._active = time.monotonic()
 
     def join(self, exchange: Exchange, reader: type, seat: object) -> Any:
@@ -71,7 +71,7 @@ class _Recording:
 class Recording(_Recording):
     def __init__(self, response: Any, exchange: Exchange) -> None:
         super().__init__(response, exchange)
-        self._source, self._fetching = response.iter_bytes(), threading.Lock()
+        self._source, self._fetching = response.iter_bytes(), ForkSafeLock()
 
     def fetch(self, position: int) -> None:
         with self._fetching:

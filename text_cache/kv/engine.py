@@ -1,6 +1,5 @@
 """What exact prefixes and prompt modules share: one model, what is known of it, and its cache."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -10,12 +9,13 @@ import torch
 from torch import Tensor
 
 from cache_core import Cache, make_key
+from cache_core.forks import ForkAware, ForkSafeLock, ForkSafeRLock
 from text_cache import upstream
 from text_cache.kv.attention import reusing_prefixes
 from text_cache.kv.batch import Batch
 from text_cache.kv.fingerprint import Fingerprinter, Identity, Remember
 from text_cache.kv.layers import Unsupported
-from text_cache.kv.runs import Prefixes, Run
+from text_cache.kv.runs import Prefixes, Run, RunCodec
 from text_cache.kv.support import Forward, Support, try_reuse
 from text_cache.kv.workspace import Layout, Workspace
 
@@ -35,14 +35,29 @@ class Session(NamedTuple):
     root: str  # Of the keys for this model and salt.
 
 
-class Engine:
-    def __init__(self, model: upstream.Model, cache: Cache[Run], remember: Remember | None) -> None:
-        self.model, self.cache = model, cache
+class Engine(ForkAware):
+    def __init__(
+        self, model: upstream.Model, cache: Cache[Run], codec: RunCodec, remember: Remember | None
+    ) -> None:
+        self.model, self.cache, self._codec = model, cache, codec
         self.prefixes = Prefixes(cache)
         self.forward = Forward(model)
         self.fingerprinter = Fingerprinter(model, remember)
-        self._self_checking = threading.Lock()
+        self._self_checking = ForkSafeLock()
         self.start_afresh()
+        self.watch_forks()
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            upstream.leave_thread_pool()  # The self-check has started it, even if no request has.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy checks its model again, and gets no KV of the last request."""
+        return vars(self) | {"_supports": {}, "_spare": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.watch_forks()
 
     def start_afresh(self) -> None:
         self._supports: dict[str, Support | str] = {}
@@ -51,7 +66,7 @@ class Engine:
         self.rope_threshold = upstream.rope_threshold(self.model)
         # Such a model rewrites its frequencies in place, so a long request would spoil a short one's KV.
         self.one_at_a_time: AbstractContextManager[Any] = (
-            threading.RLock() if self.rope_threshold else nullcontext()
+            ForkSafeRLock() if self.rope_threshold else nullcontext()
         )
         with suppress(Unsupported):
             self.session(None)
@@ -64,7 +79,8 @@ class Engine:
         """Raises `Unsupported` if the model, as it is now, must run uncached."""
         if not isinstance(salt, str | None):
             raise TypeError(f"A salt is a string, not {type(salt).__name__}.")
-        if torch.is_autocast_enabled(self.model.device.type):
+        self._codec.device = device = self.model.device  # The model may have been moved.
+        if torch.is_autocast_enabled(device.type):
             raise Unsupported("autocast")
         identity = self.fingerprinter.identify()
         if (support := self._supports.get(identity.structure)) is None:

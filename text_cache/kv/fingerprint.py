@@ -7,7 +7,6 @@ and fused optimisers change neither pointer nor version, and inference tensors h
 
 import hashlib
 import json
-import threading
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from cache_core import make_key
-from cache_core.forks import ForkAware
+from cache_core.forks import ForkSafeLock
 from text_cache import upstream
 from text_cache.kv.layers import Unsupported
 
@@ -39,19 +38,18 @@ class Snapshot(NamedTuple):
     precision: str
 
 
-class Fingerprinter(ForkAware):
+class Fingerprinter:
     def __init__(self, model: nn.Module, remember: Remember | None = None) -> None:
         self._model = model
         self._remember = remember
         self._ignored = upstream.buffers_that_follow_length(model)
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
         self._digests: dict[object, str] = {}
         self._latest: tuple[Snapshot, Identity] | None = None
-        self.watch_forks()
 
-    def after_fork(self, in_child: bool) -> None:
-        if in_child:
-            self._lock = threading.Lock()
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy's tensors lie elsewhere, so it hashes them anew."""
+        return vars(self) | {"_digests": {}, "_latest": None, "_remember": None}
 
     def forget(self) -> None:
         with self._lock:

@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import (
-    DummyLayer,
     DynamicLayer,
     DynamicSlidingWindowLayer,
     LinearAttentionAndFullAttentionLayer,
@@ -20,7 +19,7 @@ from text_cache.kv.workspace import Layout, Stream, Workspace
 KNOWN_LAYERS = (
     DynamicLayer,
     DynamicSlidingWindowLayer,
-    DummyLayer,
+    upstream.EmptyLayer,
     LinearAttentionLayer,
     LinearAttentionAndFullAttentionLayer,
 )
@@ -117,7 +116,9 @@ class Layers:
         def like(filled: Any, stream: int | None) -> Any:
             is_recurrent = isinstance(filled, LinearAttentionLayer)
             if stream is None:
-                return LinearAttentionLayer(filled.number_of_states) if is_recurrent else DummyLayer()
+                return (
+                    LinearAttentionLayer(filled.number_of_states) if is_recurrent else upstream.EmptyLayer()
+                )
             kind = InPlaceHybridLayer if is_recurrent else InPlaceLayer
             layer = kind(workspace, stream, getattr(filled, "sliding_window", None), length, prompt)
             if is_recurrent:

@@ -63,7 +63,7 @@ def read_generation(model: upstream.Model, ids: Tensor, arguments: Mapping[str, 
         raise Unsupported("assisted decoding" if mode == GenerationMode.ASSISTED_GENERATION else mode.value)
     if config.use_cache is False:
         raise Unsupported("use_cache=False")
-    for setting in ("cache_implementation", "token_healing"):
+    for setting in upstream.settings_that_restart():
         if getattr(config, setting):
             raise Unsupported(setting)
     if others := [name for name, value in for_model.items() if value is not None]:

@@ -6,11 +6,10 @@ a run in the middle starts a new run there, so nothing is ever split.
 """
 
 import hashlib
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cache_core import Cache, Codec, packing
-from cache_core.forks import ForkAware
+from cache_core.forks import ForkSafeLock
 
 RUN_TOKENS = 32
 
@@ -31,8 +30,11 @@ class Run(NamedTuple):
 
 
 class RunCodec(Codec[Run]):
-    def __init__(self, device: Callable[[], torch.device]) -> None:
-        self._device = device
+    def __init__(self, device: torch.device) -> None:
+        self.device = device  # Where runs from a store are kept. A run serves a model on any device.
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # As its cache is.
 
     def encode(self, value: Run) -> bytes:
         # As bytes, because numpy has no bfloat16.
@@ -43,8 +45,7 @@ class RunCodec(Codec[Run]):
     def decode(self, data: memoryview) -> Run:
         (tokens, *arrays), dtypes = packing.unpack(data)
         tensors = (torch.from_numpy(a).view(getattr(torch, d)) for a, d in zip(arrays, dtypes, strict=True))
-        device = self._device()
-        return Run(tokens.copy(), tuple(tensor.to(device) for tensor in tensors))
+        return Run(tokens.copy(), tuple(tensor.to(self.device) for tensor in tensors))
 
     def size(self, value: Run) -> int:
         return run_bytes(len(value.tokens), [tensor.nbytes for tensor in value.tensors])
@@ -109,17 +110,12 @@ class Path:
         return self.steps[-1].end if self.steps else 0
 
 
-class Prefixes(ForkAware):
+class Prefixes:
     """Finds and stores prefixes. A `root` stands for the model and the salt."""
 
     def __init__(self, cache: Cache[Run]) -> None:
         self.cache = cache
-        self._storing = threading.Lock()
-        self.watch_forks()
-
-    def after_fork(self, in_child: bool) -> None:
-        if in_child:
-            self._storing = threading.Lock()
+        self._storing = ForkSafeLock()
 
     def match(self, root: str, tokens: Tokens) -> Path:
         """The longest cached prefix."""

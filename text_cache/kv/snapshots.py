@@ -35,7 +35,7 @@ class SnapshotReuse(Reuse):
         for stop in sorted({*ends, min(self._paths[0].length, len(tokens) - 1), len(tokens) - 1}):
             if stop - self.covered >= LEAST_STOP_GAP:
                 with torch.no_grad():
-                    forward(batch, self.covered, stop, cache=self.cache, use_cache=True)
+                    forward(batch, self.covered, stop, cache=self.cache)
                 self.covered, self._taken[stop] = stop, self._layers.states.read(self.cache)
 
     def store(self, sequences: Tensor | None = None, end_tokens: list[int] | None = None) -> None:

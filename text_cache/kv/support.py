@@ -26,9 +26,13 @@ class Forward:
         self.model = model
         self.takes = upstream.forward_parameters(model)
 
-    def __call__(self, batch: Batch, start: int = 0, end: int | None = None, **options: Any) -> Any:
+    def __call__(
+        self, batch: Batch, start: int = 0, end: int | None = None, *, cache: Any = None, **options: Any
+    ) -> Any:
         """Compute the columns from `start` to `end`, given a cache of those before."""
         device = self.model.device
+        if cache is not None:
+            options |= {upstream.CACHE: cache, "use_cache": True}
         if batch.is_padded:
             options["attention_mask"] = batch.mask[:, :end].to(device)
         if "position_ids" in self.takes:
@@ -61,6 +65,8 @@ def try_reuse(forward: Forward) -> Support | str:
 
 
 def _self_check(forward: Forward) -> Support:
+    if not upstream.generate_resumes(forward.model):
+        raise Unsupported("needs a newer transformers")
     if upstream.adapter_reads_the_prompt(forward.model):
         raise Unsupported("adapter that reads the prompt")
     if upstream.keeps_positions_between_calls(forward.model):
@@ -72,10 +78,10 @@ def _self_check(forward: Forward) -> Support:
     ids = torch.linspace(vocabulary // 8, vocabulary // 2, PROBE_PREFIX + PROBE_SUFFIX).long()[None]
     probe = Batch.of(ids)
     stock = forward(probe, use_cache=True)
-    layers = Layers(stock.get("cache"))
+    layers = Layers(stock.get(upstream.CACHE))
     first = Workspace(layers.layout, 1, probe.columns)
     started = layers.cache_in(first, 0, probe.columns)
-    forward(probe, 0, PROBE_PREFIX, cache=started, use_cache=True)
+    forward(probe, 0, PROBE_PREFIX, cache=started)
     run = Run(probe.rows[0][:PROBE_PREFIX], first.read(0, 0, 0, PROBE_PREFIX))
 
     def resumed(padding: int) -> tuple[Batch, Any]:
@@ -89,7 +95,7 @@ def _self_check(forward: Forward) -> Support:
     def agrees(padding: int) -> bool:
         batch, cache = resumed(padding)
         with reusing_prefixes():
-            logits = forward(batch, padding + PROBE_PREFIX, cache=cache, use_cache=True).logits
+            logits = forward(batch, padding + PROBE_PREFIX, cache=cache).logits
         dtypes = [forward.model.dtype, *(stream.dtype for stream in layers.layout.groups)]
         is_coarse = bool(upstream.precision()) or any(dtype.itemsize < 4 for dtype in dtypes)
         return int(cache.get_seq_length()) == batch.columns and _agree(logits, stock.logits, is_coarse)
@@ -98,7 +104,7 @@ def _self_check(forward: Forward) -> Support:
         """Mamba-1 starts afresh on several tokens. Rounding can hide that in a short probe, but not a NaN."""
         batch, cache = resumed(0)
         poisoned = [state.fill_(torch.nan) for state in upstream.recurrent_states_in(cache)]
-        return not poisoned or forward(batch, PROBE_PREFIX, cache=cache, use_cache=True).logits.isnan().any()
+        return not poisoned or forward(batch, PROBE_PREFIX, cache=cache).logits.isnan().any()
 
     if not (agrees(padding=0) and reads_its_state()):
         raise Unsupported("failed self-check")

@@ -73,7 +73,7 @@ class PromptModules:
         batch = self._batch_of(prompt)
         with self._session(salt) as session, self._assembled(session, prompt, 1) as (cache, cached):
             with torch.no_grad():
-                output = self._engine.forward(batch, cache.get_seq_length(), cache=cache, use_cache=True)
+                output = self._engine.forward(batch, cache.get_seq_length(), cache=cache)
             return Prefill(output.logits[:, -1].clone(), cached, len(prompt) - cached)
 
     def generate(self, prompt: ModularPrompt, salt: str | None = None, **options: Any) -> Any:
@@ -86,10 +86,10 @@ class PromptModules:
             if generation.most_columns - len(prompt) > room:
                 raise ValueError(f"After this prompt, {room:,} tokens fit. Lower max_new_tokens.")
             with self._assembled(session, prompt, generation.copies) as (cache, _):
-                options |= {"position_ids": batch.positions, "cache": cache}
+                options |= {"position_ids": batch.positions, upstream.CACHE: cache}
                 result = model.generate(input_ids=batch.ids, **options)
                 if not isinstance(result, Tensor):
-                    result.cache = stock_copy(cache)
+                    result[upstream.CACHE] = stock_copy(cache)
                 return result
 
     @contextmanager
@@ -128,7 +128,7 @@ class PromptModules:
                 else:  # A slot's value, computed while the cache holds just what comes before it.
                     before = layers.cache_in(workspace, column, len(prompt))
                     with torch.no_grad():
-                        engine.forward(batch, column, end, cache=before, use_cache=True)
+                        engine.forward(batch, column, end, cache=before)
                 column = end
             yield layers.cache_in(workspace, column, len(prompt)), cached
         counts = {"cached_tokens": cached, "computed_tokens": len(prompt) - cached, "module_prompts": 1}
@@ -147,7 +147,7 @@ class PromptModules:
         batch = self._batch(span)
         with engine.computing(layers.layout, 1, length) as workspace, torch.no_grad():
             reuse = Reuse(engine.prefixes, layers, root, batch, workspace)
-            engine.forward(batch, reuse.covered, cache=reuse.cache, use_cache=True)
+            engine.forward(batch, reuse.covered, cache=reuse.cache)
             if engine.is_still(session):
                 reuse.store()
             # From the workspace, because the budget may have kept only a part.

@@ -1,7 +1,6 @@
 """`ResponseCache`: a response is paid for once."""
 
 import json
-import os
 import threading
 import warnings
 from collections import Counter
@@ -9,13 +8,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
-from weakref import WeakValueDictionary
 
 from cache_core import Budget, Cache, Namespace
 from cache_core.budget import MB
 from cache_core.stores.locations import MEMORY, Location, resolve_location
 from text_cache.hosted.usage import Prices, ProviderUsage, billed_tokens
 from text_cache.responses.entries import Entry, EntryCodec
+from text_cache.responses.pending import Pending
 from text_cache.responses.requests import Identity, Unmatchable
 
 if TYPE_CHECKING:
@@ -27,7 +26,6 @@ MAX_RESPONSE_BYTES = 64 * MB
 
 Request = TypeVar("Request", bound=Mapping[str, Any])
 Client = TypeVar("Client")
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,7 @@ class ResponseCache:
     """Replays responses for equal requests and, if asked to, for questions that mean the same.
 
     All methods are safe from several threads. Only calls with equal `salt` and `endpoint` share responses.
+    A deep copy shares the cache, and a pickle holds its location and the settings.
 
     Args:
         cache: A folder, "memory://" or "redis://…". By default `PROMPT_CACHE_URL`, or else the
@@ -79,8 +78,7 @@ class ResponseCache:
         if semantic:
             model = DEFAULT_MODEL if semantic is True else str(semantic)
             self._matcher = _matcher_class()(self.cache, location, model, threshold, verifier)
-        self._shared: WeakValueDictionary[object, Any] = WeakValueDictionary()
-        self._lock = threading.Lock()
+        self._pending = Pending()
 
     def get(self, request: Mapping[str, Any], *, salt: str | None = None, endpoint: str = "") -> Hit | None:
         return self._get(Identity(request, endpoint, salt))
@@ -109,7 +107,7 @@ class ResponseCache:
             self.cache.count({"bypasses": 1})
             return call(request)
         identity = Identity(request, endpoint, salt)
-        with self._one_for(identity.key, threading.RLock):
+        with self._pending.one_for(identity.key, threading.RLock):
             if not refresh and (hit := self._get(identity)):
                 return hit.response
             response = call(request)
@@ -194,12 +192,6 @@ class ResponseCache:
             self._put(identity, response, tokens)
         except (TypeError, ValueError) as error:
             warnings.warn(f"A response is not cached. {error}", stacklevel=3)
-
-    def _one_for(self, key: object, make: Callable[[], T]) -> T:
-        """The same object for all who ask with this key, while any of them holds it."""
-        with self._lock:
-            shared: T = self._shared.setdefault((os.getpid(), key), make())
-        return shared
 
 
 def _matcher_class() -> type["Matcher"]:

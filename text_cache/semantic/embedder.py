@@ -3,16 +3,21 @@
 import hashlib
 import threading
 from functools import lru_cache
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from sentence_transformers import SentenceTransformer
 
+from cache_core.forks import ForkAware
+from text_cache import upstream
+
 MAX_CHARACTERS = 10_000
 
 
-class Embedder:
+class Embedder(ForkAware):
     def __init__(self, name: str) -> None:
         try:
             self._model = SentenceTransformer(name)
@@ -20,12 +25,26 @@ class Embedder:
             raise OSError(
                 f"Can't load the embedding model {name!r}. Give a Hugging Face name or a folder."
             ) from error
+        self._name = str(Path(name).resolve()) if Path(name).is_dir() else name
         digest = hashlib.sha256(str(self._model).encode())
         for tensor in self._model.state_dict().values():
             digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         self.fingerprint = digest.hexdigest()
-        self._lock = threading.Lock()  # A tokenizer changes its own settings in each call.
+        self._lock = threading.RLock()  # A tokenizer changes its own settings in each call.
         self.embed = lru_cache(256)(self._embed)  # A miss is followed by a put of the same question.
+        self.watch_forks()
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str]]:
+        return type(self), (self._name,)
+
+    def before_fork(self) -> None:
+        """A tokenizer that is in use has a native lock, which a child could neither take nor replace."""
+        self._lock.acquire()
+
+    def after_fork(self, in_child: bool) -> None:
+        self._lock.release()
+        if in_child:
+            upstream.leave_thread_pool()
 
     def _embed(self, text: str) -> NDArray[np.float32]:
         with self._lock:

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 from cache_core import BytesCodec, Cache, Namespace, make_key
 from cache_core.budget import MB
@@ -34,6 +35,19 @@ class Matcher(ForkAware):
         self._reports = Cache(REPORTS, BytesCodec(), location)
         self._reset()
         self.watch_forks()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the index, which is built again from the store."""
+        kept = ("_cache", "_threshold", "_verifier", "_embedder", "_reports")
+        return {name: getattr(self, name) for name in kept}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset()
+        self.watch_forks()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # As its cache is. Without a store, only this index knows the cache's questions.
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
