@@ -164,35 +164,37 @@ def write_full_size_encoders(folder, with_image_tower=False):
     write_encoder(folder / "mobileclip2_b.ts", "torch", 2, freeze=torch.jit.optimize_for_inference, **size)
 
 
-def write_checkpoint(path, seed=0):
-    """A detector with the architecture that its name says, which finds a few dozen things in a photo."""
+def write_checkpoint(path, seed=0, calibrated=True):
+    """A detector with the architecture that its name says. Calibrating is needed only to detect with it."""
     torch.manual_seed(seed)
     model = ultralytics.YOLOE(Path(path).with_suffix(".yaml").name)
-    network, head = model.model, model.model.model[-1]
-    photos = [cv2.resize(cv2.imread(str(photo)), (640, 480))[..., ::-1].copy() for photo in PHOTOS]
-    images = torch.stack([torch.from_numpy(photo) for photo in photos]).permute(0, 3, 1, 2) / 255
     with torch.no_grad():
-        for parameter in head.reprta.parameters():  # It starts as the identity.
+        for parameter in model.model.model[-1].reprta.parameters():  # It starts as the identity.
             parameter.normal_(0, 0.05)
-        for name, module in network.named_modules():
-            if (
-                isinstance(module, nn.Conv2d) and "one2one" in name
-            ):  # That branch starts as a copy of the other.
-                module.weight.copy_(module.weight.roll(1, 0))
-            if isinstance(module, nn.BatchNorm2d):
-                module.momentum = 1.0
-            if isinstance(
-                module, Conv
-            ):  # Keeps SiLU nearly linear, or a few outliers would saturate the scores.
-                module.bn.weight.fill_(0.5)
-                module.bn.bias.fill_(1.5)
-        network.train().predict(images)
-        network.eval()
-        prompts = F.normalize(torch.randn(1, 16, 512), dim=-1)
-        for branch, outputs in _branches(network.predict(images, tpe=prompts)[1]):
-            _calibrate(getattr(head, branch), outputs["scores"])
+        if calibrated:
+            _calibrate_on_photos(model.model)
     model.save(path)
     return Path(path)
+
+
+def _calibrate_on_photos(network):
+    """Make it find a few dozen things in a photo."""
+    head = network.model[-1]
+    photos = [cv2.resize(cv2.imread(str(photo)), (640, 480))[..., ::-1].copy() for photo in PHOTOS]
+    images = torch.stack([torch.from_numpy(photo) for photo in photos]).permute(0, 3, 1, 2) / 255
+    for name, module in network.named_modules():
+        if isinstance(module, nn.Conv2d) and "one2one" in name:  # It starts as a copy of the other.
+            module.weight.copy_(module.weight.roll(1, 0))
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+        if isinstance(module, Conv):  # Keeps SiLU nearly linear, or a few outliers would saturate scores.
+            module.bn.weight.fill_(0.5)
+            module.bn.bias.fill_(1.5)
+    network.train().predict(images)
+    network.eval()
+    prompts = F.normalize(torch.randn(1, 16, 512), dim=-1)
+    for branch, outputs in _branches(network.predict(images, tpe=prompts)[1]):
+        _calibrate(getattr(head, branch), outputs["scores"])
 
 
 def _branches(outputs):

@@ -39,7 +39,7 @@ def release(tmp_path, monkeypatch):
 
 def test_entries_serve_every_checkpoint_of_an_encoder(checkpoint, passes):
     write_encoder(FILE)
-    other = write_checkpoint("yoloe-v8n.pt", seed=1)
+    other = write_checkpoint("yoloe-v8n.pt", seed=1, calibrated=False)
     assert not torch.allclose(embed(checkpoint), embed(other))
     assert passes == [NAMES]
     assert torch.equal(embed(other), embed(other, cache="memory://"))
@@ -51,12 +51,13 @@ def test_a_copied_cache_works_with_no_encoder_and_no_open_clip(checkpoint):
     shutil.copytree("here", "there")
     shutil.rmtree(weights_folder())
     file.unlink()
-    code = """
+    code = f"""
         import sys, torch, yoloe_cache
+        torch.set_num_threads({torch.get_num_threads()})  # The last bit of a product depends on it.
         model = yoloe_cache.CachedYOLOE(sys.argv[1], cache="there")
         model.set_classes(sys.argv[2:])
         assert torch.equal(model.model.pe, torch.load("expected.pt"))
-        assert not {"open_clip", "ftfy", "clip", "ultralytics.nn.text_model"} & set(sys.modules)
+        assert not {{"open_clip", "ftfy", "clip", "ultralytics.nn.text_model"}} & set(sys.modules)
     """
     run_python(code, checkpoint, *NAMES)
     with pytest.raises(
