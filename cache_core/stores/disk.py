@@ -26,6 +26,8 @@ MAX_INLINE_BYTES = 64 * 1024
 RESERVED_DISK_BYTES = 100 * MB
 RECORDS_AT_ONCE = 2500
 PAUSE_SECONDS = 0.02  # Between the slices of a long deletion, for the writers that wait.
+# SQLite's default, and enough that a slice doesn't write the same pages of the keys' index again and again.
+PAGE_CACHE_KIB, SLICE_PAGE_CACHE_KIB = 2000, 65536
 MAX_EXPIRY_SECONDS = 2  # On opening. Later writes delete the rest.
 # The largest index that is rewritten to scrub it, after a routine deletion and after one of many entries.
 MAX_QUICK_SCRUB_BYTES, MAX_SCRUB_BYTES = 8 * MB, 128 * MB
@@ -207,7 +209,9 @@ class DiskStore(Store):
         while True:
             with self._edit() as edit:
                 removed += remove(edit)
-            if not edit.is_unfinished or time.monotonic() > deadline:
+                is_last = not edit.is_unfinished or time.monotonic() > deadline
+                edit.db.execute(f"PRAGMA cache_size = -{PAGE_CACHE_KIB if is_last else SLICE_PAGE_CACHE_KIB}")
+            if is_last:
                 return removed
             time.sleep(PAUSE_SECONDS)
 

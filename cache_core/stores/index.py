@@ -174,7 +174,9 @@ class Index(ForkAware):
 
     def _open(self, options: str, locking: str = "NORMAL") -> sqlite3.Connection:
         uri = f"{sqlite_uri(self.path)}?{options}"
-        db = sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+        db = sqlite3.connect(
+            uri, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+        )
         try:
             db.execute(f"PRAGMA locking_mode = {locking}")
             (version,) = db.execute("PRAGMA user_version").fetchone()
