@@ -42,6 +42,8 @@ class Provider(ThreadingHTTPServer):
         self.requests, self.prefixes = [], set()
         self.units = 0.0
         self.delay, self.fault = 0, None
+        self.was_asked, self.may_answer = threading.Event(), threading.Event()
+        self.may_answer.set()
 
     def bill(self, request, is_anthropic):
         """Tokens in all, read and written."""
@@ -190,6 +192,8 @@ class Handler(BaseHTTPRequestHandler):
         server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.requests.append(request)
         text, fault, server.fault = f"Answer {len(server.requests)} \u2713", server.fault, None
+        server.was_asked.set()
+        server.may_answer.wait()
         time.sleep(server.delay)
         answer = {"completions": chat_answer, "responses": responses_answer, "messages": messages_answer}
         answer = answer[self.path.partition("?")[0].rpartition("/")[2]]

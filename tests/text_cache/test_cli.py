@@ -5,9 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 from click.testing import CliRunner
-from transformers import AutoModelForCausalLM
 
 from tests.support.language import GPT2, SMOL, checked_prefill, tiny, tokenizer_of
 from tests.support.processes import run_program, run_python
@@ -26,7 +24,7 @@ def run(*arguments, stdin=None):
 
 
 def test_the_demo():
-    done = run_program("text-cache", "demo")
+    done = CliRunner().invoke(main, ["demo"])
     counts = re.findall(r"Computed (\d+) of (\d+) tokens, same next-token scores: True", done.stdout)
     assert counts == [("8", "417"), ("5", "416"), ("8", "417")], done.stderr
     assert not Path("default-cache").exists()
@@ -39,9 +37,7 @@ def test_a_warmed_system_file_serves_generate_which_answers_as_transformers_does
     tokenizer = tokenizer_of(SMOL)
     messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "How much is coffee?"}]
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    stock = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).generate(
-        **inputs, max_new_tokens=8
-    )
+    stock = loading.load(SMOL, {"dtype": "float32"})[0].generate(**inputs, max_new_tokens=8)
     length = inputs.input_ids.shape[1]
     assert answer["text"] == tokenizer.decode(stock[0, length:], skip_special_tokens=True)
     assert answer["cached_tokens"] == warmed["computed_tokens"] == length - answer["computed_tokens"] > 15
@@ -96,3 +92,4 @@ def test_help_and_stats_import_no_model_library():
         print({"torch", "transformers"} & set(sys.modules))
     """
     assert run_python(code).splitlines()[-1] == "set()"
+    assert "text-cache demo" in run_program("text-cache", "--help").stdout

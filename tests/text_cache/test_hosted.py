@@ -252,20 +252,23 @@ def test_worked_examples_are_read_when_only_the_question_changes(server, respons
 
 @both_ways
 def test_a_caller_waits_for_an_equal_request_no_longer_than_its_timeout(server, responses, is_async):
-    server.delay = 0.6
+    server.may_answer.clear()
     client = responses.wrap(client_of(server, "chat", is_async))
 
-    async def call(delay, timeout):
-        await asyncio.sleep(delay)
+    async def call(timeout):
         if is_async:
             return await ask_async(client, "chat", timeout=timeout)
         return await asyncio.to_thread(ask, client, "chat", timeout=timeout)
 
     async def both():
-        return await asyncio.gather(call(0, 9), call(0.2, 0.05), return_exceptions=True)
+        first = asyncio.create_task(call(9))
+        await asyncio.to_thread(server.was_asked.wait, 9)
+        with pytest.raises(openai.APITimeoutError):
+            await call(0.05)
+        server.may_answer.set()
+        return await first
 
-    answer, error = asyncio.run(both())
-    assert answer.choices and isinstance(error, openai.APITimeoutError) and len(server.requests) == 1
+    assert asyncio.run(both()).choices and len(server.requests) == 1
 
 
 @pytest.mark.parametrize("stream", [False, True])

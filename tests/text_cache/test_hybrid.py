@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from transformers.cache_utils import LinearAttentionLayer
 
 from cache_core import Budget
 from tests.support.language import (
@@ -32,7 +33,7 @@ HYBRIDS = {
     "falcon_h1": {"mamba_d_ssm": 64, "head_dim": 8, **MAMBA},
 }
 # Older versions of transformers can't resume a model that has no attention layer.
-RESUMABLE = [kind for kind in HYBRIDS if HAS_UNIFIED_CACHE or kind != "mamba2"]
+RESUMABLE = [kind for kind in HYBRIDS if kind != "mamba2" or hasattr(LinearAttentionLayer, "get_seq_length")]
 TOO_OLD = "needs a newer transformers"
 END = torch.tensor([[2]])
 SYSTEM = joined(tokens(70), END)
