@@ -30,7 +30,14 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 
 
 def size_option(name: str, description: str) -> Callable[[F], F]:
-    return click.option(name, type=parse_size, metavar="SIZE", help=description)
+    return click.option(name, type=_size, metavar="SIZE", help=description)
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:  # Older versions of click would drop its message.
+        raise click.BadParameter(str(error)) from error
 
 
 def option_group(

@@ -2,6 +2,7 @@ import os
 import time
 
 import pytest
+from filelock import FileLock
 
 # Ultralytics reads these on import.
 os.environ["YOLO_OFFLINE"] = "true"
@@ -16,6 +17,23 @@ def private_state(tmp_path, monkeypatch):
     monkeypatch.setenv("PROMPT_CACHE_URL", str(tmp_path / "default-cache"))
     monkeypatch.setenv("YOLOE_CACHE_WEIGHTS", str(tmp_path / "default-weights"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def built_once(tmp_path_factory, worker_id):
+    """Gives a folder that `build` has filled, once for all workers."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base if worker_id == "master" else base.parent
+
+    def get(name, build):
+        with FileLock(shared / f"{name}.lock"):
+            if not (shared / f"{name}.done").exists():
+                (shared / name).mkdir(exist_ok=True)
+                build(shared / name)
+                (shared / f"{name}.done").touch()
+        return shared / name
+
+    return get
 
 
 @pytest.fixture(scope="session")

@@ -8,13 +8,15 @@ from yoloe_cache.encoder.conversion import Encoder
 
 
 @pytest.fixture(scope="session")
-def full_size(tmp_path_factory):
+def full_size(built_once):
     """A folder of seeded full-size checkpoints and encoders, under the published names."""
-    folder = tmp_path_factory.mktemp("full-size")
-    seeded.write_full_size_encoders(folder)
-    for name in seeded.CHECKPOINTS:
-        seeded.write_checkpoint(folder / name)
-    return folder
+
+    def build(folder):
+        seeded.write_full_size_encoders(folder)
+        for name in seeded.CHECKPOINTS:
+            seeded.write_checkpoint(folder / name)
+
+    return built_once("full-size", build)
 
 
 @pytest.fixture
@@ -25,8 +27,9 @@ def in_full_size(full_size, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def nano(tmp_path_factory):
-    return seeded.write_checkpoint(tmp_path_factory.mktemp("nano") / "yoloe-11n-seg.pt")
+def nano(built_once):
+    name = "yoloe-11n-seg.pt"
+    return built_once("nano", lambda folder: seeded.write_checkpoint(folder / name)) / name
 
 
 @pytest.fixture
