@@ -7,6 +7,7 @@ from filelock import FileLock
 # Ultralytics reads these on import.
 os.environ["YOLO_OFFLINE"] = "true"
 os.environ["YOLO_AUTOINSTALL"] = "false"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Two workers run at once, and OpenMP's threads stall each other when they outnumber the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -34,6 +35,27 @@ def built_once(tmp_path_factory, worker_id):
         return shared / name
 
     return get
+
+
+@pytest.fixture
+def converting_once(built_once, monkeypatch):
+    """Each test has an empty cache, but only the first pays for a checkpoint's conversion."""
+    from yoloe_cache.network import conversion
+    from yoloe_cache.upstream.networks import fingerprint_of
+
+    convert = conversion.convert
+
+    def remembered(checkpoint, name, without_nms):
+        def build(folder):
+            for file, data in convert(checkpoint, name, without_nms).items():
+                (folder / file).write_bytes(data)
+
+        weights = fingerprint_of(checkpoint.network).weights
+        key = f"{name}-{weights[:16]}-{without_nms}-{bool(checkpoint.classes)}"
+        return {file.name: file.read_bytes() for file in built_once(key, build).iterdir()}
+
+    monkeypatch.setattr(conversion, "convert", remembered)
+    return convert
 
 
 @pytest.fixture(scope="session")

@@ -1,19 +1,30 @@
-"""Ultralytics YOLOE with a text encoder that runs once per class name."""
+"""YOLOE detection with a text encoder that runs once per class name."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from yoloe_cache.npz import load_prompt_embeddings
+from yoloe_cache.vocabulary.npz import load_prompt_embeddings
 
 if TYPE_CHECKING:
-    from yoloe_cache.model import CachedYOLOE
+    from yoloe_cache.adapter.model import CachedYOLOE
+    from yoloe_cache.detections import Detections
+    from yoloe_cache.detector import Detector
+    from yoloe_cache.vocabulary.class_files import read_classes
 
-__all__ = ["CachedYOLOE", "load_prompt_embeddings"]
+__all__ = ["CachedYOLOE", "Detections", "Detector", "load_prompt_embeddings", "read_classes"]
+
+# Imported on demand, so that reading an NPZ needs only numpy.
+_MODULES = {
+    "CachedYOLOE": "adapter.model",
+    "Detections": "detections",
+    "Detector": "detector",
+    "read_classes": "vocabulary.class_files",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # On demand, so that reading an NPZ doesn't import torch.
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name == "CachedYOLOE":
-        from yoloe_cache.model import CachedYOLOE
-
-        return CachedYOLOE
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import_module(f"{__name__}.upstream")  # Without torch, it says which install has it.
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -63,7 +63,7 @@ def test_images_and_kv_decode(folder):
     """Their keys follow the versions of the libraries that computed them, so a hit is not promised."""
     images = CachedYOLOE("shapes", cache=folder, cache_images=True).image_cache
     (features,) = images.get_many(images.keys()).values()
-    assert max(features.size) == 64 and features.boxes.isfinite().all() and features.masks
+    assert max(features.size) == 64 and np.isfinite(features.boxes).all() and features.masks
     kv = CachedLM(tiny(), cache=folder).cache
     runs = kv.get_many(kv.keys()).values()
     tokens = [[], list(range(3, 35)), list(range(35, 43)), list(range(50, 58))]

@@ -1,10 +1,27 @@
 import os
+from functools import partial
 
 import pytest
+import torch
 
 from tests.support import seeded
-from yoloe_cache import CachedYOLOE
+from yoloe_cache import CachedYOLOE, Detector
 from yoloe_cache.encoder.conversion import Encoder
+from yoloe_cache.network import sessions
+
+
+@pytest.fixture(autouse=True)
+def quick_graphs(converting_once, monkeypatch):
+    monkeypatch.setattr(sessions, "thread_count", lambda: 1)  # As for torch.
+
+
+@pytest.fixture(params=["torch", "onnx", "openvino", "cuda"])
+def on_each_runtime(request):
+    """Opens a `Detector`."""
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+    runtime, device = ("torch", 0) if request.param == "cuda" else (request.param, "cpu")
+    return partial(Detector, runtime=runtime, device=device)
 
 
 @pytest.fixture(scope="session")

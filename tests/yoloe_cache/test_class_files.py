@@ -6,7 +6,7 @@ import pytest
 import ultralytics
 
 from tests.support.seeded import dataset_names
-from yoloe_cache.class_files import read_classes
+from yoloe_cache.vocabulary.class_files import read_classes
 
 NAMES = ["no", "on", "10", "crème brûlée"]
 CLEAN = {

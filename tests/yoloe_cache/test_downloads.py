@@ -15,7 +15,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from yoloe_cache import downloads, upstream, weights
+from yoloe_cache import downloads, weights
+from yoloe_cache.upstream import assets
 
 
 def archive(seed, size=300_000):
@@ -64,7 +65,7 @@ def release(monkeypatch, tmp_path):
         url, target = f"http://127.0.0.1:{server.server_port}", tmp_path / "poids é" / "encoder.ts"
         server.release = SimpleNamespace(url=url, target=target, script=[], always={}, starts=[])
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        monkeypatch.setattr(upstream, "release_url", lambda: url)
+        monkeypatch.setattr(assets, "release_url", lambda: url)
         monkeypatch.setattr(downloads, "BACKOFF_SECONDS", 0)
         monkeypatch.delenv("YOLO_OFFLINE")
         yield server.release

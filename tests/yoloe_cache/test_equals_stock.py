@@ -8,8 +8,8 @@ from ultralytics.utils import SETTINGS
 
 from tests.support.detections import assert_same_detections, found
 from tests.support.seeded import CHECKPOINTS, NAMES, PHOTOS, stock_yoloe
-from yoloe_cache import CachedYOLOE, upstream
-from yoloe_cache.weights import weights_folder
+from yoloe_cache import CachedYOLOE
+from yoloe_cache.weights import ENCODER_FILES, weights_folder
 
 # Read before any test moves to a folder of its own.
 PUBLISHED_FOLDERS = [Path.cwd(), Path(SETTINGS["weights_dir"]).absolute(), weights_folder()]
@@ -55,7 +55,7 @@ def test_the_fast_encoder_on_cuda(in_full_size):
 @pytest.mark.filterwarnings("error:.*will run as it is")
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_published_weights_find_a_bus_and_people(name):
-    for file in (name, upstream.ENCODER_FILES["mobileclip2" if "26" in name else "mobileclip"]):
+    for file in (name, ENCODER_FILES["mobileclip2" if "26" in name else "mobileclip"]):
         present = [folder / file for folder in PUBLISHED_FOLDERS if (folder / file).is_file()]
         if not present:
             pytest.skip(f"the published {file} is not on this machine")

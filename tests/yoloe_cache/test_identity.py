@@ -13,7 +13,8 @@ import torch
 
 from tests.support.processes import run_python
 from tests.support.seeded import NAMES, write_checkpoint, write_encoder
-from yoloe_cache import CachedYOLOE, upstream
+from yoloe_cache import CachedYOLOE, weights
+from yoloe_cache.upstream import assets
 from yoloe_cache.weights import weights_folder
 
 FILE = "mobileclip_blt.ts"
@@ -31,7 +32,7 @@ def release(tmp_path, monkeypatch):
     handler = partial(http.server.SimpleHTTPRequestHandler, directory=folder)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        monkeypatch.setattr(upstream, "release_url", lambda: f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(assets, "release_url", lambda: f"http://127.0.0.1:{server.server_port}")
         monkeypatch.delenv("YOLO_OFFLINE")
         yield folder
         server.shutdown()
@@ -99,7 +100,7 @@ def test_neither_an_explicit_nor_a_damaged_encoder_is_recorded(checkpoint):
 
 
 def test_the_file_is_looked_for_where_ultralytics_looks_first(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr(upstream, "weights_dir", lambda: tmp_path / "ultralytics")
+    monkeypatch.setattr(weights, "ultralytics_weights_folder", lambda: tmp_path / "ultralytics")
     for seed, folder in enumerate([weights_folder(), checkpoint.parent, tmp_path / "ultralytics", tmp_path]):
         file = write_encoder(folder / FILE, seed=seed)
         assert torch.equal(embed(checkpoint), embed(checkpoint, encoder=file, cache="memory://"))

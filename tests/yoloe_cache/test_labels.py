@@ -10,8 +10,9 @@ from PIL import Image
 
 from tests.support.detections import assert_same_detections, found
 from tests.support.seeded import CHECKPOINTS, NAMES, PHOTOS, stock_yoloe
-from yoloe_cache import CachedYOLOE, upstream
+from yoloe_cache import CachedYOLOE
 from yoloe_cache.bundled import CHECKPOINT, PICTURE
+from yoloe_cache.upstream import predictors
 
 LABELS = {"round": ["red circle", "yellow circle"], "三角": "green triangle"}
 YELLOW_CIRCLE, BLUE_SQUARE = [476, 61, 584, 169], [255, 60, 415, 220]
@@ -83,8 +84,8 @@ def test_examples_from_several_images_mix_with_texts_and_are_saved(shapes):
 
 
 def test_an_example_is_cached_by_pixels_boxes_size_and_weights(shapes, monkeypatch):
-    runs, embedder = [], upstream.box_embedder
-    monkeypatch.setattr(upstream, "box_embedder", lambda *arguments: runs.append(1) or embedder(*arguments))
+    runs, embedder = [], predictors.box_embedder
+    monkeypatch.setattr(predictors, "box_embedder", lambda *arguments: runs.append(1) or embedder(*arguments))
     for image in (PICTURE, shutil.copy(PICTURE, "copy.jpg"), cv2.imread(str(PICTURE))):
         CachedYOLOE("shapes").set_classes({"it": example(BLUE_SQUARE, image=image)})
     assert len(runs) == 1

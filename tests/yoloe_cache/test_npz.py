@@ -12,7 +12,8 @@ import torch
 
 from tests.support.processes import run_python
 from tests.support.seeded import stock_yoloe
-from yoloe_cache import CachedYOLOE, bundled, load_prompt_embeddings, npz
+from yoloe_cache import CachedYOLOE, bundled, load_prompt_embeddings
+from yoloe_cache.vocabulary import npz
 
 NAMES = ["red circle", '人, "quoted"', "red circle"]
 GOOD = {"embeddings": np.ones((1, 2, 512), np.float32), "names": ["a", "b"], "model": "shapes"}

@@ -137,7 +137,7 @@ def test_the_thread_count_stays(shapes):
 def test_remembered_embeddings_follow_any_edit_of_the_checkpoints_layer(shapes):
     for _ in range(2):
         ours = shapes.get_text_pe(["red circle"])
-        raw = shapes._embedder(shapes.model, ["red circle"])
+        raw = torch.from_numpy(shapes._raw_vectors(shapes.model, ["red circle"]))
         torch.testing.assert_close(ours, shapes.model.model[-1].get_tpe(raw[None]))
         ours.zero_()
         shapes.model.model[-1].reprta.m.w3.bias.data[3] += 1

@@ -3,24 +3,25 @@
 import inspect
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
+from ultralytics import utils
 from ultralytics.models.yolo.yoloe import YOLOESegTrainerFromScratch, YOLOEVPTrainer
 
 from tests.support.processes import run_python
 from tests.support.seeded import CHECKPOINTS, stock_yoloe, write_encoder
-from yoloe_cache import upstream
+from yoloe_cache import weights
+from yoloe_cache.upstream import assets, hooks
 
 
 def test_our_get_text_pe_has_stocks_arguments():
     def arguments(function):
         return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
 
-    assert arguments(upstream._get_text_pe) == arguments(upstream._stock_get_text_pe)
-    assert arguments(upstream._generate_text_embeddings) == arguments(
-        upstream._stock_generate_text_embeddings
-    )
+    assert arguments(hooks._get_text_pe) == arguments(hooks._stock_get_text_pe)
+    assert arguments(hooks._generate_text_embeddings) == arguments(hooks._stock_generate_text_embeddings)
 
 
 @pytest.mark.parametrize("kind", [YOLOESegTrainerFromScratch, YOLOEVPTrainer])
@@ -28,7 +29,7 @@ def test_trainers_dont_reuse_another_encoders_vectors(shapes, tmp_path, kind):
     trainer = kind.__new__(kind)
     trainer.model, trainer.device = shapes.model, "cpu"
     for vectors in torch.rand(2, 1, 512):
-        with upstream.embedding_with(lambda network, names, vectors=vectors: vectors):
+        with hooks.embedding_with(lambda network, names, vectors=vectors: vectors.numpy()):
             assert torch.equal(trainer.generate_text_embeddings(["bus"], 80, tmp_path)["bus"], vectors[0])
 
 
@@ -36,14 +37,27 @@ def test_the_hook_leaves_other_threads_to_stock(checkpoint):
     write_encoder("mobileclip_blt.ts")
     stock = stock_yoloe(checkpoint)
     expected = stock.get_text_pe(["bus"])
-    with upstream.embedding_with(lambda network, names: torch.ones(1, 512)), ThreadPoolExecutor(1) as pool:
+    with (
+        hooks.embedding_with(lambda network, names: torch.ones(1, 512).numpy()),
+        ThreadPoolExecutor(1) as pool,
+    ):
         assert torch.equal(stock.model.get_text_pe(["bus"], without_reprta=True), torch.ones(1, 1, 512))
         assert torch.equal(pool.submit(stock.get_text_pe, ["bus"]).result(), expected)
 
 
 def test_published_files_and_their_address():
-    assert all(map(upstream.is_published_checkpoint, CHECKPOINTS))
-    assert upstream.release_url().startswith("https://github.com/ultralytics/assets/releases/download/v8.")
+    assert all(map(assets.is_published_checkpoint, CHECKPOINTS))
+    assert assets.release_url().startswith("https://github.com/ultralytics/assets/releases/download/v8.")
+
+
+def test_we_read_ultralytics_settings_as_it_does(monkeypatch):
+    assert weights.ultralytics_weights_folder() == Path(utils.SETTINGS["weights_dir"]).absolute()
+    monkeypatch.setenv("YOLO_CONFIG_DIR", "config")
+    utils.SettingsManager(utils.get_user_config_dir() / "settings.json").update(weights_dir="/elsewhere")
+    assert weights.ultralytics_weights_folder() == Path("/elsewhere")
+    for value in ("1", "True ", "on", "false", "0", ""):
+        monkeypatch.setenv("YOLO_OFFLINE", value)
+        assert weights.is_offline() == utils.env_bool("YOLO_OFFLINE")
 
 
 def test_importing_leaves_threads_alone_and_turns_installs_off():

@@ -2,16 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from cache_core.console import option_group
-from yoloe_cache.class_files import Classes, read_classes, tidy
-from yoloe_cache.prompts import read_prompts
-
-if TYPE_CHECKING:
-    from yoloe_cache.model import CachedYOLOE
+from yoloe_cache.vocabulary.class_files import read_classes, tidy
+from yoloe_cache.vocabulary.prompts import Classes, read_prompts
 
 
 @dataclass(frozen=True)
@@ -33,11 +29,6 @@ class ClassOptions:
         names = [tidy(name) for name in self.classes.strip().removesuffix(",").split(",")]
         read_prompts(names, self.template)
         return Classes({name: [name] for name in names}, list(range(len(names))))
-
-    def apply(self, classes: Classes, model: "CachedYOLOE") -> None:
-        is_plain = all(prompts == [label] for label, prompts in classes.prompts.items())
-        prompts = list(classes.prompts) if is_plain else classes.prompts
-        model.set_classes(prompts, template=self.template, imgsz=self.imgsz)
 
 
 class_options = option_group(

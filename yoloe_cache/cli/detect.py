@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,14 +12,17 @@ import click
 
 from cache_core import Budget
 from cache_core.console import ModelCommand, json_option, size_option
-from yoloe_cache import npz
 from yoloe_cache.cli.classes import ClassOptions, class_options
-from yoloe_cache.cli.detector import DetectorOptions, detector_options, timed_prompts
+from yoloe_cache.cli.detector import DetectorOptions, detector_options, lookup_summary
 from yoloe_cache.labelling.folder import PLACES, OutputFolder
 from yoloe_cache.labelling.sources import Source, find_sources, lies_under
+from yoloe_cache.vocabulary import npz
 
 if TYPE_CHECKING:
-    from yoloe_cache.model import CachedYOLOE
+    from yoloe_cache.labelling.detections import AnyDetector
+    from yoloe_cache.vocabulary.vocabulary import Vocabulary
+
+FORMATS_WITH_MASKS = {"images", "yolo-seg", "coco"}
 
 
 @click.command(cls=ModelCommand)
@@ -30,7 +33,6 @@ if TYPE_CHECKING:
 )
 @detector_options
 @click.option("--conf", type=click.FloatRange(0, 1), help="Least confidence. [default: 0.25; 0.1 to track]")
-@click.option("--device", help="cpu, 0, cuda:1, mps... [default: a GPU if there is one]")
 @click.option("--track", is_flag=True, help="Follow objects through each video, and give them ids.")
 @click.option(
     "--cache-images", is_flag=True, help="Keep images' features, so that a later run skips the network."
@@ -54,7 +56,9 @@ def detect(
     image_budget: int | None,
     save_dir: Path | None,
     formats: tuple[str, ...],
-    **settings: Any,
+    conf: float | None,
+    track: bool,
+    as_json: bool,
 ) -> None:
     """Find the named classes in images, videos, folders of them, or globs.
 
@@ -71,7 +75,7 @@ def detect(
     formats = tuple(dict.fromkeys(formats or ["images"])) if save_dir else ()
     folder = OutputFolder(save_dir or Path(), formats, partial(lies_under, given))
     sources = find_sources(given, folder.wrote)
-    if settings["track"] and not any(source.is_video for source in sources):
+    if track and not any(source.is_video for source in sources):
         raise click.UsageError("--track needs a video.")
     if formats:
         folder.protect(source.path for source in sources)
@@ -81,27 +85,34 @@ def detect(
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # We report a damaged video ourselves.
     # One pass never sees an image twice, so none is kept in memory.
     images = {"cache_images": True, "image_budget": Budget(0, image_budget)} if cache_images else {}
-    model = detector.load(**images)
-    from yoloe_cache import upstream
+    model = detector.load(track, **images)
+    from yoloe_cache.detector import NoClassesError
 
-    if "yolo-seg" in formats and model.task != "segment":
+    if "yolo-seg" in formats and not model.has_masks:
         raise ValueError(f"{detector.model} has no masks, so it can't write yolo-seg. Use a -seg checkpoint.")
-    if classes:
-        summary = timed_prompts(model, lambda: wanted.apply(classes, model))
-    elif embeddings:
-        summary = timed_prompts(model, lambda: model.load_prompt_embeddings(embeddings))
-    elif not upstream.has_classes(model):
-        raise click.UsageError("Say what to look for, with --classes, --classes-file or --embeddings.")
-    else:
-        summary = "The model's own classes were used."
-    ids = classes.ids if classes else list(model.names)
-    counts = _label(model, sources, ids, folder, formats, imgsz=wanted.imgsz, **settings)
+    try:
+        lookup_start = time.perf_counter()
+        vocabulary = model.vocabulary(classes or embeddings, wanted.template, wanted.imgsz)
+    except NoClassesError as error:
+        raise click.UsageError(
+            "Say what to look for, with --classes, --classes-file or --embeddings."
+        ) from error
+    summary = (
+        lookup_summary(model.cache, lookup_start)
+        if classes or embeddings
+        else "The model's own classes were used."
+    )
+    settings = {
+        "conf": (0.1 if track else 0.25) if conf is None else conf,
+        "masks": model.has_masks and not FORMATS_WITH_MASKS.isdisjoint(formats),
+        "imgsz": wanted.imgsz,
+    }
+    counts = _label(model, sources, vocabulary, folder, formats, as_json, settings)
     folder.finish()
-    if cache_images:
+    if model.image_cache:
         model.image_cache.flush()
-        summary += (
-            f" Image cache: {model.image_cache.stats.hits:,} hits, {model.image_cache.stats.misses:,} misses."
-        )
+        stats = model.image_cache.stats
+        summary += f" Image cache: {stats.hits:,} hits, {stats.misses:,} misses."
     skipped = f" Skipped: {counts['faults']:,}." if counts["faults"] else ""
     click.echo(
         f"{summary} Images: {counts['frames']:,} in {time.perf_counter() - start:.1f} s.{skipped}", err=True
@@ -111,31 +122,28 @@ def detect(
 
 
 def _label(
-    model: "CachedYOLOE",
+    model: "AnyDetector",
     sources: list[Source],
-    ids: list[int],
+    vocabulary: "Vocabulary",
     folder: OutputFolder,
     formats: tuple[str, ...],
-    track: bool,
     as_json: bool,
-    **settings: Any,
+    settings: dict[str, Any],
 ) -> Counter[str]:
     from PIL import Image
 
     from yoloe_cache.cli import report
     from yoloe_cache.labelling.detections import label
-    from yoloe_cache.labelling.frames import Fault, count_frames, read_ahead
+    from yoloe_cache.labelling.frames import Fault, count_frames, read_frames
     from yoloe_cache.labelling.writers import WRITERS
 
     Image.MAX_IMAGE_PIXELS = None  # We have a limit of our own, with a clearer message.
-    settings = {name: value for name, value in settings.items() if value is not None}
-    names, counts = dict(zip(ids, model.names.values(), strict=True)), Counter[str]()
+    counts = Counter[str]()
     with ExitStack() as stack:
-        writers = [stack.enter_context(WRITERS[name](folder, names)) for name in formats]
-        frames = stack.enter_context(closing(read_ahead(sources)))
+        writers = [stack.enter_context(WRITERS[name](folder, vocabulary.names)) for name in formats]
         bar = stack.enter_context(report.progress_bar())
         task = bar.add_task("", total=None if bar.disable else sum(map(count_frames, sources)))
-        for outcome in label(model, frames, ids, track, settings):
+        for outcome in label(model, read_frames(sources, model.read), vocabulary, settings):
             if isinstance(outcome, Fault):
                 report.print_fault(outcome, as_json)
                 counts["faults"] += 1
@@ -143,7 +151,7 @@ def _label(
                 for write in writers:
                     write(outcome)
                 report.print_frame(outcome, as_json)
-                if model.cache_images and not counts["stills"]:
+                if model.image_cache and not counts["stills"]:
                     model.image_cache.warn_unless_it_holds(sum(not source.is_video for source in sources))
                 counts.update(frames=1, stills=outcome.frame.number is None)
             bar.advance(task)

@@ -1,14 +1,16 @@
 """`embed` and `inspect`: writing NPZ files and looking into them."""
 
 import json
+import time
+from collections import Counter
 from pathlib import Path
 
 import click
 
 from cache_core.console import ModelCommand, json_option, print_result, printable
-from yoloe_cache import npz
 from yoloe_cache.cli.classes import ClassOptions, class_options
-from yoloe_cache.cli.detector import DetectorOptions, detector_options, timed_prompts
+from yoloe_cache.cli.detector import DetectorOptions, detector_options, lookup_summary
+from yoloe_cache.vocabulary import npz
 
 
 @click.command(cls=ModelCommand)
@@ -16,8 +18,13 @@ from yoloe_cache.cli.detector import DetectorOptions, detector_options, timed_pr
 @click.option(
     "--output", "-o", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The NPZ to write."
 )
+@click.option(
+    "--extend",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="An NPZ whose classes come first, unchanged.",
+)
 @detector_options
-def embed(wanted: ClassOptions, output: Path, detector: DetectorOptions) -> None:
+def embed(wanted: ClassOptions, output: Path, extend: Path | None, detector: DetectorOptions) -> None:
     """Save class embeddings to an NPZ file, which Ultralytics can load too."""
     classes = wanted.read()
     if classes is None:
@@ -25,10 +32,19 @@ def embed(wanted: ClassOptions, output: Path, detector: DetectorOptions) -> None
     if classes.ids != list(range(len(classes.ids))):
         click.echo("Warning: An NPZ holds no ids, so its classes are numbered from 0 without gaps.", err=True)
     npz.check_destination(output)
-    model = detector.load()
-    summary = timed_prompts(model, lambda: wanted.apply(classes, model))
-    model.save_prompt_embeddings(output)
-    print_result(f"Saved {len(model.names):,} classes to {output}")
+    if extend:
+        npz.load_prompt_embeddings(extend)
+    from yoloe_cache.detector import Detector
+
+    model, start = detector.load(), time.perf_counter()
+    if not isinstance(model, Detector):
+        raise ValueError(f"The classes of {detector.model} can't change, so it has no embeddings to save.")
+    vocabulary = model.vocabulary(classes, wanted.template, wanted.imgsz)
+    if extend:
+        vocabulary = model.vocabulary(extend).plus(vocabulary)
+    summary = lookup_summary(model.cache, start)
+    model.save_prompt_embeddings(output, vocabulary)
+    print_result(f"Saved {len(vocabulary.labels):,} classes to {output}")
     click.echo(summary, err=True)
 
 
@@ -42,9 +58,13 @@ def inspect(file: Path, as_json: bool) -> None:
     shape = saved.embeddings.shape
     if as_json:
         fields = {"model": saved.model, "fingerprint": fingerprint, "shape": shape, "names": saved.names}
+        fields["classes"] = saved.labels
         print_result(json.dumps(fields))
         return
     print_result(f"Model:       {printable(saved.model)}")
     print_result(f"Fingerprint: {printable(fingerprint or 'none, so only the name of the model is checked')}")
     print_result(f"Embeddings:  float32 {shape}")
-    print_result("\n".join(f"{index:>6}  {printable(name)}" for index, name in enumerate(saved.names)))
+    prompts = Counter(saved.names if saved.merged else ())
+    for number, label in enumerate(saved.labels):
+        note = f"  ({prompts[label]:,} prompts)" if prompts[label] > 1 else ""
+        print_result(f"{number:>6}  {printable(label)}{note}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from cache_core import BytesCodec, Cache, Namespace
 from cache_core.budget import MB
 from cache_core.digests import Digests
-from yoloe_cache import bundled, upstream, weights
+from yoloe_cache import bundled, weights
 from yoloe_cache.encoder.sources import EncoderFile, Source
 
 
@@ -25,7 +25,7 @@ class DefaultEncoder:
     """
 
     def __init__(self, name: str, location: str, digests: Digests) -> None:
-        published = upstream.ENCODER_FILES.get(name.partition(":")[0])
+        published = weights.ENCODER_FILES.get(name.partition(":")[0])
         file = bundled.ENCODER if name == bundled.ENCODER_NAME else published
         if file is None:
             raise ValueError(

@@ -14,8 +14,8 @@ from torch import Tensor
 from cache_core import make_key
 from cache_core.digests import Digests
 from cache_core.files import user_path
-from yoloe_cache import upstream
 from yoloe_cache.encoder.tokens import padded_tokens
+from yoloe_cache.weights import is_offline
 
 BATCH = 80
 
@@ -109,11 +109,7 @@ class OpenClipRelease(Source):
                 f"The encoder {self} is no file, folder or open_clip release (its tags: {tags})."
             )
         try:
-            return (
-                _cached_release(config)
-                if upstream.is_offline()
-                else str(open_clip.download_pretrained(config))
-            )
+            return _cached_release(config) if is_offline() else str(open_clip.download_pretrained(config))
         except Exception as error:  # Each of open_clip's ways to download has errors of its own.
             raise FileNotFoundError(
                 f"The encoder {self} is not on this machine, and could not be downloaded. Copy "

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from yoloe_cache.names import quoted
+from yoloe_cache.vocabulary.names import quoted
 
 CONTEXT_LENGTH = 77
 

@@ -1,28 +1,22 @@
-"""Decoding sources into upright frames, a little ahead of the detector."""
+"""Decoding sources into upright frames."""
 
 import warnings
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cv2
-from numpy.typing import NDArray
-from PIL import Image
 
-from yoloe_cache import upstream
 from yoloe_cache.labelling.sources import Source
+from yoloe_cache.pictures import Picture, UnreadableImageError, check_size
 
-MAX_PIXELS = 250_000_000
-FRAMES_AHEAD = 4
 DEFAULT_FPS = 30.0
 
 
 class Frame(NamedTuple):
     source: Source
-    image: NDArray[Any]
+    picture: Picture
     number: int | None = None  # In a video, from 0.
     fps: float = DEFAULT_FPS
 
@@ -40,50 +34,26 @@ def count_frames(source: Source) -> int:
         return max(int(video.get(cv2.CAP_PROP_FRAME_COUNT)), 1)
 
 
-def read_ahead(sources: Iterable[Source]) -> Generator[Frame | Fault, None, None]:
-    frames = (frame for source in sources for frame in _decode(source))
-    decoder = ThreadPoolExecutor(1)
-    try:
-        waiting = deque(decoder.submit(next, frames, None) for _ in range(FRAMES_AHEAD))
-        while frame := waiting.popleft().result():
-            waiting.append(decoder.submit(next, frames, None))
-            yield frame
-    finally:
-        decoder.shutdown(cancel_futures=True)
-
-
-def _decode(source: Source) -> Iterator[Frame | Fault]:
-    try:
-        yield from _video(source) if source.is_video else [Frame(source, _image(source))]
-    except ValueError as error:
-        yield Fault(source, str(error))
-    except OSError as error:
-        yield Fault(source, error.strerror or str(error))
-
-
-def _image(source: Source) -> NDArray[Any]:
-    damaged = ValueError("it is damaged, or not an image that can be read here")
-    with Path(source.path).open("rb") as file:
+def read_frames(sources: Iterable[Source], read: Callable[[str], Picture]) -> Iterator[Frame | Fault]:
+    for source in sources:
         try:
-            width, height = Image.open(file).size  # Reads only the header.
-        except Exception as error:  # Ultralytics has patched this to try a plug-in, which may be absent.
-            raise damaged from error
-    _check_size(width, height)
-    try:
-        image: NDArray[Any] | None = upstream.imread(source.path)
-    except cv2.error as error:
-        raise damaged from error
-    if image is None:
-        raise damaged
-    return image
+            yield from _video(source) if source.is_video else [Frame(source, read(source.path))]
+        except UnreadableImageError as error:
+            yield Fault(source, error.cause)
+        except ValueError as error:
+            yield Fault(source, str(error))
+        except OSError as error:
+            yield Fault(source, error.strerror or str(error))
 
 
 def _video(source: Source) -> Iterator[Frame]:
     with _opened(source) as video:
-        _check_size(int(video.get(cv2.CAP_PROP_FRAME_WIDTH)), int(video.get(cv2.CAP_PROP_FRAME_HEIGHT)))
+        check_size(
+            source.path, int(video.get(cv2.CAP_PROP_FRAME_WIDTH)), int(video.get(cv2.CAP_PROP_FRAME_HEIGHT))
+        )
         fps, claimed, count = video.get(cv2.CAP_PROP_FPS), video.get(cv2.CAP_PROP_FRAME_COUNT), 0
         while (image := video.read()[1]) is not None:
-            yield Frame(source, image, count, fps if 0 < fps < 1000 else DEFAULT_FPS)
+            yield Frame(source, Picture(image, count), count, fps if 0 < fps < 1000 else DEFAULT_FPS)
             count += 1
     if not count:
         raise ValueError("it is damaged, or not a video that can be read here")
@@ -105,8 +75,3 @@ def _opened(source: Source) -> Iterator[cv2.VideoCapture]:
             yield video
         finally:
             video.release()
-
-
-def _check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise ValueError(f"it has {width:,} x {height:,} pixels, and the limit is {MAX_PIXELS:,} in all")

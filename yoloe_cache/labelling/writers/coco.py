@@ -45,7 +45,7 @@ def _item(fields: dict[str, Any]) -> str:
 
 
 def _annotations(labelled: Labelled) -> Iterator[dict[str, Any]]:
-    for one, polygon in zip(labelled.detections, labelled.polygons(), strict=True):
+    for one, polygon in zip(labelled.detections, labelled.polygons, strict=True):
         left, top, right, bottom = one.box
         yield {
             "category_id": one.id,
@@ -55,7 +55,7 @@ def _annotations(labelled: Labelled) -> Iterator[dict[str, Any]]:
             "score": round(one.confidence, 5),
             **(
                 {"segmentation": [polygon.astype(float).round(2).ravel().tolist()]}
-                if labelled.result.masks
+                if labelled.found.mask_crops
                 else {}
             ),
             **({} if one.track is None else {"track_id": one.track}),

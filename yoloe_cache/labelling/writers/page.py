@@ -29,7 +29,10 @@ def writer(folder: OutputFolder, names: dict[int, str]) -> Iterator[Callable[[La
         scale = min(THUMBNAIL_PIXELS / max(width, height), 1)
         size = max(round(width * scale), 1), max(round(height * scale), 1)
         small = encoded(
-            cv2.resize(frame.image, size, interpolation=cv2.INTER_AREA), ".jpg", cv2.IMWRITE_JPEG_QUALITY, 70
+            cv2.resize(frame.picture.pixels, size, interpolation=cv2.INTER_AREA),
+            ".jpg",
+            cv2.IMWRITE_JPEG_QUALITY,
+            70,
         )
         thumbnail = base64.b64encode(small).decode()
         cards.write(

@@ -8,6 +8,7 @@ import cv2
 from numpy.typing import NDArray
 
 from yoloe_cache.labelling.detections import Labelled
+from yoloe_cache.labelling.drawing import annotated
 from yoloe_cache.labelling.folder import PLACES, OutputFolder
 from yoloe_cache.labelling.sources import WRITABLE_SUFFIXES
 
@@ -26,7 +27,7 @@ def writer(folder: OutputFolder, names: dict[int, str]) -> Iterator[Callable[[La
     video = cv2.VideoWriter()
 
     def write(labelled: Labelled) -> None:
-        source, picture = labelled.frame.source, labelled.result.plot()
+        source, picture = labelled.frame.source, annotated(labelled)
         if not labelled.frame.number:
             open_video.close()
         if labelled.frame.number is None:

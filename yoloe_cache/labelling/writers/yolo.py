@@ -8,11 +8,11 @@ from pathlib import PurePosixPath
 import numpy as np
 import yaml
 
-from yoloe_cache.class_files import read_classes
 from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.folder import PLACES, OutputFolder
 from yoloe_cache.labelling.sources import WRITABLE_SUFFIXES
 from yoloe_cache.labelling.writers.pictures import encoded
+from yoloe_cache.vocabulary.class_files import read_classes
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def writer(
             if is_copied:  # Not linked, because Ultralytics rewrites JPEGs that it finds odd.
                 shutil.copyfile(source.path, draft)
             else:
-                draft.write_bytes(encoded(labelled.frame.image, ".jpg"))
+                draft.write_bytes(encoded(labelled.frame.picture.pixels, ".jpg"))
         # Ultralytics swaps the last "images" of a path, which may be a folder of the user's.
         labels = "/labels/".join(stem.rsplit("/images/", 1)) + ".txt"
         with folder.writing(labels, source) as draft:
@@ -59,7 +59,7 @@ def writer(
 
 def _lines(labelled: Labelled, with_polygons: bool) -> Iterator[str]:
     if with_polygons:
-        shapes = labelled.polygons()
+        shapes = labelled.polygons
     else:
         corners = (np.reshape(one.box, (2, 2)).clip(0, labelled.size) for one in labelled.detections)
         shapes = [np.array([(first + last) / 2, last - first]) for first, last in corners]

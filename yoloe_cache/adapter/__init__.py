@@ -1,0 +1,1 @@
+"""`CachedYOLOE`: Ultralytics' interface over our vocabularies, scoring and caches."""

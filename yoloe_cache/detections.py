@@ -1,0 +1,59 @@
+"""`Detections`: what a detector found in one image."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yoloe_cache.letterbox import Size
+from yoloe_cache.masks import Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """A row for each object, best first. Index it as you would an array: `found[found.scores > 0.5]`.
+
+    Attributes:
+        boxes: (objects, 4): left, top, right and bottom, in pixels of the upright image.
+        scores: From 0 to 1.
+        class_ids: The class's place in the list, or the id that a class file gives it.
+        names: The class's name.
+        image_shape: Height and width.
+        mask_crops: Each mask's part inside its box, which takes far less memory than `masks`.
+        track_ids: In a tracked video, the same for one object in every frame.
+    """
+
+    boxes: NDArray[np.float32]
+    scores: NDArray[np.float32]
+    class_ids: NDArray[np.int64]
+    names: NDArray[np.object_]
+    image_shape: Size
+    mask_crops: list[Mask] | None = field(default=None, repr=False)
+    track_ids: NDArray[np.int64] | None = None
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, index: Any) -> Self:
+        rows = np.atleast_1d(np.arange(len(self))[index])
+        return replace(
+            self,
+            boxes=self.boxes[rows],
+            scores=self.scores[rows],
+            class_ids=self.class_ids[rows],
+            names=self.names[rows],
+            mask_crops=None if self.mask_crops is None else [self.mask_crops[row] for row in rows],
+            track_ids=None if self.track_ids is None else self.track_ids[rows],
+        )
+
+    @cached_property
+    def masks(self) -> NDArray[np.bool_] | None:
+        """(objects, height, width), or None if masks weren't asked for."""
+        if self.mask_crops is None:
+            return None
+        masks = np.zeros((len(self), *self.image_shape), bool)
+        for whole, crop in zip(masks, self.mask_crops, strict=True):
+            whole[crop.region] = crop.pixels
+        return masks

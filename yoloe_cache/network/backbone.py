@@ -1,0 +1,108 @@
+"""The contract that every runtime keeps.
+
+Class scores are linear in the embedding: the head's last layers fold into one small matrix for each level.
+So a runtime computes only what depends on the image alone, and the classes come in afterwards.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yoloe_cache.vocabulary.vocabulary import Vocabulary, unit_rows
+
+Array = Any  # float32: a numpy array, or a torch tensor on a GPU.
+
+
+def to_numpy(array: Array) -> NDArray[Any]:
+    return array if isinstance(array, np.ndarray) else np.asarray(array.cpu())
+
+
+def row_maxima(array: Array) -> NDArray[np.float32]:
+    return to_numpy(array.max(1) if isinstance(array, np.ndarray) else array.amax(1))
+
+
+class Masks(NamedTuple):
+    coefficients: Array  # (anchors, prototypes)
+    prototypes: Array  # (height / 4, width / 4, prototypes)
+
+
+class Features(NamedTuple):
+    """What the network computes from one image alone."""
+
+    size: tuple[int, int]  # The network's input: height and width.
+    boxes: Array  # (anchors, 4): left, top, right and bottom.
+    levels: tuple[Array, ...]  # (the level's anchors, channels)
+    masks: Masks | None = None
+    pyramid: Sequence[Any] = ()  # What `with_masks` starts from, in the runtime's own form.
+
+
+class Projection(NamedTuple):
+    """For one level, a logit is embedding @ (features @ weight + bias) + offset."""
+
+    weight: NDArray[np.float32]  # (channels, dimensions)
+    bias: NDArray[np.float32]
+    offset: NDArray[np.float32]
+
+
+class Classifier(NamedTuple):
+    """Turns one level's features into logits."""
+
+    weight: Array  # (prompts, channels)
+    bias: Array
+
+
+class Backbone(ABC):
+    """A network on one runtime. Any number of threads may use it at once."""
+
+    runtime: str
+    batch_size = 1  # On a CPU, a batch is no faster.
+
+    def __init__(self, projections: Sequence[Projection], has_masks: bool, without_nms: bool) -> None:
+        self.projections = projections
+        self.has_masks = has_masks
+        self.without_nms = without_nms
+        self._classifiers: WeakKeyDictionary[Vocabulary, list[Classifier]] = WeakKeyDictionary()
+
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """A digest that is equal on any runtime whose features are equal up to rounding."""
+
+    @property
+    def is_autocast(self) -> bool:
+        """Whether this thread has asked for a lower precision, which `identity` doesn't cover."""
+        return False
+
+    @abstractmethod
+    def features(self, images: Array) -> list[Features]:
+        """Of letterboxed images, (images, height, width, 3) in 8-bit BGR. They have no masks yet."""
+
+    @abstractmethod
+    def masks(self, pyramid: Sequence[Any]) -> Masks:
+        """A quarter of the network's work, so it is done only for an image that needs it."""
+
+    def with_masks(self, features: Features) -> Features:
+        if features.masks or not self.has_masks:
+            return features
+        return features._replace(masks=self.masks(features.pyramid))
+
+    def linear(self, rows: Array, weight: Array, bias: Array | None = None) -> Array:
+        """rows @ weight.T + bias, where the runtime computes best. Each may be a numpy array."""
+        product = weight @ rows.T  # In this layout numpy finds the rows' maxima many times faster.
+        if bias is not None:
+            product += bias[:, None]
+        return product.T
+
+    def classifiers(self, vocabulary: Vocabulary) -> list[Classifier]:
+        """One for each level, remembered while the vocabulary lives."""
+        if (known := self._classifiers.get(vocabulary)) is None:
+            embeddings = unit_rows(vocabulary.embeddings)
+            known = self._classifiers[vocabulary] = [
+                Classifier(self.linear(embeddings, weight), self.linear(embeddings, bias[None], offset)[:, 0])
+                for weight, bias, offset in self.projections
+            ]
+        return known

@@ -1,0 +1,136 @@
+"""Converting a checkpoint to ONNX graphs, and trusting them only after a check."""
+
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from yoloe_cache import bundled
+from yoloe_cache.network import package
+from yoloe_cache.network.backbone import Backbone
+from yoloe_cache.network.checkpoint import Checkpoint
+from yoloe_cache.network.errors import ConversionError
+from yoloe_cache.network.graph_backbone import GraphBackbone
+from yoloe_cache.network.torch_backbone import TorchBackbone
+from yoloe_cache.pictures import Picture
+from yoloe_cache.selection import sigmoid
+from yoloe_cache.upstream.networks import fingerprint_of
+from yoloe_cache.vocabulary.vocabulary import Vocabulary
+
+OPSET = 17
+# In strides. They differ, so that a size which the trace took for a constant fails the check.
+TRACED_SHAPE, CHECKED_SHAPE = (2, 3), (7, 5)
+TOLERANCES = {"scores": 1e-3, "boxes": 0.25, "mask logits": 0.01}  # Boxes in pixels; logits by their spread.
+
+
+def convert(checkpoint: Checkpoint, name: str, without_nms: bool) -> dict[str, bytes]:
+    """The files of a `Package`."""
+    with torch.autocast("cpu", enabled=False):
+        original = checkpoint.backbone("cpu", without_nms)
+        try:
+            files = _graphs(original, checkpoint.stride)
+            files[package.HEAD] = package.head_file(
+                original.projections, checkpoint.text_layer, checkpoint.classes
+            )
+            files[package.MANIFEST] = _manifest(checkpoint, name, original, files).to_bytes()
+            converted = GraphBackbone(package.Package.of_files(files), "onnx")
+            expected, actual = (_probe(one, checkpoint.stride) for one in (original, converted))
+            errors = {part: float(np.abs(actual[part] - expected[part]).max()) for part in expected}
+        except Exception as error:  # The exporter and the runtime each have many of their own.
+            raise ConversionError(str(error).strip().partition("\n")[0] or type(error).__name__) from error
+    for part, difference in errors.items():
+        if not difference <= TOLERANCES[part]:
+            raise ConversionError(f"its {part} differ from the original's by {difference:.2g}")
+    return files
+
+
+def _manifest(
+    checkpoint: Checkpoint, name: str, backbone: Backbone, files: Mapping[str, bytes]
+) -> package.Manifest:
+    classes = checkpoint.classes
+    return package.Manifest(
+        fingerprint=fingerprint_of(checkpoint.network),
+        identity=backbone.identity,
+        model=name,
+        encoder=checkpoint.encoder,
+        imgsz=checkpoint.imgsz,
+        stride=checkpoint.stride,
+        levels=len(backbone.projections),
+        without_nms=backbone.without_nms,
+        precision="float32",
+        prompt_names=list(classes.prompt_names) if classes else [],
+        merged=bool(classes and classes.merged),
+        files=package.file_digests(files),
+    )
+
+
+class _FeaturesGraph(nn.Module):
+    def __init__(self, backbone: TorchBackbone) -> None:
+        super().__init__()
+        self.pyramid, self.branches = backbone.pyramid, backbone.branches
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        pyramid = self.pyramid(image)
+        for_masks = pyramid if self.branches.has_masks else []
+        return [self.branches.boxes(pyramid), *self.branches.levels(pyramid), *for_masks]
+
+
+class _MasksGraph(nn.Module):
+    def __init__(self, backbone: TorchBackbone) -> None:
+        super().__init__()
+        self.branches = backbone.branches
+
+    def forward(self, *pyramid: Tensor) -> tuple[Tensor, Tensor]:
+        return self.branches.masks(pyramid)
+
+
+@torch.no_grad()
+def _graphs(backbone: TorchBackbone, stride: int) -> dict[str, bytes]:
+    image, levels = torch.zeros(1, 3, *(stride * n for n in TRACED_SHAPE)), range(len(backbone.projections))
+    maps = {f"pyramid{n}": {2: f"height{n}", 3: f"width{n}"} for n in levels if backbone.has_masks}
+    outputs = {"boxes": {1: "anchors"}, **{f"features{n}": {1: f"anchors{n}"} for n in levels}, **maps}
+    inputs = {"image": {2: "height", 3: "width"}}
+    graphs = {package.FEATURES_GRAPH: _traced(_FeaturesGraph(backbone), [image], inputs, outputs)}
+    if backbone.has_masks:
+        outputs = {"coefficients": {1: "anchors"}, "prototypes": {1: "rows", 2: "columns"}}
+        graphs[package.MASKS_GRAPH] = _traced(_MasksGraph(backbone), backbone.pyramid(image), maps, outputs)
+    return graphs
+
+
+def _traced(
+    module: nn.Module, example: Sequence[Tensor], inputs: dict[str, Any], outputs: dict[str, Any]
+) -> bytes:
+    """`inputs` and `outputs` have each one's name, and the names of its axes that vary."""
+    file: Any = io.BytesIO()
+    # The TorchScript exporter, which needs no onnxscript. What it warns of, the check covers.
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            module.eval(),
+            tuple(example),
+            file,
+            input_names=list(inputs),
+            output_names=list(outputs),
+            dynamic_axes=inputs | outputs,
+            opset_version=OPSET,
+            dynamo=False,
+        )
+    return bytes(file.getvalue())
+
+
+def _probe(backbone: Backbone, stride: int) -> dict[str, Any]:
+    height, width = (stride * n for n in CHECKED_SHAPE)
+    (features,) = backbone.features(cv2.resize(Picture(bundled.PICTURE).pixels, (width, height))[None])
+    embeddings = np.random.default_rng(0).standard_normal((16, backbone.projections[0].bias.size), np.float32)
+    pairs = zip(features.levels, backbone.classifiers(Vocabulary(["probe"] * 16, embeddings)), strict=True)
+    logits = np.concatenate([backbone.linear(level, *classifier) for level, classifier in pairs])
+    # Centred, since random prompts score near 0, where the sigmoid would hide any error.
+    results = {"scores": sigmoid(logits - np.median(logits)), "boxes": features.boxes}
+    if masks := backbone.with_masks(features).masks:
+        planes = masks.prototypes @ masks.coefficients[::16].T
+        results["mask logits"] = planes / (planes.std() + 1e-6)
+    return results

@@ -1,0 +1,50 @@
+"""Converted checkpoints in the cache, so that only the first run imports torch."""
+
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+from cache_core import BytesCodec, Cache, Namespace, make_key
+from cache_core.budget import GB
+from yoloe_cache.network.errors import ConversionError
+from yoloe_cache.network.package import FORMAT_VERSION, MANIFEST, Manifest, Package
+
+if TYPE_CHECKING:
+    from yoloe_cache.network.checkpoint import Checkpoint
+
+NETWORKS = Namespace("networks", FORMAT_VERSION, default_hot_bytes=0, default_disk_bytes=2 * GB)
+
+
+def converted(
+    load: Callable[[], "Checkpoint"], digest: str, name: str, without_nms: bool, location: str
+) -> Package:
+    """`digest` is that of the checkpoint's file. A failure is remembered until a library changes."""
+    cache, root = Cache(NETWORKS, BytesCodec(), location), make_key(digest, repr(without_nms))
+    fresh: dict[str, bytes] = {}
+
+    def read(file: str) -> bytes:
+        if data := fresh.get(file) or cache.get(make_key(root, file)):
+            return data
+        refusal = make_key(root, *map(_version, ("torch", "ultralytics", "onnx", "onnxruntime")))
+        if reason := cache.peek_many([refusal])[0].get(refusal):
+            raise ConversionError(reason.decode())
+        checkpoint = load()
+        from yoloe_cache.network.conversion import convert
+
+        try:
+            fresh.update(convert(checkpoint, name, without_nms))
+        except ConversionError as error:
+            if not isinstance(error.__cause__, MemoryError | OSError | ImportError):  # Those may pass.
+                cache.put(refusal, str(error).encode())
+            raise
+        cache.put_many({make_key(root, one): data for one, data in fresh.items()})
+        return fresh[file]
+
+    return Package(Manifest.parse(read(MANIFEST), "The converted model"), read)
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except ModuleNotFoundError:
+        return ""

@@ -1,0 +1,43 @@
+"""A converted detector on ONNX Runtime or OpenVINO. Needs no torch."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yoloe_cache.network.backbone import Array, Backbone, Features, Masks
+from yoloe_cache.network.package import FEATURES_GRAPH, MASKS_GRAPH, Package
+from yoloe_cache.network.sessions import Session
+
+
+def graph_input(image: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """(1, 3, height, width), RGB from 0 to 1."""
+    return np.divide(image.transpose(2, 0, 1)[None, ::-1], np.float32(255), dtype=np.float32, order="C")
+
+
+class GraphBackbone(Backbone):
+    def __init__(self, package: Package, runtime: str) -> None:
+        manifest = package.manifest
+        super().__init__(package.projections, MASKS_GRAPH in manifest.files, manifest.without_nms)
+        self.runtime, self._identity, self._levels = runtime, manifest.identity, range(manifest.levels)
+        self._features = Session(runtime, partial(package.read, FEATURES_GRAPH))
+        self._masks = Session(runtime, partial(package.read, MASKS_GRAPH))
+
+    @property
+    def identity(self) -> str:
+        return self._identity
+
+    def features(self, images: Array) -> list[Features]:
+        return [self._of_one(image) for image in images]
+
+    def masks(self, pyramid: Sequence[Any]) -> Masks:
+        outputs = self._masks({f"pyramid{level}": pyramid[level] for level in self._levels})
+        return Masks(outputs["coefficients"][0], outputs["prototypes"][0])
+
+    def _of_one(self, image: NDArray[np.uint8]) -> Features:
+        outputs = self._features({"image": graph_input(image)})
+        levels = tuple(outputs[f"features{level}"][0] for level in self._levels)
+        pyramid = [outputs[f"pyramid{level}"] for level in self._levels] if self.has_masks else []
+        return Features((image.shape[0], image.shape[1]), outputs["boxes"][0], levels, None, pyramid)

@@ -1,0 +1,188 @@
+"""Opening the model that a user names, on the runtime that suits it."""
+
+import ctypes
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cache_core.digests import Digests, file_state
+from cache_core.files import user_path
+from cache_core.stores.locations import MEMORY
+from yoloe_cache import weights
+from yoloe_cache.network.backbone import Backbone
+from yoloe_cache.network.conversion_cache import converted
+from yoloe_cache.network.errors import ConversionError, FixedClassesError
+from yoloe_cache.network.graph_backbone import GraphBackbone
+from yoloe_cache.network.package import MANIFEST, Package, is_export
+from yoloe_cache.network.sessions import GRAPH_RUNTIMES, compiler
+from yoloe_cache.vocabulary.embedder import BoxEmbedder, PromptHead
+from yoloe_cache.vocabulary.npz import Fingerprint
+from yoloe_cache.vocabulary.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from yoloe_cache.network.checkpoint import Checkpoint
+
+RUNTIMES = ("auto", "torch", *GRAPH_RUNTIMES)
+
+
+@dataclass(frozen=True)
+class Model:
+    path: Path  # A checkpoint, or an exported folder.
+    backbone: Backbone
+    head: PromptHead
+    classes: Vocabulary | None  # Those that were saved with it.
+    package: Package | None = None
+
+
+def open_model(
+    name: str | os.PathLike[str],
+    runtime: str,
+    device: str | int | None,
+    without_nms: bool | None,
+    location: str,
+    digests: Digests,
+) -> Model:
+    """`without_nms` is None if the user hasn't said."""
+    if runtime not in RUNTIMES:
+        raise ValueError(f"The runtime is one of {', '.join(RUNTIMES)}, not {runtime!r}.")
+    is_cpu = device is None or str(device).lower() == "cpu"
+    if runtime in GRAPH_RUNTIMES and not is_cpu:
+        raise ValueError(f"The {runtime} runtime runs on the CPU. For device {device}, use torch.")
+    if runtime == "openvino":
+        compiler(runtime)  # If it is missing, say so before any work.
+    graph_runtime = "onnx" if runtime == "auto" else runtime
+    if is_export(path := user_path(name).absolute()):
+        if runtime == "torch" or not is_cpu:
+            raise ValueError(
+                f"{name} is an export, which runs on the CPU. For torch or a GPU, give its checkpoint."
+            )
+        return _exported(path, graph_runtime, without_nms, digests)
+    file = weights.locate_checkpoint(name)
+    if file is None and path.is_dir() and not any(path.glob("metadata.yaml")) and not path.suffix:
+        raise ValueError(f"{name} has no {MANIFEST}, so it is not an exported model.")
+    if file is None and not path.exists() and not path.suffix and "://" not in str(name):
+        raise FileNotFoundError(f"The model {name} does not exist.")
+    if file is None:
+        raise FixedClassesError(name, "it is neither a .pt file nor a folder from yoloe-cache export")
+    load = cache(partial(_load, file, file_state([file])))
+    # With nowhere to keep a conversion, every process would pay for it.
+    prefers_torch = not is_cpu or location == MEMORY or (device is None and _torch_has_gpu())
+    if runtime != "torch" and not (runtime == "auto" and prefers_torch):
+        try:
+            package = converted(load, digests.of_file(file), _npz_name(file), bool(without_nms), location)
+            return _on_graphs(file, package, graph_runtime, _npz_name(file), partial(_box_embedder, load))
+        except ConversionError as error:
+            if runtime != "auto":
+                raise ConversionError(f"{file} can't run on {runtime}: {error}. Use torch.") from error
+            warnings.warn(f"{file} runs on torch, because it didn't convert: {error}.", stacklevel=3)
+    return _on_torch(file, load, device, bool(without_nms), digests)
+
+
+def _exported(folder: Path, runtime: str, without_nms: bool | None, digests: Digests) -> Model:
+    package = Package.in_folder(folder, digests)
+    if without_nms not in (None, package.manifest.without_nms):
+        raise ValueError(
+            f"{folder} was exported with{'out' * (not without_nms)} NMS. Export it again to change that."
+        )
+
+    def refuse_examples(_: list[int]) -> BoxEmbedder:
+        raise ValueError(
+            "An export can't embed new example boxes. Save them to an NPZ file with its checkpoint."
+        )
+
+    return _on_graphs(folder, package, runtime, package.manifest.model, refuse_examples)
+
+
+def _on_graphs(
+    path: Path, package: Package, runtime: str, name: str, box_embedder: Callable[[list[int]], BoxEmbedder]
+) -> Model:
+    manifest = package.manifest
+    head = PromptHead(
+        name=name,
+        fingerprint=manifest.fingerprint,
+        encoder=manifest.encoder,
+        engine=runtime,
+        text_layer=package.text_layer,
+        width=package.text_layer.width,
+        imgsz=manifest.imgsz,
+        stride=manifest.stride,
+        box_embedder=box_embedder,
+    )
+    return Model(path, GraphBackbone(package, runtime), head, package.classes, package)
+
+
+def _on_torch(
+    file: Path,
+    load: Callable[[], "Checkpoint"],
+    device: str | int | None,
+    without_nms: bool,
+    digests: Digests,
+) -> Model:
+    checkpoint = load()
+    from yoloe_cache.upstream.networks import fingerprint_of
+
+    backbone = checkpoint.backbone(device, without_nms)
+    text = digests.remember(
+        "checkpoint", file_state([file]), lambda: " ".join(fingerprint_of(checkpoint.network))
+    )
+    head = PromptHead(
+        name=_npz_name(file),
+        fingerprint=Fingerprint(*text.split()),
+        encoder=checkpoint.encoder,
+        engine=str(backbone.device),
+        text_layer=checkpoint.text_layer,
+        width=checkpoint.text_layer.width,
+        imgsz=checkpoint.imgsz,
+        stride=checkpoint.stride,
+        box_embedder=partial(_box_embedder, load),
+    )
+    return Model(file, backbone, head, checkpoint.classes)
+
+
+def _load(file: Path, state: str) -> "Checkpoint":
+    from yoloe_cache import upstream  # noqa: F401 (it says which install has torch)
+    from yoloe_cache.network.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint(file)
+    if file_state([file]) != state:  # Its results would be stored under the former file's digest.
+        raise ValueError(f"{file} has changed since it was opened. Open it again.")
+    return checkpoint
+
+
+def _box_embedder(load: Callable[[], "Checkpoint"], size: list[int]) -> BoxEmbedder:
+    network = load().network
+    from yoloe_cache.upstream.predictors import box_embedder
+
+    return box_embedder(network, size)
+
+
+def _npz_name(file: Path) -> str:
+    return file.stem.removesuffix("-seg")
+
+
+def _torch_has_gpu() -> bool:
+    """Without importing torch, unless it is built for a GPU and the machine has that GPU's driver."""
+    spec = find_spec("torch")
+    if spec is None or spec.origin is None:
+        return False
+    libraries = Path(spec.origin).with_name("lib")
+    has_rocm = Path("/dev/kfd").exists() and any(libraries.glob("*torch_hip*"))
+    if not (has_rocm or (any(libraries.glob("*torch_cuda*")) and _has_cuda_device())):
+        return False
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def _has_cuda_device() -> bool:
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return bool(driver.cuInit(0) == 0)  # It fails if no device is visible.

@@ -1,0 +1,104 @@
+"""A converted detector: two ONNX graphs, the head's small weights and a manifest, as in docs/export.md."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import safetensors.numpy
+
+from cache_core.digests import Digests
+from cache_core.files import user_path
+from yoloe_cache.network.backbone import Projection
+from yoloe_cache.vocabulary.npz import Fingerprint
+from yoloe_cache.vocabulary.text_layer import TextLayer
+from yoloe_cache.vocabulary.vocabulary import Vocabulary
+
+FORMAT_VERSION = 1
+MANIFEST, HEAD, FEATURES_GRAPH, MASKS_GRAPH = (
+    "detector.json",
+    "head.safetensors",
+    "features.onnx",
+    "masks.onnx",
+)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    fingerprint: Fingerprint  # Of the checkpoint.
+    identity: str  # As in `Backbone`.
+    model: str  # As in an NPZ file.
+    encoder: str
+    imgsz: list[int]
+    stride: int
+    levels: int
+    without_nms: bool
+    precision: str
+    prompt_names: list[str]  # Of the classes that were saved with the checkpoint.
+    merged: bool
+    files: dict[str, str]  # The SHA-256 of each.
+
+    @classmethod
+    def parse(cls, data: bytes, origin: object) -> Self:
+        try:
+            fields = json.loads(data)
+            if (version := fields.pop("format")) == FORMAT_VERSION:
+                return cls(**fields | {"fingerprint": Fingerprint(*fields["fingerprint"])})
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"{origin} is damaged. Export the model again.") from error
+        raise ValueError(
+            f"{origin} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade yoloe-cache."
+        )
+
+    def to_bytes(self) -> bytes:
+        return json.dumps({"format": FORMAT_VERSION, **asdict(self)}, indent=1).encode()
+
+
+class Package:
+    """Files are read on demand: a run over seen images needs no graph, and most runs need only one."""
+
+    def __init__(self, manifest: Manifest, read: Callable[[str], bytes]) -> None:
+        self.manifest, self.read = manifest, read
+        weights = safetensors.numpy.load(read(HEAD))
+        self.text_layer = TextLayer([weights[f"text.{name}"] for name in TextLayer.NAMES])
+        self.projections = [
+            Projection(*(weights[f"{name}{level}"] for name in Projection._fields))
+            for level in range(manifest.levels)
+        ]
+        self.classes = None
+        if manifest.prompt_names:
+            self.classes = Vocabulary(manifest.prompt_names, weights["embeddings"], manifest.merged)
+
+    @classmethod
+    def of_files(cls, files: Mapping[str, bytes]) -> Self:
+        return cls(Manifest.parse(files[MANIFEST], MANIFEST), files.__getitem__)
+
+    @classmethod
+    def in_folder(cls, folder: Path, digests: Digests) -> Self:
+        manifest = Manifest.parse((folder / MANIFEST).read_bytes(), folder / MANIFEST)
+        for name in {HEAD, FEATURES_GRAPH, *manifest.files}:
+            # The manifest names the cache's keys, so other files under it would change answers.
+            if not (folder / name).is_file() or digests.of_file(folder / name) != manifest.files.get(name):
+                raise ValueError(f"{folder / name} is missing, damaged or edited. Export the model again.")
+        return cls(manifest, lambda name: (folder / name).read_bytes())
+
+
+def is_export(path: str | os.PathLike[str]) -> bool:
+    return (user_path(path) / MANIFEST).is_file()
+
+
+def head_file(projections: Sequence[Projection], layer: TextLayer, classes: Vocabulary | None) -> bytes:
+    weights: dict[str, Any] = {f"text.{name}": w for name, w in zip(layer.NAMES, layer.weights, strict=True)}
+    for level, projection in enumerate(projections):
+        weights |= {f"{name}{level}": weight for name, weight in projection._asdict().items()}
+    if classes:
+        weights["embeddings"] = classes.embeddings
+    return safetensors.numpy.save({name: np.ascontiguousarray(weight) for name, weight in weights.items()})
+
+
+def file_digests(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(data).hexdigest() for name, data in files.items() if name != MANIFEST}

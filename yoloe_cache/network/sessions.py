@@ -1,0 +1,51 @@
+"""Running an ONNX graph on a runtime that is chosen by name."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from typing import Any
+
+import psutil
+from numpy.typing import NDArray
+
+from cache_core.forks import ForkSafeLock
+
+GRAPH_RUNTIMES = {"onnx": "onnx_runtime", "openvino": "openvino_runtime"}
+
+# From inputs by name to outputs by name. Safe from several threads.
+Run = Callable[[Mapping[str, NDArray[Any]]], dict[str, NDArray[Any]]]
+
+
+def compiler(runtime: str) -> Callable[[bytes, int], Run]:
+    """Each runtime's module has `compile_graph(graph, threads)`."""
+    module = import_module(f"yoloe_cache.network.{GRAPH_RUNTIMES[runtime]}")
+    compile_graph: Callable[[bytes, int], Run] = module.compile_graph
+    return compile_graph
+
+
+class Session:
+    """A graph that is read and compiled on its first run in each process."""
+
+    def __init__(self, runtime: str, read_graph: Callable[[], bytes]) -> None:
+        self._runtime, self._read_graph = runtime, read_graph
+        # A forked child lacks its parent's threads. It keeps what it inherits, since freeing that joins them.
+        self._by_process: dict[int, Run] = {}
+        self._lock = ForkSafeLock()
+
+    def __call__(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        with self._lock:
+            if (run := self._by_process.get(os.getpid())) is None:
+                run = compiler(self._runtime)(self._read_graph(), thread_count())
+                self._by_process[os.getpid()] = run
+        return run(inputs)
+
+
+def thread_count() -> int:
+    """OMP_NUM_THREADS, as for torch, or else the cores that this process may use."""
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    is_ultralytics_default = given == "1" and "ultralytics" in sys.modules  # Importing it sets that.
+    if given.isdecimal() and int(given) and not is_ultralytics_default:
+        return int(given)
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores

@@ -1,0 +1,82 @@
+"""The torch runtime, on a CPU or a GPU."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cache_core import make_key
+from yoloe_cache.network.backbone import Array, Backbone, Features, Masks, Projection
+from yoloe_cache.upstream import Network
+from yoloe_cache.upstream.networks import fingerprint_of
+from yoloe_cache.upstream.split import Branches, Pyramid
+
+GPU_BATCH = 8
+
+
+class TorchBackbone(Backbone):
+    """Takes a fused network that nothing else changes. On a GPU, features stay there."""
+
+    runtime = "torch"
+
+    def __init__(self, network: Network, compile_mode: bool | str = False) -> None:
+        self._network, self.branches = network, Branches(network)
+        self.pyramid = Pyramid(network).compiled(compile_mode) if compile_mode else Pyramid(network)
+        self.device, self._dtype = next(network.parameters()).device, next(network.parameters()).dtype
+        self.batch_size = 1 if self.device.type == "cpu" else GPU_BATCH
+        levels = [Projection(*(t.detach().cpu().numpy() for t in one)) for one in self.branches.projections()]
+        super().__init__(levels, self.branches.has_masks, self.branches.without_nms)
+
+    @cached_property
+    def identity(self) -> str:
+        """Of the very copy that runs, so that no edit of the model can go unnoticed."""
+        kinds = " ".join(type(module).__name__ for module in self._network.modules())
+        settings = repr((self._dtype == torch.float16, self.without_nms))
+        return make_key(fingerprint_of(self._network).weights, kinds, settings)
+
+    @property
+    def is_autocast(self) -> bool:
+        return torch.is_autocast_enabled(self.device.type)
+
+    @torch.inference_mode()
+    def features(self, images: Array) -> list[Features]:
+        """Also takes the tensor that Ultralytics' predictors prepare."""
+        if isinstance(images, np.ndarray):
+            images = (
+                torch.from_numpy(images).to(self.device).permute(0, 3, 1, 2).flip(1).to(self._dtype) / 255
+            )
+        pyramid = self.pyramid(images)
+        boxes, *levels = map(_array, [self.branches.boxes(pyramid), *self.branches.levels(pyramid)])
+        size = images.shape[2], images.shape[3]
+        return [
+            Features(
+                size, boxes[n], tuple(level[n] for level in levels), None, [x[n : n + 1] for x in pyramid]
+            )
+            for n in range(len(images))
+        ]
+
+    @torch.inference_mode()
+    def masks(self, pyramid: Sequence[Any]) -> Masks:
+        return Masks(*(_array(part[0]) for part in self.branches.masks(pyramid)))
+
+    @torch.inference_mode()
+    def linear(self, rows: Array, weight: Array, bias: Array | None = None) -> Array:
+        rows, weight = self.tensor(rows), self.tensor(weight)
+        bias = None if bias is None else self.tensor(bias)
+        with torch.autocast(self.device.type, enabled=False):
+            if not rows.is_cpu:
+                return F.linear(rows, weight, bias)
+            # As a convolution, which on some processors is twice as fast as the same matrix product.
+            maps = torch.conv2d(rows[None, None].permute(0, 3, 1, 2), weight[:, :, None, None], bias)
+            return maps[0, :, 0].T.numpy()
+
+    def tensor(self, array: Array) -> Tensor:
+        return torch.as_tensor(array, device=self.device)
+
+
+def _array(tensor: Tensor) -> Array:
+    return tensor.numpy() if tensor.is_cpu else tensor

@@ -1,0 +1,126 @@
+"""Files, PIL images and arrays as upright 8-bit BGR pixels, decoded only if somebody needs them."""
+
+import io
+import os
+import warnings
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import cv2
+import numpy as np
+from blake3 import blake3
+from numpy.typing import NDArray
+
+from cache_core.files import user_path
+
+MAX_PIXELS = 250_000_000
+MAX_FILE_BYTES = 4 * 10**9
+DECODER = f"1 {cv2.__version__}"  # Changes whenever the same bytes may give other pixels.
+
+Pixels = NDArray[np.uint8]
+
+
+class UnreadableImageError(ValueError):
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(f"Can't read {name}: {cause}.")
+        self.cause = cause
+
+
+class Picture:
+    """An image file, a PIL image, or a BGR array.
+
+    `frame` counts the frames that were read before it from the same video, and is None for a still image.
+    """
+
+    def __init__(self, image: Any, frame: int | None = None) -> None:
+        self.frame = frame
+        self.name = "the image"
+        self.file_bytes: bytes | None = None
+        self._pixels: Pixels | None = None
+        if isinstance(image, str | os.PathLike):
+            self.name, path = os.fspath(image), user_path(image)
+            if path.stat().st_size > MAX_FILE_BYTES:
+                raise UnreadableImageError(self.name, f"it is over the limit of {MAX_FILE_BYTES:,} bytes")
+            self.file_bytes = path.read_bytes()
+        else:
+            self._pixels = _as_pixels(image)
+
+    @property
+    def pixels(self) -> Pixels:
+        if self._pixels is None:
+            self._pixels = _decode(self.file_bytes or b"", self.name)
+        return self._pixels
+
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        """Height and width. The image cache sets this and `digest` for a file that it has seen."""
+        return self.pixels.shape[0], self.pixels.shape[1]
+
+    @cached_property
+    def digest(self) -> str:
+        return pixel_digest(self.pixels)
+
+
+def pixel_digest(pixels: NDArray[Any]) -> str:
+    """BLAKE3, because SHA-256 would be a large part of a hit."""
+    pixels = np.ascontiguousarray(pixels)
+    digest = blake3(f"{pixels.shape} {pixels.dtype.str}\0".encode())
+    digest.update(pixels.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def check_size(name: str, width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        cause = f"it has {width:,} x {height:,} pixels, and the limit is {MAX_PIXELS:,} in all"
+        raise UnreadableImageError(name, cause)
+
+
+def _decode(data: bytes, name: str) -> Pixels:
+    header = _header(data, name)
+    if header:
+        check_size(name, *header.size)
+    with suppress(cv2.error, OSError):
+        if header and header.format in ("AVIF", "HEIF"):  # As in Ultralytics, whose OpenCV may lack them.
+            return _as_pixels(header)
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+        if pixels is not None:
+            return _as_pixels(pixels)
+    raise UnreadableImageError(name, "it is damaged, or not an image that can be read here")
+
+
+def _header(data: bytes, name: str) -> Any:
+    """A PIL image that has decoded nothing yet, if PIL knows the format."""
+    from PIL import Image
+
+    if data[4:8] == b"ftyp":
+        with suppress(ModuleNotFoundError):
+            import pi_heif
+
+            pi_heif.register_heif_opener()
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            return Image.open(io.BytesIO(data))
+    except Image.DecompressionBombError as error:
+        raise UnreadableImageError(name, f"it is over PIL.Image.MAX_IMAGE_PIXELS ({error})") from error
+    except Exception:  # Ultralytics patches `open` to try a plug-in, which may be absent.
+        return None
+
+
+def _as_pixels(image: Any) -> Pixels:
+    if not isinstance(image, np.ndarray):
+        from PIL import Image, ImageOps
+
+        if not isinstance(image, Image.Image):
+            raise TypeError(f"An image is a path, a PIL image or a BGR array, not {type(image).__name__}.")
+        image = ImageOps.exif_transpose(image)
+        is_deep = image.mode.startswith("I;16")
+        image = np.asarray(image, np.uint16) if is_deep else np.asarray(image.convert("RGB"))[..., ::-1]
+    if image.ndim not in (2, 3) or not image.size or np.atleast_3d(image).shape[2] > 4:
+        raise ValueError(f"An image is an array of height x width x 3, not of shape {image.shape}.")
+    if image.dtype == np.uint16:
+        image = (image >> 8).astype(np.uint8)
+    if image.dtype != np.uint8:
+        raise ValueError(f"An image has 8 or 16 bits a channel, and this one is {image.dtype}.")
+    image = np.atleast_3d(image)
+    return np.ascontiguousarray(image[..., :3] if image.shape[2] > 2 else image[..., :1].repeat(3, 2))

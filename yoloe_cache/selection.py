@@ -1,0 +1,102 @@
+"""From features to the anchors that are reported, by Ultralytics' rules but with no table of every score."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from yoloe_cache.network.backbone import Array, Backbone, Features, row_maxima, to_numpy
+from yoloe_cache.vocabulary.vocabulary import Vocabulary
+
+BLOCK_LOGITS = 2**19  # Small enough to stay in the processor's cache.
+# As in Ultralytics.
+MAX_CANDIDATES = 30_000
+MIN_TOP_K = 300
+
+
+class Rules(NamedTuple):
+    conf: float
+    iou: float
+    max_det: int
+    agnostic_nms: bool
+    classes: Sequence[int] | int | None = None
+
+    @property
+    def top_k(self) -> int:
+        return max(self.max_det, MIN_TOP_K)
+
+
+class Candidates(NamedTuple):
+    """Best first."""
+
+    anchors: NDArray[np.intp]
+    scores: NDArray[np.float32]
+    labels: NDArray[np.intp]
+
+    def take(self, index: Any) -> "Candidates":
+        return Candidates(self.anchors[index], self.scores[index], self.labels[index])
+
+
+def candidates(backbone: Backbone, features: Features, vocabulary: Vocabulary, rules: Rules) -> Candidates:
+    """What passes the confidence threshold and the class filter."""
+    # A little low, so that the exact test on the score decides.
+    floor = math.log(rules.conf / (1 - rules.conf)) - 0.01 if 0 < rules.conf < 0.999 else -math.inf
+    parts = []
+    for first_anchor, block in _logits(backbone, features, vocabulary):
+        rows = np.flatnonzero(row_maxima(block) > floor)
+        logits = vocabulary.by_label(to_numpy(block[rows]))
+        if backbone.without_nms and not rules.agnostic_nms:  # Only here can one box have several labels.
+            best = np.argpartition(-logits, min(rules.top_k, logits.size - 1), None)[: rules.top_k]
+            index, labels = np.divmod(np.sort(best), logits.shape[1])
+        else:
+            index, labels = np.arange(len(rows)), logits.argmax(1)
+        parts.append((rows[index] + first_anchor, logits[index, labels], labels))
+    anchors, chosen, labels = (np.concatenate(column) for column in zip(*parts, strict=True))
+    scores = sigmoid(chosen)
+    order = np.argsort(-scores, kind="stable")[: (scores > rules.conf).sum()]
+    found = Candidates(anchors, scores, labels).take(order[: rules.top_k] if backbone.without_nms else order)
+    return found if rules.classes is None else found.take(np.isin(found.labels, rules.classes))
+
+
+def suppressed(backbone: Backbone, features: Features, found: Candidates, rules: Rules) -> Candidates:
+    """What is left after NMS and `max_det`."""
+    if not backbone.without_nms:
+        found = found.take(slice(MAX_CANDIDATES))
+        groups = None if rules.agnostic_nms else found.labels
+        found = found.take(nms(to_numpy(features.boxes[found.anchors]), found.scores, rules.iou, groups))
+    return found.take(slice(rules.max_det))
+
+
+def nms(
+    boxes: NDArray[np.float32], scores: NDArray[np.float32], iou: float, groups: NDArray[Any] | None = None
+) -> NDArray[np.intp]:
+    """The rows that survive, in order. A box suppresses only those of its own group.
+
+    Groups are taken one by one. Shifting their boxes apart, as is usual, would round them in float32.
+    """
+    rectangles = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
+    members = [np.arange(len(boxes))]
+    if groups is not None:
+        order = np.argsort(groups, kind="stable")
+        members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+    kept = [
+        rows[cv2.dnn.NMSBoxes(rectangles[rows], scores[rows], 0, iou)] if len(rows) > 1 else rows  # type: ignore[arg-type]
+        for rows in members
+    ]
+    return np.sort(np.concatenate(kept))
+
+
+def sigmoid(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    return np.asarray(1 / (1 + np.exp(np.minimum(-logits, 80))), np.float32)
+
+
+def _logits(backbone: Backbone, features: Features, vocabulary: Vocabulary) -> Iterator[tuple[int, Array]]:
+    """Blocks of (anchors, prompts), each with the number of its first anchor."""
+    first_anchor, rows = 0, max(BLOCK_LOGITS // len(vocabulary.prompt_names), 64)
+    for level, (weight, bias) in zip(features.levels, backbone.classifiers(vocabulary), strict=True):
+        for start in range(0, len(level), rows):
+            yield first_anchor + start, backbone.linear(level[start : start + rows], weight, bias)
+        first_anchor += len(level)

@@ -1,0 +1,57 @@
+"""Every use of Ultralytics beyond its documented interface, a file for each job.
+
+test_upstream.py fails when one of those parts moves. Importing this package imports torch.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cache_core.forks import ForkAware
+from cache_core.installs import needing_full_install
+
+with needing_full_install("A .pt checkpoint, tracking and new example boxes"):
+    import torch
+
+    # Ultralytics sets this to 1. torch has read it already, but children and ONNX Runtime would inherit it.
+    _threads_were_set = bool(os.environ.get("OMP_NUM_THREADS"))
+    from ultralytics import YOLOE
+    from ultralytics.utils import LOGGER, checks, env_bool, torch_utils
+
+if not _threads_were_set:
+    os.environ.pop("OMP_NUM_THREADS", None)
+# Nothing is installed at run time, unless the user has asked for that.
+checks.AUTOINSTALL = env_bool("YOLO_AUTOINSTALL", False)
+
+__all__ = ["LOGGER", "YOLOE"]
+
+Network = Any  # A YOLOEModel: the torch module inside a YOLOE.
+
+
+class ThreadPoolGuard(ForkAware):
+    """Whoever has run torch holds one.
+
+    In a forked child OpenMP's threads are gone, and torch would wait for them.
+    """
+
+    def __init__(self) -> None:
+        self.watch_forks()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            torch.set_num_threads(1)
+            torch_utils.NUM_THREADS = 1
+
+
+@contextmanager
+def keeping_thread_count() -> Iterator[None]:
+    """Choosing a device changes torch's, for the whole process."""
+    threads = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

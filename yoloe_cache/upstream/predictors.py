@@ -1,0 +1,88 @@
+"""Setting up, copying and steering Ultralytics' predictors."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from ultralytics.models.yolo.yoloe import YOLOEVPDetectPredictor
+
+from yoloe_cache.upstream import YOLOE, Network, keeping_thread_count
+from yoloe_cache.upstream.networks import head_of
+
+_TRACKING_STATE = (
+    "trackers",
+    "vid_path",
+    "_hook",
+    "_feats",
+    "postprocess",
+    "_orig_postprocess",
+    "_raw_preds",
+)
+
+
+def prepare(
+    model: YOLOE, predictor: Any, source: Any, stream: bool, **settings: Any
+) -> tuple[Any, Iterator[Any]]:
+    """Have Ultralytics configure the predictor, or build one. Returns it, and results yet to be computed."""
+    stand_in = object.__new__(type(model))
+    vars(stand_in).update(vars(model), predictor=predictor)
+    results = YOLOE.predict(stand_in, source, True, **settings)
+    stand_in.predictor.stream = stream  # It decides whether a long video gets a warning.
+    return stand_in.predictor, results
+
+
+def clone(predictor: Any) -> Any:
+    """A predictor on the same network, with no tracks."""
+    other = copy.copy(predictor)
+    for name in _TRACKING_STATE:
+        vars(other).pop(name, None)
+    other._lock = threading.Lock()
+    return other
+
+
+def is_streaming(predictor: Any) -> bool:
+    return bool(predictor._lock.locked())
+
+
+def apply_head_limits(predictor: Any) -> None:
+    if predictor.model.format == "pt" and predictor.model.end2end:
+        limits = {"max_det": max(predictor.args.max_det, 300), "agnostic_nms": predictor.args.agnostic_nms}
+        predictor.model.model.set_head_attr(**limits)
+
+
+def tracker_wants_features(predictor: Any) -> bool:
+    """Re-identification hooks the head's forward, which the split network doesn't call."""
+    hook = getattr(predictor, "_hook", None) if predictor.args.mode == "track" else None
+    return hook is not None and hook.id in head_of(predictor.model.model)._forward_pre_hooks
+
+
+def relabel_tracks(predictor: Any, labels: Sequence[str]) -> None:
+    """Tracks follow their label to its new number, and end if it is gone."""
+    for tracker in getattr(predictor, "trackers", ()):
+        former, tracker.labels = getattr(tracker, "labels", labels), labels
+        if former is labels or former == labels:
+            continue
+        numbers = {label: number for number, label in reversed(list(enumerate(labels)))}
+        for tracks in (tracker.tracked_stracks, tracker.lost_stracks):
+            tracks[:] = [track for track in tracks if former[int(track.cls)] in numbers]
+            for track in tracks:
+                track.cls = numbers[former[int(track.cls)]]
+
+
+def box_embedder(network: Network, size: list[int]) -> Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]:
+    """What `refer_image` computes for boxes of one class."""
+    device = next(network.parameters()).device
+    predictor = YOLOEVPDetectPredictor(overrides={"imgsz": size, "device": device, "rect": False, "batch": 1})
+    with keeping_thread_count():
+        predictor.setup_model(network, verbose=False)
+
+    def embed(image: NDArray[Any], boxes: NDArray[Any]) -> NDArray[Any]:
+        predictor.set_prompts({"bboxes": boxes, "cls": [0] * len(boxes)})
+        with torch.inference_mode(), torch.autocast(device.type, enabled=False):
+            vector: NDArray[Any] = predictor.get_vpe(image)[0, 0].cpu().numpy()
+        return vector
+
+    return embed

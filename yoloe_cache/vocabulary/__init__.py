@@ -1,0 +1,1 @@
+"""All that makes a `Vocabulary`: names, labels, example boxes, class files and NPZ files."""

@@ -1,0 +1,129 @@
+"""Making a `Vocabulary` from whatever a user gives as classes. All of it is checked here, once."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from cachetools import LRUCache
+from numpy.typing import NDArray
+
+from cache_core.forks import ForkSafeLock
+from yoloe_cache.encoder.vectors import TextVectors
+from yoloe_cache.letterbox import input_size
+from yoloe_cache.vocabulary.examples import BoxEmbedder, embed_examples
+from yoloe_cache.vocabulary.names import checked_names
+from yoloe_cache.vocabulary.npz import Fingerprint, PromptEmbeddings, load_prompt_embeddings
+from yoloe_cache.vocabulary.prompts import Classes, Prompts, read_prompts
+from yoloe_cache.vocabulary.text_layer import TextLayer
+from yoloe_cache.vocabulary.vocabulary import Vocabulary
+
+__all__ = ["AnyClasses", "BoxEmbedder", "Embedder", "PromptHead"]
+
+AnyClasses = Prompts | PromptEmbeddings | Vocabulary | os.PathLike[str]
+
+MAX_REMEMBERED = 4096
+# On a CPU the text layer is most of the time of a class change. These are its results, by the content of the
+# layer and of the vector, so no edit of a model can outdate one.
+_remembered: LRUCache[tuple[bytes, bytes], NDArray[np.float32]] = LRUCache(MAX_REMEMBERED)
+_lock = ForkSafeLock()
+
+
+@dataclass(frozen=True)
+class PromptHead:
+    """What one checkpoint has to do with prompts."""
+
+    name: str  # As in an NPZ file.
+    fingerprint: Fingerprint
+    encoder: str  # The name of the encoder that it was trained with.
+    engine: str  # What runs the encoder: "onnx", "openvino" or a torch device.
+    text_layer: TextLayer
+    width: int
+    imgsz: Any
+    stride: int
+    box_embedder: Callable[[list[int]], BoxEmbedder]  # For an input size.
+    current_weights: Callable[[], str] | None = None  # If they may have changed since `fingerprint`.
+    check_labels: Callable[[Sequence[str]], None] = lambda labels: None  # Raises if they can't be used.
+
+
+@dataclass(frozen=True)
+class Embedder:
+    vectors: TextVectors
+    head: PromptHead
+
+    def vocabulary(self, classes: AnyClasses, template: str | None = None, imgsz: Any = None) -> Vocabulary:
+        """`imgsz` is the size at which example images are read."""
+        is_npz = isinstance(classes, str | os.PathLike) and os.fspath(classes).lower().endswith(".npz")
+        if template is not None and (is_npz or isinstance(classes, Vocabulary | PromptEmbeddings)):
+            raise ValueError("A template needs prompts that are texts.")
+        if isinstance(classes, Vocabulary):
+            return classes
+        if isinstance(classes, PromptEmbeddings):
+            return self.from_saved(classes, "This set of embeddings")
+        if isinstance(classes, str | os.PathLike) and is_npz:
+            return self.from_saved(load_prompt_embeddings(classes), os.fspath(classes))
+        if isinstance(classes, os.PathLike):
+            raise TypeError(f"{classes} is not an NPZ file. For a class file, give read_classes(path).")
+        labels, prompts = zip(*read_prompts(classes, template), strict=True)
+        self.head.check_labels(labels)
+        is_text = np.array([isinstance(prompt, str) for prompt in prompts])
+        rows = np.empty((len(prompts), self.head.width), np.float32)
+        if examples := [prompt for prompt in prompts if not isinstance(prompt, str)]:
+            head = self.head
+            size = input_size(imgsz or head.imgsz, head.stride)
+            weights = head.current_weights() if head.current_weights else head.fingerprint.weights
+            rows[~is_text] = embed_examples(examples, self.vectors.cache, weights, size, head.box_embedder)
+        if is_text.any():
+            rows[is_text] = self.texts([prompt for prompt in prompts if isinstance(prompt, str)])
+        return Vocabulary(
+            labels, rows, merged=True, ids=classes.ids if isinstance(classes, Classes) else None
+        )
+
+    def texts(self, texts: Sequence[str]) -> NDArray[np.float32]:
+        """A class embedding for each."""
+        head = self.head
+        vectors = self.vectors.of(texts, head.encoder, head.width, head.engine)
+        if len(vectors) > MAX_REMEMBERED:
+            return head.text_layer(vectors)
+        keys = [(head.text_layer.digest, vector.tobytes()) for vector in vectors]
+        with _lock:
+            rows = {key: row for key in keys if (row := _remembered.get(key)) is not None}
+        if missing := [n for n, key in enumerate(keys) if key not in rows]:
+            new = {
+                keys[n]: row.copy() for n, row in zip(missing, head.text_layer(vectors[missing]), strict=True)
+            }
+            rows |= new
+            with _lock:
+                _remembered.update(new)
+        return np.array([rows[key] for key in keys])
+
+    def from_embeddings(self, names: Iterable[str], embeddings: Any, merged: bool = False) -> Vocabulary:
+        """With a copy of the embeddings, which are a tensor or an array of (1, names, dimensions)."""
+        self.head.check_labels(names := checked_names(names))
+        if hasattr(embeddings, "detach"):
+            embeddings = embeddings.detach().float().cpu().numpy()
+        if not isinstance(embeddings, np.ndarray):
+            raise TypeError(f"Embeddings are a tensor or a numpy array, not {type(embeddings).__name__}.")
+        if embeddings.shape != (shape := (1, len(names), self.head.width)):
+            raise ValueError(
+                f"Embeddings for {len(names)} classes have shape {shape}, not {embeddings.shape}."
+            )
+        rows = embeddings[0].astype(np.float32)
+        if not np.isfinite(rows).all():
+            raise ValueError("Embeddings must be finite, and these hold NaN or infinity.")
+        return Vocabulary(names, rows, merged)
+
+    def from_saved(self, saved: PromptEmbeddings, title: str) -> Vocabulary:
+        name = self.head.name
+        if not (saved.fingerprint.fits(self.head.fingerprint) if saved.fingerprint else saved.model == name):
+            origin = "other weights of the same name" if saved.model == name else repr(saved.model)
+            raise ValueError(
+                f"{title} was made with {origin}, not with this {name!r}. Embed the names again."
+            )
+        return self.from_embeddings(saved.names, saved.embeddings, saved.merged)
+
+    def to_saved(self, vocabulary: Vocabulary) -> PromptEmbeddings:
+        names, embeddings = list(vocabulary.prompt_names), vocabulary.embeddings[None]
+        self.from_embeddings(names, embeddings)  # Others may have put them on the network.
+        return PromptEmbeddings(names, embeddings, self.head.name, self.head.fingerprint, vocabulary.merged)

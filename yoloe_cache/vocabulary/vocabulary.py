@@ -1,0 +1,90 @@
+"""A vocabulary: embeddings, and the labels that they stand for."""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yoloe_cache.vocabulary.names import MAX_CLASSES, quoted
+
+SAME_PROMPT = 1 - 1e-5  # The cosine above which two embeddings differ only by rounding.
+
+
+def unit_rows(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+    lengths: NDArray[np.float32] = np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None]
+    return np.asarray(rows / np.maximum(lengths, 1e-12), np.float32)
+
+
+class Vocabulary:
+    """Never changes, so a frame that has started keeps its classes. It takes over the array that it is given.
+
+    Args:
+        prompt_names: For each prompt, the name of its label.
+        embeddings: (prompts, dimensions).
+        merged: Whether the prompts of one name are one label, whose score is their best. Otherwise each is
+            a class, as in Ultralytics.
+        ids: The number under which each label is reported. By default its place.
+    """
+
+    def __init__(
+        self,
+        prompt_names: Sequence[str],
+        embeddings: NDArray[np.float32],
+        merged: bool = False,
+        ids: Sequence[int] | None = None,
+    ) -> None:
+        self.prompt_names = tuple(prompt_names)
+        self.embeddings = embeddings
+        self.labels = tuple(dict.fromkeys(prompt_names)) if merged else self.prompt_names
+        self.merged = len(self.labels) < len(self.prompt_names)
+        self.ids = np.arange(len(self.labels)) if ids is None else np.array(ids)
+        self.label_of_prompt = np.arange(len(self.prompt_names))
+        if self.merged:
+            numbers = {label: number for number, label in enumerate(self.labels)}
+            self.label_of_prompt = np.array([numbers[name] for name in prompt_names])
+            self._by_label = np.argsort(self.label_of_prompt, kind="stable")
+            self._label_starts = np.searchsorted(
+                self.label_of_prompt[self._by_label], np.arange(len(numbers))
+            )
+
+    @property
+    def names(self) -> dict[int, str]:
+        """The labels by their ids."""
+        return dict(zip(self.ids.tolist(), self.labels, strict=True))
+
+    def by_label(self, scores: NDArray[Any]) -> NDArray[Any]:
+        """From a column for each prompt to a column for each label."""
+        if not self.merged:
+            return scores
+        return np.maximum.reduceat(scores[:, self._by_label], self._label_starts, axis=1)
+
+    def plus(self, other: Self) -> Self:
+        """Labels keep their numbers. A label that is here already gains the prompts that it lacks."""
+        new, own, added = [], unit_rows(self.embeddings), unit_rows(other.embeddings)
+        blocks = (added[start : start + 256] @ own.T for start in range(0, len(added), 256))
+        for row, cosines in enumerate(chain.from_iterable(blocks)):
+            name = other.prompt_names[row]
+            owners = [self.prompt_names[n] for n in np.flatnonzero(cosines > SAME_PROMPT)]
+            if owners and name not in owners:
+                raise ValueError(f"{name!r} would never be detected: {owners[0]!r} has the same prompt.")
+            if not owners:
+                new.append(row)
+        names = [*self.prompt_names, *(other.prompt_names[row] for row in new)]
+        if len(names) > MAX_CLASSES:
+            raise ValueError(f"There are more than {MAX_CLASSES:,} prompts, which is the limit.")
+        has_namesakes = len(set(self.labels)) < len(self.labels)
+        if has_namesakes and len(set(names)) < len(set(self.labels)) + len(new):
+            raise ValueError("Some of these classes share a name, so no label can get several prompts.")
+        return type(self)(names, np.concatenate([self.embeddings, other.embeddings[new]]), not has_namesakes)
+
+    def without(self, labels: Iterable[str]) -> Self:
+        """Later labels move up."""
+        unwanted = dict.fromkeys(labels)
+        if unknown := [label for label in unwanted if label not in self.labels]:
+            raise ValueError(f"{quoted(unknown)}: not among the classes.")
+        kept = [row for row, name in enumerate(self.prompt_names) if name not in unwanted]
+        if not kept:
+            raise ValueError("That would remove every class. Keep at least one.")
+        return type(self)([self.prompt_names[row] for row in kept], self.embeddings[kept], self.merged)
