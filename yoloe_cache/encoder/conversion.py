@@ -10,8 +10,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from yoloe_cache.encoder.layouts import UnknownLayout, text_weights
-from yoloe_cache.encoder.sources import EncoderFile, Source, SourceModel
-from yoloe_cache.encoder.tokens import unpadded_tokens
+from yoloe_cache.encoder.source_models import SourceModel
+from yoloe_cache.encoder.sources import EncoderFile, Source
+from yoloe_cache.encoder.tokens import tokenizer
 from yoloe_cache.encoder.tower import ACTIVATIONS, TextTower
 from yoloe_cache.weights import weights_folder
 
@@ -29,7 +30,7 @@ class Encoder:
 
     def encode(self, names: Sequence[str], device: torch.device) -> Tensor:
         if isinstance(self._model, SourceModel):  # A trace may have its device baked in.
-            return self._model(names)
+            return torch.from_numpy(self._model(names))
         if device not in self._placed:
             self._placed = {device: self._model.to(device)}
         return _run(self._placed[device], names)
@@ -48,7 +49,7 @@ def load_encoder(source: Source, digest: str) -> Encoder:
         if isinstance(source, EncoderFile) and source.path.suffix == ".safetensors":
             return Encoder(TextTower.load(source.path))
         model = source.load()
-        expected = model(PROBES)
+        expected = torch.from_numpy(model(PROBES))
     except Exception as error:  # Whatever torch or open_clip make of a damaged or foreign file.
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"{source} is damaged or is not a text encoder: {cause}") from error
@@ -83,7 +84,7 @@ def _matching_tower(model: SourceModel, expected: Tensor) -> TextTower:
 
 
 def _run(tower: TextTower, names: Sequence[str]) -> Tensor:
-    return tower.encode(unpadded_tokens(names, tower.context_length))
+    return tower.encode(tokenizer().unpadded(names, tower.context_length))
 
 
 def _converted_path(digest: str) -> Path:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from yoloe_cache.encoder.sources import SourceModel
+from yoloe_cache.encoder.source_models import SourceModel
 
 
 class UnknownLayout(Exception):

@@ -1,36 +1,19 @@
-"""The forms in which a text encoder comes, and how each runs unchanged."""
+"""The forms in which a text encoder comes, and how each is identified."""
 
 import os
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from cache_core import make_key
 from cache_core.digests import Digests
 from cache_core.files import user_path
-from yoloe_cache.encoder.tokens import padded_tokens
+from cache_core.installs import needing_full_install
 from yoloe_cache.weights import is_offline
 
-BATCH = 80
-
-
-@dataclass(frozen=True)
-class SourceModel:
-    """An encoder as its makers wrote it."""
-
-    tokenize: Callable[[Sequence[str]], Tensor]
-    forward: Callable[[Tensor], Tensor]
-
-    def __call__(self, names: Sequence[str]) -> Tensor:
-        batches = (names[start : start + BATCH] for start in range(0, len(names), BATCH))
-        with torch.inference_mode():
-            return torch.cat([self.forward(self.tokenize(batch)).float() for batch in batches])
+if TYPE_CHECKING:
+    from yoloe_cache.encoder.source_models import SourceModel
 
 
 class Source(ABC):
@@ -39,7 +22,7 @@ class Source(ABC):
         """Identifies the encoder by content."""
 
     @abstractmethod
-    def load(self) -> SourceModel:
+    def load(self) -> "SourceModel":
         """The model, on the CPU."""
 
 
@@ -55,12 +38,10 @@ class EncoderFile(Source):
     def digest(self, digests: Digests) -> str:
         return digests.of_file(self.path)
 
-    def load(self) -> SourceModel:
-        # Given a path, torch can't open a non-ASCII one on Windows.
-        with self.path.open("rb") as file, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*deprecated")  # Ultralytics publishes no other form.
-            module = torch.jit.load(file, map_location="cpu")
-        return SourceModel(padded_tokens, module)
+    def load(self) -> "SourceModel":
+        from yoloe_cache.encoder.source_models import load_torchscript
+
+        return load_torchscript(self.path)
 
 
 @dataclass(frozen=True)
@@ -75,8 +56,10 @@ class OpenClipFolder(Source):
         files = sorted(file for file in self.path.iterdir() if file.suffix in _OPEN_CLIP_SUFFIXES)
         return make_key(*(f"{file.name} {digests.of_file(file)}" for file in files))
 
-    def load(self) -> SourceModel:
-        return _load_open_clip(f"local-dir:{self.path}", None)
+    def load(self) -> "SourceModel":
+        from yoloe_cache.encoder.source_models import load_open_clip
+
+        return load_open_clip(f"local-dir:{self.path}", None)
 
 
 @dataclass
@@ -95,12 +78,15 @@ class OpenClipRelease(Source):
             self._file = remembered if remembered.is_file() else Path(self._fetch())
         return make_key(self.model, digests.of_file(self._file))
 
-    def load(self) -> SourceModel:
+    def load(self) -> "SourceModel":
+        from yoloe_cache.encoder.source_models import load_open_clip
+
         # By file rather than by tag, so that these are the weights that were hashed.
-        return _load_open_clip(self.model, str(self._file))
+        return load_open_clip(self.model, str(self._file))
 
     def _fetch(self) -> str:
-        import open_clip
+        with needing_full_install("Loading an open_clip encoder"):
+            import open_clip
 
         config = open_clip.get_pretrained_cfg(self.model, self.tag)
         if not config:
@@ -125,13 +111,6 @@ def _cached_release(config: dict[str, Any]) -> str:
 
     folder = Path(snapshot_download(config["hf_hub"].rpartition("/")[0], local_files_only=True))
     return str(min(folder.glob("open_clip*model.*")))  # safetensors before pytorch_model.bin.
-
-
-def _load_open_clip(name: str, weights: str | None) -> SourceModel:
-    import open_clip
-
-    model = open_clip.create_model(name, weights, require_pretrained=True).eval()
-    return SourceModel(open_clip.get_tokenizer(name), lambda ids: model.encode_text(ids, normalize=True))
 
 
 def parse_source(encoder: str | os.PathLike[str]) -> Source:

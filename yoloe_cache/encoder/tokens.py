@@ -1,57 +1,99 @@
-"""CLIP's tokenizer."""
+"""CLIP's tokenizer, with open_clip's ids and neither its import nor torch's."""
 
-import importlib.util
+import gzip
+import html
 import warnings
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from torch import Tensor
-
+from cache_core.installs import needing_full_install
 from yoloe_cache.vocabulary.names import quoted
 
 CONTEXT_LENGTH = 77
+MERGES_FILE = "bpe_simple_vocab_16e6.txt.gz"
+START, END = 49406, 49407
+
+_SPECIAL = {"<start_of_text>": START, "<end_of_text>": END}
+_WORD = "(?i)" + "|".join([*_SPECIAL, r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"])
+
+
+class Tokenizer:
+    def __init__(self, merges: Path) -> None:
+        # Here, because a process whose names are all cached needs none of them.
+        import ftfy
+        import regex
+        import tiktoken
+
+        self._fix_text, self._words = ftfy.fix_text, regex.compile(_WORD).findall
+        # tiktoken ranks a pair by its joined bytes rather than by its two parts. That is the same wherever
+        # each token is its own encoding, as all of CLIP's are.
+        self._bpe = tiktoken.Encoding(
+            "clip", pat_str="[^ ]+ ", mergeable_ranks=_ranks(merges), special_tokens={}
+        )
+
+    def encode(self, text: str) -> list[int]:
+        cleaned = " ".join(html.unescape(html.unescape(self._fix_text(text))).split()).lower()
+        tokens = []
+        for word in self._words(cleaned):
+            tokens += [_SPECIAL[word]] if word in _SPECIAL else self._bpe.encode_ordinary(word + " ")
+        return tokens
+
+    def padded(self, names: Sequence[str]) -> list[list[int]]:
+        rows = (self._framed(name, CONTEXT_LENGTH) for name in names)
+        return [row + [0] * (CONTEXT_LENGTH - len(row)) for row in rows]
+
+    def unpadded(self, names: Sequence[str], context_length: int) -> list[list[int]]:
+        """Each name's tokens up to the first end token, which is where CLIP reads its result."""
+        rows = (self._framed(name, context_length) for name in names)
+        return [row[: row.index(END) + 1] for row in rows]
+
+    def _framed(self, name: str, context_length: int) -> list[int]:
+        return [START, *self.encode(name)[: context_length - 2], END]
+
+
+def _ranks(merges: Path) -> dict[bytes, int]:
+    """Each token's id. A space, which no word holds, stands for CLIP's end-of-word mark."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in visible]  # The file spells these from U+0100 on.
+    tokens = [bytes([byte]) + mark for mark in (b"", b" ") for byte in visible + hidden]
+    with gzip.open(merges, "rt", encoding="utf-8") as file:
+        pairs = "".join(islice(file, 1, 1 + START - len(tokens)))
+    spelled = pairs.replace(" ", "").replace("</w>", " ").replace("\n", "\xc0\xc0")  # Never in UTF-8.
+    for code, byte in enumerate(hidden, 256):
+        spelled = spelled.replace(chr(code), chr(byte))
+    tokens += spelled.encode("latin-1").split(b"\xc0\xc0")[:-1]
+    return dict(zip(tokens, range(START), strict=True))
+
+
+def installed_merges() -> Path:
+    """The vocabulary file in open_clip's package, which takes seconds to import."""
+    with needing_full_install("Encoding a class name"):
+        package = find_spec("open_clip")
+        if package is None or package.origin is None:
+            raise ModuleNotFoundError(name="open_clip")
+    return Path(package.origin).with_name(MERGES_FILE)
 
 
 @cache
-def _tokenizer() -> Any:
-    # The file stands alone. Importing its package would bring in timm and torchvision, and take seconds.
-    package = importlib.util.find_spec("open_clip")
-    if package is None or package.origin is None:
-        raise ModuleNotFoundError("Encoding a class name needs open-clip-torch. Install it with pip.")
-    spec = importlib.util.spec_from_file_location(
-        "_tokenizer", Path(package.origin).with_name("tokenizer.py")
-    )
-    assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module.SimpleTokenizer()
-
-
-def padded_tokens(names: Sequence[str]) -> Tensor:
-    tokens: Tensor = _tokenizer()(list(names), CONTEXT_LENGTH)
-    return tokens
-
-
-def unpadded_tokens(names: Sequence[str], context_length: int) -> list[list[int]]:
-    """Each name's tokens up to the first end token, which is where CLIP reads its result."""
-    tokenizer = _tokenizer()
-    start, end = tokenizer.sot_token_id, tokenizer.eot_token_id
-    rows = ([start, *tokenizer.encode(name)[: context_length - 2], end] for name in names)
-    return [row[: row.index(end) + 1] for row in rows]
+def tokenizer(merges: Path | None = None) -> Tokenizer:
+    return Tokenizer(merges or installed_merges())
 
 
 @lru_cache(1024)
-def _token_count(name: str) -> int:
-    return len(_tokenizer().encode(name))
+def _token_count(name: str, merges: Path | None) -> int:
+    return len(tokenizer(merges).encode(name))
 
 
-def warn_of_overlong(names: Sequence[str]) -> None:
+def warn_of_overlong(names: Sequence[str], merges: Path | None = None) -> None:
     room = CONTEXT_LENGTH - 2
     # A token is at least a byte, so ordinary names don't load the tokenizer.
-    suspects = (name for name in names if len(name.encode(errors="replace")) > room)
-    if overlong := [name for name in suspects if _token_count(name) > room]:
+    suspects = [name for name in names if len(name.encode(errors="replace")) > room]
+    if not suspects or not (merges or find_spec("open_clip")):  # A cached name must work without either.
+        return
+    if overlong := [name for name in suspects if _token_count(name, merges) > room]:
         warnings.warn(
             f"{quoted(overlong)}: too long for the text encoder, which reads {CONTEXT_LENGTH} tokens and "
             "ignores the rest.",

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +13,13 @@ from cache_core import ArrayCodec, Budget, Cache, Namespace, make_key
 from cache_core.digests import Digests
 from cache_core.forks import ForkSafeLock
 from cache_core.stores.locations import Location, resolve_location
-from yoloe_cache.encoder.conversion import Encoder, converted_encoder, load_encoder
 from yoloe_cache.encoder.identity import DefaultEncoder, IdentifiedEncoder
 from yoloe_cache.encoder.sources import Source, parse_source
 from yoloe_cache.encoder.tokens import warn_of_overlong
 from yoloe_cache.vocabulary.names import quoted
+
+if TYPE_CHECKING:
+    from yoloe_cache.encoder.conversion import Encoder
 
 EMBEDDINGS = Namespace("embeddings")
 
@@ -72,6 +74,12 @@ class TextVectors:
         default.record(identified.digest)
         return vectors
 
+    def export_encoder(self, default_encoder: str, folder: Path, with_weights: bool) -> None:
+        """Record the encoder in an export's folder, and `with_weights` all that new names need."""
+
+    def use_export(self, folder: Path) -> None:
+        """Use the encoder that `export_encoder` recorded, under its original digest."""
+
     def _default(self, name: str) -> DefaultEncoder:
         if name not in self._defaults:
             self._defaults[name] = DefaultEncoder(name, self.location, self.digests)
@@ -103,7 +111,9 @@ class TextVectors:
         _check_fit(vectors, width)
         return vectors
 
-    def _encoder(self, identified: IdentifiedEncoder, default: str, unseen: list[str]) -> Encoder:
+    def _encoder(self, identified: IdentifiedEncoder, default: str, unseen: list[str]) -> "Encoder":
+        from yoloe_cache.encoder.conversion import converted_encoder, load_encoder
+
         with self._loading:
             encoder = self._loaded.get(identified.digest) or converted_encoder(identified.digest)
             if encoder is None:

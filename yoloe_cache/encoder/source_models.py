@@ -1,0 +1,46 @@
+"""Running a text encoder as its makers wrote it, on torch."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cache_core.installs import needing_full_install
+from yoloe_cache.encoder.tokens import tokenizer
+
+with needing_full_install("Loading a text encoder that has not been converted"):
+    import torch
+    from torch import Tensor
+
+BATCH = 80
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    tokenize: Callable[[Sequence[str]], Tensor]
+    forward: Callable[[Tensor], Tensor]
+
+    def __call__(self, names: Sequence[str]) -> NDArray[np.float32]:
+        batches = (names[start : start + BATCH] for start in range(0, len(names), BATCH))
+        # The caller's autocast would put coarse vectors in the cache for everyone.
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+            return torch.cat([self.forward(self.tokenize(batch)).float() for batch in batches]).numpy()
+
+
+def load_torchscript(path: Path) -> SourceModel:
+    # Given a path, torch can't open a non-ASCII one on Windows.
+    with path.open("rb") as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*deprecated")  # Ultralytics publishes no other form.
+        module = torch.jit.load(file, map_location="cpu")
+    return SourceModel(lambda names: torch.tensor(tokenizer().padded(names)), module)
+
+
+def load_open_clip(name: str, weights: str | None) -> SourceModel:
+    with needing_full_install("Loading an open_clip encoder"):
+        import open_clip
+
+    model = open_clip.create_model(name, weights, require_pretrained=True).eval()
+    return SourceModel(open_clip.get_tokenizer(name), lambda ids: model.encode_text(ids, normalize=True))
