@@ -139,12 +139,13 @@ class Cache(ForkAware, Generic[V]):
         return {key: entries[key].value for key in keys if key in entries}, set(fetched)
 
     def put(self, key: str, value: V) -> None:
-        self.put_many(dict.fromkeys(checked_keys([key]), value))
+        self._put(dict.fromkeys(checked_keys([key]), value))
 
     def put_many(self, values: Mapping[str, V]) -> None:
         """Store values. The last counts as the most recently used."""
         if not hasattr(values, "items"):
             raise TypeError(f"Give a mapping of keys to values, not {type(values).__name__}.")
+        values = dict(values.items())
         checked_keys(values)
         self._put(values)
 

@@ -39,6 +39,7 @@ class Store(ABC):
 
     name: str
     location: str
+    takes_bytes_as_keys = False
 
     @abstractmethod
     def open(self, namespace: Namespace, budget: int | None) -> None:

@@ -38,6 +38,7 @@ _BY_KEY = "namespace = ? AND key = ?"
 
 class DiskStore(Store):
     name = "disk"
+    takes_bytes_as_keys = True
 
     def __init__(self, folder: Path) -> None:
         if os.path.isfile(folder):  # noqa: PTH113 (pathlib's raises without permission)
@@ -150,12 +151,13 @@ class DiskStore(Store):
             return
         if keys is None:
             self._remove_all("namespace", str(namespace), wait)
+            max_rewritten_bytes = MAX_SCRUB_BYTES
         else:
             with self._burying_on_failure(namespace, keys if wait else ()), self._edit(wait) as edit:
-                for key in keys:
-                    edit.remove(_BY_KEY, str(namespace), key)
+                removed = sum(edit.remove(_BY_KEY, str(namespace), key) for key in keys)
+            max_rewritten_bytes = MAX_QUICK_SCRUB_BYTES if removed else 0
         if wait:
-            self._writer.scrub(MAX_SCRUB_BYTES if keys is None else MAX_QUICK_SCRUB_BYTES)
+            self._writer.scrub(max_rewritten_bytes)
 
     def usage(self) -> dict[str, Usage]:
         if not self._reader.exists():

@@ -160,7 +160,7 @@ class RedisStore(Store):
         ledger, evictions, removed = [_ledger(kind, part) for part in LEDGER_PARTS], 0, 0
         while True:
             request = settings | {"changes": changes, "now": str(time.time()), "limit": ENTRIES_AT_ONCE}
-            request["counts"] = {name: str(count) for name, count in counts.items() if count}
+            request["counts"] = {name: str(round(count)) for name, count in counts.items() if count}
             evicted, gone, budget = client.eval(LEDGER_SCRIPT, len(ledger), *ledger, json.dumps(request))
             _run(client, (("UNLINK", VALUES.encode() + entry) for entry in gone))
             if budget is not None:

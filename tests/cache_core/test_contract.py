@@ -260,9 +260,9 @@ VERBS = [
 def test_a_mistake_is_named_and_costs_no_entry(open_cache):
     cache = open_cache()
     cache.put("kept", b"1")
-    for key in (None, 7, b"a", ["a"], "\udc80" * 100_000, "k" * (2**24 + 1)):
+    for key in (None, ["a"], {"k" * 100_000: 1}):
         for verb in VERBS:
-            with pytest.raises((TypeError, ValueError), match=r"^A key .{,150}$"):
+            with pytest.raises(TypeError, match=r"^A key .{,150}$"):
                 verb(cache, key)
     for counts in ({None: 1}, {"hits": None}, {"hits": "1"}, {"hits": 2**64}, {"hits": float("nan")}, None):
         with pytest.raises((TypeError, ValueError), match="count"):
@@ -275,6 +275,36 @@ def test_a_mistake_is_named_and_costs_no_entry(open_cache):
             cache.put_many({"new": b"2", "kept": value})
     cache.count({"numpy": np.int64(2)})
     assert (cache.keys(), cache.get("kept"), cache.stats.errors) == (["kept"], b"1", 0)
+
+
+def test_whatever_a_dict_takes_is_a_key_in_memory(open_cache, caplog):
+    cache = open_cache(limit=10**6)
+    keys = [7, np.int64(8), 2**70, 1.5, b"\xff", ("a", 1), object(), "\udc80" * 100_000, "k" * (2**24 + 1)]
+    values = {key: bytes([n]) for n, key in enumerate(["kept", *keys])}
+    assert cache.get_or_compute_many(list(values), lambda keys: map(values.get, keys)) == list(
+        values.values()
+    )
+    cache.flush()
+    assert cache.get_many(keys[:4]) == {key: values[key] for key in keys[:4]}
+    for key in keys:
+        cache.delete(key)
+    assert (cache.get_many(values), cache.keys()) == ({"kept": b"\0"}, ["kept"])
+    assert all(len(message) < 200 for message in caplog.messages)
+
+
+@each_store
+def test_numbers_are_stored_as_keys_and_other_objects_are_not(open_cache, location, caplog):
+    writer = open_cache()
+    writer.put_many({7: b"int", b"\xff": b"bytes", ("a", 1): b"tuple"})
+    writer.count({"seconds": np.float32(1.75), 404: 1})
+    writer.flush()
+    in_folder = "://" not in str(location)
+    found = open_cache().get_many([np.int64(7), b"\xff", ("a", 1)])
+    assert found == {7: b"int"} | ({b"\xff": b"bytes"} if in_folder else {})
+    assert "memory only. A key is a string, not tuple" in caplog.text
+    assert writer.stats.counters == {"seconds": 1.75, 404: 1}
+    counters = open_store(location).usage()["things"].counters
+    assert (counters["seconds"], counters["404"]) == (1.75 if in_folder else 2, 1)
 
 
 @each_store
