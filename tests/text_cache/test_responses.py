@@ -104,6 +104,14 @@ def test_what_is_not_json_is_refused_but_a_paid_response_is_not_lost():
     assert responses.cache.keys() == []
 
 
+def test_a_refresh_that_cant_be_stored_takes_the_former_response_with_it(location):
+    responses = ResponseCache(location)
+    responses.put(REQUEST, "outdated")
+    with pytest.warns(UserWarning, match="not cached"):
+        responses.get_or_call(REQUEST, lambda _: {1}, refresh=True)
+    assert responses.get(REQUEST) is None
+
+
 def test_stats_add_up_over_processes_which_import_no_model_library():
     code = """
         import sys

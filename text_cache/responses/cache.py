@@ -191,6 +191,7 @@ class ResponseCache:
         try:
             self._put(identity, response, tokens)
         except (TypeError, ValueError) as error:
+            self.cache.delete(identity.key)  # After a refresh, the former response is outdated.
             warnings.warn(f"A response is not cached. {error}", stacklevel=3)
 
 
