@@ -77,6 +77,8 @@ class Detector:
         without_nms = None if nms is None else not nms
         self._model = open_model(model, runtime, device, without_nms, vectors.location, vectors.digests)
         vectors.checkpoint_folders.append(self._model.path.absolute().parent)
+        if self._model.path.is_dir() and encoder is None:
+            vectors.use_export(self._model.path)
         self._embedder = Embedder(vectors, self._model.head)
         self._backbone = self._model.backbone
         self.image_cache = ImageCache(vectors.location, image_budget) if cache_images else None

@@ -6,7 +6,7 @@ Ultralytics scales each to the whole image and then crops; this scales only the 
 import math
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import cv2
 import numpy as np
@@ -16,6 +16,7 @@ from yoloe_cache.letterbox import Size, Span, placement
 from yoloe_cache.network.backbone import Backbone, Masks, to_numpy
 
 MASKS_AT_ONCE = 64
+ROWS_AT_ONCE = 64  # Few enough to stay in the processor's cache.
 CELL = 4  # Pixels of the input to a side of a prototype's cell.
 
 
@@ -60,51 +61,54 @@ def masks_in_boxes(
     corners = np.ceil(boxes).clip(0, shape[::-1] * 2).astype(int).tolist()
     for start in range(0, len(anchors), MASKS_AT_ONCE):
         batch = slice(start, start + MASKS_AT_ONCE)
-        logits = backbone.linear(
-            masks.prototypes.reshape(height * width, -1), masks.coefficients[anchors[batch]]
-        )
-        planes = to_numpy(logits).reshape(height, width, -1)
-        for number, (left, top, right, bottom) in enumerate(corners[batch]):
-            rows, cell_rows = down.part(top, bottom)
-            columns, cell_columns = across.part(left, right)
-            coarse = np.ascontiguousarray(planes[cell_rows, cell_columns, number])
-            yield Mask.of(left, top, rows @ (coarse @ columns.T) > 0)
+        prototypes = masks.prototypes.reshape(height * width, -1)
+        logits = to_numpy(backbone.linear(prototypes, masks.coefficients[anchors[batch]]))
+        for plane, (left, top, right, bottom) in zip(logits.T, corners[batch], strict=True):
+            pixels = np.empty((max(bottom - top, 0), max(right - left, 0)), bool)
+            if pixels.size:
+                _fill(pixels, plane.reshape(height, width), down.part(top, bottom), across.part(left, right))
+            yield Mask.of(left, top, pixels)
 
 
-class _Axis(NamedTuple):
-    """Bilinear scaling along one axis, as a matrix."""
+class _Taps(NamedTuple):
+    """Scaling along one axis: each pixel is a weighted sum of three neighbouring cells."""
 
-    weights: NDArray[np.float32]  # (pixels, cells)
-    first_cells: list[int]
-    last_cells: list[int]
+    cells: NDArray[np.intp]  # (3, pixels), rising along both axes.
+    weights: NDArray[np.float32]
 
-    def part(self, start: int, stop: int) -> tuple[NDArray[np.float32], slice]:
-        """The weights of some pixels, and the cells that they draw on."""
-        cells = slice(self.first_cells[start], self.last_cells[stop - 1] + 1) if start < stop else slice(0)
-        return self.weights[start:stop, cells], cells
+    def part(self, start: int, stop: int) -> "_Taps":
+        return _Taps(self.cells[:, start:stop], self.weights[:, start:stop])
 
 
-@lru_cache(8)
-def _interpolation(cells: Size, shape: Size) -> list[_Axis]:
+def _fill(pixels: NDArray[np.bool_], plane: NDArray[np.float32], down: _Taps, across: _Taps) -> None:
+    first, last = down.cells[0, 0], down.cells[-1, -1]
+    wide = np.einsum("ytx,tx->yx", plane[first : last + 1].take(across.cells, 1), across.weights)
+    for start in range(0, len(pixels), ROWS_AT_ONCE):
+        cells, weights = down.part(start, start + ROWS_AT_ONCE)
+        logits = np.einsum("tyx,ty->yx", wide.take(cells - first, 0), weights)
+        np.greater(logits, 0, out=pixels[start : start + ROWS_AT_ONCE])
+
+
+@lru_cache(16)
+def _interpolation(cells: Size, shape: Size) -> list[_Taps]:
     # Stock first refines the grid until the padding is whole cells, then cuts that off and scales the rest.
     size = [CELL * side for side in cells]
     paddings = [side - span.length for side, span in zip(size, placement(size, shape), strict=True)]
     factor = CELL // math.gcd(CELL, *paddings, *(padding // 2 for padding in paddings))
     spans = placement([factor * side for side in cells], shape)
-    return [_axis(*one, factor) for one in zip(cells, spans, shape, strict=True)]
+    return [_taps(*one, factor) for one in zip(cells, spans, shape, strict=True)]
 
 
-def _axis(cells: int, span: Span, pixels: int, factor: int) -> _Axis:
-    refined = _scaled(np.eye(cells, dtype=np.float32), factor * cells)
-    weights = _scaled(refined[span.start : span.start + span.length], pixels)
-    is_used = weights > 0
-    return _Axis(weights, is_used.argmax(1).tolist(), (cells - 1 - is_used[:, ::-1].argmax(1)).tolist())
+def _taps(cells: int, span: Span, pixels: int, factor: int) -> _Taps:
+    fine, fine_weights = _bilinear(span.length, pixels)
+    coarse, coarse_weights = (table[:, span.start + fine] for table in _bilinear(cells, factor * cells))
+    first, weights = coarse[0, 0], coarse_weights * fine_weights
+    merged = [(weights * (coarse == first + tap)).sum((0, 1)) for tap in range(3)]
+    return _Taps(np.minimum(first + np.arange(3)[:, None], cells - 1), np.array(merged, np.float32))
 
 
-def _scaled(rows: NDArray[np.float32], count: int) -> NDArray[np.float32]:
-    places = ((np.arange(count) + 0.5) * len(rows) / count - 0.5).clip(0, len(rows) - 1)
-    before, share = places.astype(int), (places % 1).astype(np.float32)[:, None]
-    scaled: NDArray[np.float32] = (
-        rows[before] * (1 - share) + rows[np.minimum(before + 1, len(rows) - 1)] * share
-    )
-    return scaled
+def _bilinear(count: int, new_count: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The two neighbours of each new place, and their weights: both (2, new_count)."""
+    places = ((np.arange(new_count) + 0.5) * count / new_count - 0.5).clip(0, count - 1)
+    before, share = places.astype(np.intp), places % 1
+    return np.array([before, np.minimum(before + 1, count - 1)]), np.array([1 - share, share])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -13,7 +14,7 @@ from tests.support.detections import assert_equal
 from tests.support.processes import run_python
 from yoloe_cache import CachedYOLOE, Detector, load_prompt_embeddings, pictures, read_classes, selection
 from yoloe_cache.bundled import CHECKPOINT, PICTURE
-from yoloe_cache.network import conversion, loading
+from yoloe_cache.network import conversion, linear, loading
 from yoloe_cache.network.graph_backbone import GraphBackbone
 
 TWO = ["red circle", "blue square"]
@@ -141,6 +142,10 @@ def test_a_seen_file_is_not_decoded_and_gets_masks_only_when_asked(detector, mon
     assert_equal(later.detect("copy.jpg", TWO, masks=True), detector.detect(PICTURE, TWO, masks=True))
     cv2.imwrite("copy.jpg", cv2.imread(str(PICTURE))[:, :240])
     assert later.detect("copy.jpg", TWO).names.tolist() == ["red circle"]
+
+
+def test_the_shipped_linear_graph_is_its_source():
+    assert onnx.load(linear.GRAPH).graph == onnx.parser.parse_model(linear.SOURCE).graph
 
 
 def test_nms_is_as_exact_for_a_high_class_as_for_the_first():

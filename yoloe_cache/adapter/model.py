@@ -21,6 +21,7 @@ from yoloe_cache.adapter.classes import NetworkClasses, check_not_renamed
 from yoloe_cache.adapter.predictor import Call, MaskPredictor, Predictor
 from yoloe_cache.encoder.vectors import TextVectors
 from yoloe_cache.image_cache import ImageCache
+from yoloe_cache.network import torch_backbone
 from yoloe_cache.network.checkpoint import DEFAULT_IMGSZ
 from yoloe_cache.upstream import (
     YOLOE,
@@ -304,6 +305,7 @@ class CachedYOLOE(YOLOE):  # type: ignore[misc]
             encoder=networks.encoder_name(network),
             engine=str(next(network.parameters()).device),
             text_layer=TextLayer(networks.text_layer_weights(network)),
+            linear=torch_backbone.linear,
             width=networks.head_of(network).embed,
             imgsz=self.overrides.get("imgsz") or DEFAULT_IMGSZ,
             stride=networks.stride_of(network),
@@ -338,7 +340,7 @@ class CachedYOLOE(YOLOE):  # type: ignore[misc]
             self.predictor = None
 
     def _warn_of_lost_prompts(self, new: Vocabulary) -> None:
-        """`set_classes([*model.names.values(), "new"])` takes each label for a text, whatever it stood for."""
+        """`set_classes([*model.names.values(), "new"])` takes each label for a text."""
         if not hasattr(self.model, "pe") or self.model.pe is self._outdated_prompts:
             return
         current = self._classes.read(self.model)

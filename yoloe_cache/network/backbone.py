@@ -65,6 +65,11 @@ class Backbone(ABC):
         self.projections = projections
         self.has_masks = has_masks
         self.without_nms = without_nms
+        # All levels as one layer: each has its channels, and then its bias.
+        self._stacked = (
+            np.vstack([part for weight, bias, _ in projections for part in (weight, bias)]),
+            np.hstack([part for w, _, offset in projections for part in (np.zeros(len(w), w.dtype), offset)]),
+        )
         self._classifiers: WeakKeyDictionary[Vocabulary, list[Classifier]] = WeakKeyDictionary()
 
     @property
@@ -90,19 +95,21 @@ class Backbone(ABC):
             return features
         return features._replace(masks=self.masks(features.pyramid))
 
+    @abstractmethod
     def linear(self, rows: Array, weight: Array, bias: Array | None = None) -> Array:
-        """rows @ weight.T + bias, where the runtime computes best. Each may be a numpy array."""
-        product = weight @ rows.T  # In this layout numpy finds the rows' maxima many times faster.
-        if bias is not None:
-            product += bias[:, None]
-        return product.T
+        """rows @ weight.T + bias, on the runtime's own threads or device. Each may be a numpy array."""
 
     def classifiers(self, vocabulary: Vocabulary) -> list[Classifier]:
         """One for each level, remembered while the vocabulary lives."""
         if (known := self._classifiers.get(vocabulary)) is None:
-            embeddings = unit_rows(vocabulary.embeddings)
-            known = self._classifiers[vocabulary] = [
-                Classifier(self.linear(embeddings, weight), self.linear(embeddings, bias[None], offset)[:, 0])
-                for weight, bias, offset in self.projections
-            ]
+            folded, known, start = self.linear(unit_rows(vocabulary.embeddings), *self._stacked), [], 0
+            for projection in self.projections:
+                end = start + len(projection.weight)
+                known.append(Classifier(_contiguous(folded[:, start:end]), _contiguous(folded[:, end])))
+                start = end + 1
+            self._classifiers[vocabulary] = known
         return known
+
+
+def _contiguous(array: Array) -> Array:
+    return np.ascontiguousarray(array) if isinstance(array, np.ndarray) else array.contiguous()

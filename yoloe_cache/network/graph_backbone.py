@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yoloe_cache.network.backbone import Array, Backbone, Features, Masks
+from yoloe_cache.network.linear import linear
 from yoloe_cache.network.package import FEATURES_GRAPH, MASKS_GRAPH, Package
 from yoloe_cache.network.sessions import Session
 
@@ -35,6 +36,9 @@ class GraphBackbone(Backbone):
     def masks(self, pyramid: Sequence[Any]) -> Masks:
         outputs = self._masks({f"pyramid{level}": pyramid[level] for level in self._levels})
         return Masks(outputs["coefficients"][0], outputs["prototypes"][0])
+
+    def linear(self, rows: Array, weight: Array, bias: Array | None = None) -> Array:
+        return linear(rows, weight, bias)
 
     def _of_one(self, image: NDArray[np.uint8]) -> Features:
         outputs = self._features({"image": graph_input(image)})

@@ -19,6 +19,7 @@ from yoloe_cache.network.backbone import Backbone
 from yoloe_cache.network.conversion_cache import converted
 from yoloe_cache.network.errors import ConversionError, FixedClassesError
 from yoloe_cache.network.graph_backbone import GraphBackbone
+from yoloe_cache.network.linear import linear
 from yoloe_cache.network.package import MANIFEST, Package, is_export
 from yoloe_cache.network.sessions import GRAPH_RUNTIMES, compiler
 from yoloe_cache.vocabulary.embedder import BoxEmbedder, PromptHead
@@ -109,6 +110,7 @@ def _on_graphs(
         encoder=manifest.encoder,
         engine=runtime,
         text_layer=package.text_layer,
+        linear=linear,
         width=package.text_layer.width,
         imgsz=manifest.imgsz,
         stride=manifest.stride,
@@ -125,6 +127,7 @@ def _on_torch(
     digests: Digests,
 ) -> Model:
     checkpoint = load()
+    from yoloe_cache.network import torch_backbone
     from yoloe_cache.upstream.networks import fingerprint_of
 
     backbone = checkpoint.backbone(device, without_nms)
@@ -137,6 +140,7 @@ def _on_torch(
         encoder=checkpoint.encoder,
         engine=str(backbone.device),
         text_layer=checkpoint.text_layer,
+        linear=torch_backbone.linear,
         width=checkpoint.text_layer.width,
         imgsz=checkpoint.imgsz,
         stride=checkpoint.stride,

@@ -63,19 +63,25 @@ class TorchBackbone(Backbone):
     def masks(self, pyramid: Sequence[Any]) -> Masks:
         return Masks(*(_array(part[0]) for part in self.branches.masks(pyramid)))
 
-    @torch.inference_mode()
     def linear(self, rows: Array, weight: Array, bias: Array | None = None) -> Array:
-        rows, weight = self.tensor(rows), self.tensor(weight)
-        bias = None if bias is None else self.tensor(bias)
-        with torch.autocast(self.device.type, enabled=False):
-            if not rows.is_cpu:
-                return F.linear(rows, weight, bias)
-            # As a convolution, which on some processors is twice as fast as the same matrix product.
-            maps = torch.conv2d(rows[None, None].permute(0, 3, 1, 2), weight[:, :, None, None], bias)
-            return maps[0, :, 0].T.numpy()
+        return linear(self.tensor(rows), weight, bias)
 
     def tensor(self, array: Array) -> Tensor:
         return torch.as_tensor(array, device=self.device)
+
+
+@torch.inference_mode()
+def linear(rows: Array, weight: Array, bias: Array | None = None) -> Array:
+    """On the device of `rows`."""
+    rows = torch.as_tensor(rows)
+    weight = torch.as_tensor(weight, device=rows.device)
+    bias = None if bias is None else torch.as_tensor(bias, device=rows.device)
+    with torch.autocast(rows.device.type, enabled=False):
+        if not rows.is_cpu:
+            return F.linear(rows, weight, bias)
+        # As a convolution, which on some processors is twice as fast as the same matrix product.
+        maps = torch.conv2d(rows[None, None].permute(0, 3, 1, 2), weight[:, :, None, None], bias)
+        return maps[0, :, 0].T.numpy()
 
 
 def _array(tensor: Tensor) -> Array:

@@ -16,7 +16,7 @@ from yoloe_cache.vocabulary.examples import BoxEmbedder, embed_examples
 from yoloe_cache.vocabulary.names import checked_names
 from yoloe_cache.vocabulary.npz import Fingerprint, PromptEmbeddings, load_prompt_embeddings
 from yoloe_cache.vocabulary.prompts import Classes, Prompts, read_prompts
-from yoloe_cache.vocabulary.text_layer import TextLayer
+from yoloe_cache.vocabulary.text_layer import Linear, TextLayer
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 __all__ = ["AnyClasses", "BoxEmbedder", "Embedder", "PromptHead"]
@@ -39,6 +39,7 @@ class PromptHead:
     encoder: str  # The name of the encoder that it was trained with.
     engine: str  # What runs the encoder: "onnx", "openvino" or a torch device.
     text_layer: TextLayer
+    linear: Linear  # What runs that layer, on the CPU.
     width: int
     imgsz: Any
     stride: int
@@ -85,13 +86,14 @@ class Embedder:
         head = self.head
         vectors = self.vectors.of(texts, head.encoder, head.width, head.engine)
         if len(vectors) > MAX_REMEMBERED:
-            return head.text_layer(vectors)
+            return head.text_layer(vectors, head.linear)
         keys = [(head.text_layer.digest, vector.tobytes()) for vector in vectors]
         with _lock:
             rows = {key: row for key in keys if (row := _remembered.get(key)) is not None}
         if missing := [n for n, key in enumerate(keys) if key not in rows]:
             new = {
-                keys[n]: row.copy() for n, row in zip(missing, head.text_layer(vectors[missing]), strict=True)
+                keys[n]: row.copy()
+                for n, row in zip(missing, head.text_layer(vectors[missing], head.linear), strict=True)
             }
             rows |= new
             with _lock:

@@ -14,7 +14,7 @@ SAME_PROMPT = 1 - 1e-5  # The cosine above which two embeddings differ only by r
 
 def unit_rows(rows: NDArray[np.float32]) -> NDArray[np.float32]:
     lengths: NDArray[np.float32] = np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None]
-    return np.asarray(rows / np.maximum(lengths, 1e-12), np.float32)
+    return np.ascontiguousarray(rows / np.maximum(lengths, 1e-12), np.float32)
 
 
 class Vocabulary:
