@@ -125,6 +125,7 @@ def main(only_frozen: bool) -> None:
     detect = partial(
         process, "-m", "yoloe_cache.cli", "detect", "bus.jpg", "--json", "--classes", ",".join(coco())
     )
+    print(f"The first detect process, which converts the network: {duration(detect()['seconds'])}")
     whole = medians({"ours": detect} | {how: child(stock_script, how) for how in ("encode", "npz")}, REPEATS)
     for how, title in (("encode", "encodes"), ("npz", "loads an NPZ")):
         report(f"warm detect process; the peer {title}", whole[how]["seconds"], whole["ours"]["seconds"])

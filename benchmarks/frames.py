@@ -26,7 +26,8 @@ def compare(checkpoint: str, nms: bool | None) -> None:
     from benchmarks.stock import load_stock
     from cache_core import Budget
     from tests.support.seeded import PHOTOS, dataset_names
-    from yoloe_cache import CachedYOLOE, finisher
+    from yoloe_cache import CachedYOLOE
+    from yoloe_cache.vocabulary import embedder
 
     image, lvis = cv2.imread(str(PHOTOS[0])), dataset_names("lvis")
     stock, ours = load_stock(checkpoint), CachedYOLOE(checkpoint)
@@ -67,9 +68,9 @@ def compare(checkpoint: str, nms: bool | None) -> None:
 
     def first_use(model: Any) -> None:
         """The names are in the cache, but have not yet been through the checkpoint's layer."""
-        kept, finisher._finished = finisher._finished, LRUCache(finisher.MOST_VECTORS)
+        kept, embedder._remembered = embedder._remembered, LRUCache(embedder.MAX_REMEMBERED)
         change(model)
-        finisher._finished = kept
+        embedder._remembered = kept
 
     times = seconds(
         {"stock": partial(frame, stock), "ours": partial(frame, ours)}

@@ -10,6 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -25,6 +26,8 @@ def workplace() -> Iterator[Path]:
             OMP_NUM_THREADS=str(THREADS),
             YOLO_OFFLINE="true",
             YOLO_AUTOINSTALL="false",
+            ORT_DISABLE_TELEMETRY="1",
+            CI="true",  # Turns OpenVINO's telemetry off for the peers.
             YOLO_VERBOSE="false",
             PROMPT_CACHE_URL=f"{folder}/cache",
             YOLOE_CACHE_WEIGHTS=f"{folder}/weights",
@@ -72,6 +75,19 @@ def medians(contenders: Mapping[str, Callable[[], Figures]], repeats: int) -> di
         name: {figure: statistics.median(one[name][figure] for one in rounds) for figure in figures}
         for name, figures in rounds[0].items()
     }
+
+
+def steady_seconds(contenders: Mapping[str, Callable[[], object]], rounds: int = 7) -> Figures:
+    """Each turn is a short burst after untimed runs, in which the last runtime's threads stop spinning."""
+
+    def turn(work: Callable[[], object]) -> Figures:
+        settled = time.perf_counter() + 0.2
+        while time.perf_counter() < settled:
+            work()
+        return {"seconds": statistics.median(timed(work)["seconds"] for _ in range(3))}
+
+    turns = {name: partial(turn, work) for name, work in contenders.items()}
+    return {name: figures["seconds"] for name, figures in medians(turns, rounds).items()}
 
 
 def duration(seconds: float) -> str:
