@@ -212,7 +212,7 @@ def save(detector: YOLOESegModel, tower: TextTransformer, folder: Path) -> None:
     (folder / "shapes-seg.yaml").write_text(
         f"# Derived from Ultralytics' yoloe-v8-seg.yaml (AGPL-3.0).\n{config}"
     )
-    weights = {name: weight.half() for name, weight in tower.state_dict().items()}
+    weights = {name: weight.half().numpy() for name, weight in tower.state_dict().items()}
     TextTower(weights, heads=TEXT_HEADS, activation="gelu").save(folder / "shapes-text.safetensors")
     cv2.imwrite(str(folder / "shapes.jpg"), sample_scene().image)
 

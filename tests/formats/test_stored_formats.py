@@ -13,7 +13,7 @@ from tests.support.language import tiny
 from tests.support.questions import asking
 from text_cache import CachedLM, ResponseCache
 from yoloe_cache import CachedYOLOE, bundled, load_prompt_embeddings
-from yoloe_cache.encoder.conversion import Encoder
+from yoloe_cache.encoder.encoders import Encoder
 
 VERSION_1 = Path(__file__).with_name("version-1")
 PROMPTS = {"round": ["red circle", "yellow circle"], "\u65b9": "blue square"}

@@ -6,7 +6,8 @@ import torch
 
 from tests.support import seeded
 from yoloe_cache import CachedYOLOE, Detector
-from yoloe_cache.encoder.conversion import Encoder
+from yoloe_cache.encoder.conversion import PROBES
+from yoloe_cache.encoder.encoders import Encoder
 from yoloe_cache.network import sessions
 
 
@@ -65,12 +66,13 @@ def shapes():
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The names in each pass that an encoder makes."""
+    """The names in each pass that an encoder makes, but for the check of a conversion."""
     seen, encode = [], Encoder.encode
 
-    def recording(self, names, device):
-        seen.append(list(names))
-        return encode(self, names, device)
+    def recording(self, names, engine):
+        if names is not PROBES:
+            seen.append(list(names))
+        return encode(self, names, engine)
 
     monkeypatch.setattr(Encoder, "encode", recording)
     return seen

@@ -3,8 +3,10 @@
 import io
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import open_clip
 import pytest
 import torch
@@ -12,13 +14,16 @@ from safetensors.torch import save_file
 
 from tests.support.processes import run_python
 from tests.support.seeded import NAMES, dataset_names, tokenize, write_encoder
-from yoloe_cache import CachedYOLOE
-from yoloe_cache.encoder import tower
+from yoloe_cache import CachedYOLOE, bundled
+from yoloe_cache.encoder import graph_blocks, trees
 from yoloe_cache.encoder.conversion import converted_encoder, load_encoder
+from yoloe_cache.encoder.encoders import Encoder
 from yoloe_cache.encoder.sources import EncoderFile
+from yoloe_cache.encoder.tower import ACTIVATIONS, TextTower
+from yoloe_cache.encoder.vectors import TextVectors
 from yoloe_cache.weights import weights_folder
 
-CPU = torch.device("cpu")
+ENGINES = ["cpu", "onnx", "openvino", *["cuda"] * torch.cuda.is_available()]
 AWKWARD = [*NAMES, "fire", "bus", "x " * 75, "y " * 76, "a <end_of_text> b", "&amp;", "🚒", "!"]
 TINY_CLIP = {
     "embed_dim": 512,
@@ -33,12 +38,8 @@ pytestmark = pytest.mark.filterwarnings("error:.*will run as it is")
 def assert_encodes_like(encoder, file, names=AWKWARD):
     with torch.no_grad():
         expected = torch.jit.load(io.BytesIO(file.read_bytes()))(tokenize(names))
-    torch.testing.assert_close(encoder.encode(names, CPU), expected, atol=1e-5, rtol=0)
-
-
-def test_the_oracle_tokenizes_as_open_clip_does():
-    names = [*AWKWARD, *dataset_names("lvis")]
-    assert torch.equal(tokenize(names), open_clip.tokenize(names))
+    for engine in ENGINES:
+        np.testing.assert_allclose(encoder.encode(names, engine), expected, atol=1e-5, rtol=0)
 
 
 def test_torch_is_never_given_a_path_which_it_would_misread_on_windows(monkeypatch):
@@ -54,6 +55,39 @@ def test_both_published_forms_convert(layout, freeze):
     file = write_encoder("encoder.ts", layout, freeze=freeze)
     assert_encodes_like(load_encoder(EncoderFile(file), "digest"), file)
     assert_encodes_like(converted_encoder("digest"), file, dataset_names("lvis"))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("engine", ENGINES[1:])
+def test_every_engine_runs_the_toy_as_torch_does(engine, activation):
+    encoder = Encoder(replace(TextTower.load(bundled.ENCODER), activation=activation))
+    for names in AWKWARD, ["bus"]:
+        np.testing.assert_allclose(encoder.encode(names, engine), encoder.encode(names, "cpu"), atol=1e-5)
+
+
+def test_a_graph_that_fails_the_probes_is_not_used(monkeypatch):
+    monkeypatch.setitem(graph_blocks._ACTIVATIONS, "gelu", "activated = Relu (hidden)")
+    file = write_encoder("encoder.ts")
+    with pytest.warns(UserWarning, match="other vectors"):
+        assert_encodes_like(load_encoder(EncoderFile(file), "digest", "onnx"), file, NAMES)
+
+
+def test_a_converted_encoder_needs_no_torch():
+    file = write_encoder("mobileclip_blt.ts")
+    TextVectors(None, None, None).of(["bus"], "mobileclip:blt", 512, "cpu")
+    code = """
+        import sys, numpy
+        from yoloe_cache.encoder.vectors import TextVectors
+        for engine in "onnx", "openvino":
+            vectors = TextVectors(None, "memory://", None)
+            numpy.save(engine, vectors.of(sys.argv[1:], "mobileclip:blt", 512, engine))
+            vectors.of(sys.argv[1:], "shapes:toy", 512, engine)
+        assert not {"torch", "ultralytics", "open_clip"} & set(sys.modules)
+    """
+    run_python(code, *AWKWARD)
+    expected = torch.jit.load(file)(tokenize(AWKWARD)).detach()
+    for engine in "onnx", "openvino":
+        np.testing.assert_allclose(np.load(f"{engine}.npy"), expected, atol=1e-5, rtol=0)
 
 
 def test_the_apple_trace_refuses_short_input_as_the_published_one_does():
@@ -78,10 +112,10 @@ def test_what_the_fast_pass_cannot_match_runs_as_it_is(options, cause):
 
 
 def test_prefixes_are_computed_once_in_trees_of_bounded_size():
-    assert [len(tree.nodes) for tree in tower.prefix_trees([[1, 2, 9], [1, 2, 3, 9], [1, 2, 9]])] == [5]
-    trees = list(tower.prefix_trees([[0, n, n, 1] for n in range(5000)]))
-    assert max(len(tree.nodes) for tree in trees) <= tower.MAX_NODES
-    assert sorted(row for tree in trees for row in tree.ends) == list(range(5000))
+    assert [len(tree.nodes) for tree in trees.prefix_trees([[1, 2, 9], [1, 2, 3, 9], [1, 2, 9]])] == [5]
+    many = list(trees.prefix_trees([[0, n, n, 1] for n in range(5000)]))
+    assert max(len(tree.nodes) for tree in many) <= trees.MAX_NODES
+    assert sorted(row for tree in many for row in tree.ends) == list(range(5000))
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-2] + b"\x12\x34"])

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -26,8 +27,7 @@ def assert_converts(module, form):
     load_encoder(EncoderFile(Path("encoder.ts")), "digest")
     with torch.no_grad():
         expected = source(tokenize(NAMES))
-    vectors = converted_encoder("digest").encode(NAMES, torch.device("cpu"))
-    torch.testing.assert_close(vectors, expected, atol=1e-5, rtol=0)
+    np.testing.assert_allclose(converted_encoder("digest").encode(NAMES, "cpu"), expected, atol=1e-5, rtol=0)
     return str(source.inlined_graph)
 
 

@@ -1,39 +1,26 @@
 """Converting a source model to a `TextTower` once, and trusting the result only after a check."""
 
 import warnings
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
+import numpy as np
 from safetensors import SafetensorError
-from torch import Tensor
 
-from yoloe_cache.encoder.layouts import UnknownLayout, text_weights
-from yoloe_cache.encoder.source_models import SourceModel
+from cache_core.installs import MissingPackageError
+from yoloe_cache.encoder.encoders import Encoder
 from yoloe_cache.encoder.sources import EncoderFile, Source
-from yoloe_cache.encoder.tokens import tokenizer
-from yoloe_cache.encoder.tower import ACTIVATIONS, TextTower
+from yoloe_cache.encoder.tower import ACTIVATIONS, Floats, TextTower
+from yoloe_cache.network.sessions import GRAPH_RUNTIMES
 from yoloe_cache.weights import weights_folder
+
+if TYPE_CHECKING:
+    from yoloe_cache.encoder.source_models import SourceModel
 
 # Shared beginnings, case, accents, digits, and one prompt that fills every position.
 PROBES = ("bus", "a photo of a fire truck", "a photo of a cat", "Crème brûlée, 12 人!", "far too long " * 30)
 TOLERANCE = 1e-5
-
-
-class Encoder:
-    """Names in, one fp32 vector each out, on the CPU."""
-
-    def __init__(self, model: TextTower | SourceModel) -> None:
-        self._model = model
-        self._placed: dict[torch.device, TextTower] = {}
-
-    def encode(self, names: Sequence[str], device: torch.device) -> Tensor:
-        if isinstance(self._model, SourceModel):  # A trace may have its device baked in.
-            return torch.from_numpy(self._model(names))
-        if device not in self._placed:
-            self._placed = {device: self._model.to(device)}
-        return _run(self._placed[device], names)
 
 
 def converted_encoder(digest: str) -> Encoder | None:
@@ -43,18 +30,20 @@ def converted_encoder(digest: str) -> Encoder | None:
     return None
 
 
-def load_encoder(source: Source, digest: str) -> Encoder:
+def load_encoder(source: Source, digest: str, engine: str = "cpu") -> Encoder:
     """Load a source, and convert it for next time."""
     try:
         if isinstance(source, EncoderFile) and source.path.suffix == ".safetensors":
             return Encoder(TextTower.load(source.path))
         model = source.load()
-        expected = torch.from_numpy(model(PROBES))
+        expected = model(PROBES)
+    except MissingPackageError:
+        raise
     except Exception as error:  # Whatever torch or open_clip make of a damaged or foreign file.
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"{source} is damaged or is not a text encoder: {cause}") from error
     try:
-        tower = _matching_tower(model, expected)
+        tower = _matching_tower(model, expected, engine)
     except ValueError as error:
         warnings.warn(f"{source} will run as it is, which is slower: {error}", stacklevel=2)
         return Encoder(model)
@@ -67,8 +56,13 @@ def load_encoder(source: Source, digest: str) -> Encoder:
     return converted_encoder(digest) or Encoder(tower)
 
 
-def _matching_tower(model: SourceModel, expected: Tensor) -> TextTower:
+def _matching_tower(model: "SourceModel", expected: Floats, engine: str) -> TextTower:
     """Weights don't record the number of heads or the activation, so the probes find those too."""
+    from yoloe_cache.encoder.layouts import UnknownLayout, text_weights
+
+    def matches(tower: TextTower, engine: str) -> bool:
+        return bool(np.abs(Encoder(tower).encode(PROBES, engine) - expected).max() <= TOLERANCE)
+
     try:
         weights = text_weights(model)
         width = weights["token_embedding.weight"].shape[1]
@@ -76,15 +70,11 @@ def _matching_tower(model: SourceModel, expected: Tensor) -> TextTower:
         for heads in head_counts:
             for activation in ACTIVATIONS:
                 tower = TextTower(weights, heads, activation)
-                if (_run(tower.to(expected.device), PROBES) - expected).abs().max() <= TOLERANCE:
+                if matches(tower, "cpu") and (engine not in GRAPH_RUNTIMES or matches(tower, engine)):
                     return tower
-    except (UnknownLayout, IndexError, RuntimeError) as error:
+    except (UnknownLayout, IndexError, RuntimeError, ValueError) as error:
         raise ValueError("the layout of its weights is unknown.") from error
     raise ValueError("the fast pass gives other vectors than it does.")
-
-
-def _run(tower: TextTower, names: Sequence[str]) -> Tensor:
-    return tower.encode(tokenizer().unpadded(names, tower.context_length))
 
 
 def _converted_path(digest: str) -> Path:

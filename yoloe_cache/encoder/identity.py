@@ -11,10 +11,20 @@ from yoloe_cache import bundled, weights
 from yoloe_cache.encoder.sources import EncoderFile, Source
 
 
+class UnidentifiedEncoderError(ValueError):
+    """An encoder's name stands for no file that we know, or for several."""
+
+
 @dataclass(frozen=True)
 class IdentifiedEncoder:
     digest: str
     source: Source | None  # None if only the cache remembers this encoder.
+
+
+def default_file(name: str) -> Path | str | None:
+    return (
+        bundled.ENCODER if name == bundled.ENCODER_NAME else weights.ENCODER_FILES.get(name.partition(":")[0])
+    )
 
 
 class DefaultEncoder:
@@ -25,26 +35,26 @@ class DefaultEncoder:
     """
 
     def __init__(self, name: str, location: str, digests: Digests) -> None:
-        published = weights.ENCODER_FILES.get(name.partition(":")[0])
-        file = bundled.ENCODER if name == bundled.ENCODER_NAME else published
-        if file is None:
-            raise ValueError(
+        if (file := default_file(name)) is None:
+            raise UnidentifiedEncoderError(
                 f"This model's text encoder, {name}, is not one that we know. Give it as the encoder."
             )
         self._file = Path(file)
         self._digests = digests
         self._seen = Cache(Namespace("encoders", 1, name, MB, MB), BytesCodec(), location)
 
-    def identify(self, also_in: Sequence[Path]) -> IdentifiedEncoder:
-        if path := weights.find(self._file, *also_in):
-            return self._of_file(path)
+    def present(self, also_in: Sequence[Path]) -> IdentifiedEncoder | None:
+        path = weights.find(self._file, *also_in)
+        return self._of_file(path) if path else None
+
+    def remembered(self) -> IdentifiedEncoder | None:
         seen = self._seen.keys()
         if len(seen) > 1:
-            raise ValueError(
+            raise UnidentifiedEncoderError(
                 f"{self._file} is not on this machine, and the cache has seen {len(seen)} different files of "
                 f"that name (SHA-256 {', '.join(seen)}). Put the one you mean in {weights.weights_folder()}"
             )
-        return IdentifiedEncoder(seen[0], None) if seen else self.download()
+        return IdentifiedEncoder(seen[0], None) if seen else None
 
     def download(self) -> IdentifiedEncoder:
         return self._of_file(weights.download(weights.weights_folder() / self._file))

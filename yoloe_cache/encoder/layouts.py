@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -100,7 +101,7 @@ class _Recorder(TorchDispatchMode):
         self._linear(given["proj_weight"], given["proj_bias"])
 
 
-def text_weights(model: SourceModel) -> dict[str, Tensor]:
+def text_weights(model: SourceModel) -> dict[str, NDArray[Any]]:
     """The tower's tensors. Only a probe can tell that they are complete."""
     # TorchScript's optimiser would fuse operators out of sight.
     with torch.jit.optimized_execution(False), _Recorder() as seen:  # type: ignore[attr-defined]
@@ -119,7 +120,8 @@ def text_weights(model: SourceModel) -> dict[str, Tensor]:
         biases = [torch.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts]
         weights[name + "weight"] = _joined([part.weight for part in parts])
         weights[name + "bias"] = _joined(biases)
-    return weights
+    # numpy has no bfloat16.
+    return {name: (w.float() if w.dtype == torch.bfloat16 else w).numpy() for name, w in weights.items()}
 
 
 def _block_layers(stages: Sequence[_Stage]) -> Iterator[tuple[str, list[_Affine]]]:

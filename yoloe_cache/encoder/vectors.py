@@ -2,9 +2,11 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,14 +14,21 @@ from numpy.typing import NDArray
 from cache_core import ArrayCodec, Budget, Cache, Namespace, make_key
 from cache_core.digests import Digests
 from cache_core.forks import ForkSafeLock
+from cache_core.installs import MissingPackageError
 from cache_core.stores.locations import Location, resolve_location
-from yoloe_cache.encoder.identity import DefaultEncoder, IdentifiedEncoder
+from yoloe_cache.encoder.conversion import converted_encoder, load_encoder
+from yoloe_cache.encoder.encoders import Encoder
+from yoloe_cache.encoder.exported import ExportedEncoder
+from yoloe_cache.encoder.identity import (
+    DefaultEncoder,
+    IdentifiedEncoder,
+    UnidentifiedEncoderError,
+    default_file,
+)
 from yoloe_cache.encoder.sources import Source, parse_source
-from yoloe_cache.encoder.tokens import warn_of_overlong
+from yoloe_cache.encoder.tokens import installed_merges, warn_of_overlong
+from yoloe_cache.encoder.tower import TextTower
 from yoloe_cache.vocabulary.names import quoted
-
-if TYPE_CHECKING:
-    from yoloe_cache.encoder.conversion import Encoder
 
 EMBEDDINGS = Namespace("embeddings")
 
@@ -40,6 +49,7 @@ class TextVectors:
         self.cache = Cache(EMBEDDINGS, ArrayCodec(), self.location, budget=budget)
         self.digests = Digests(self.location)
         self.checkpoint_folders: list[Path] = []
+        self._export: ExportedEncoder | None = None
         self._defaults: dict[str, DefaultEncoder] = {}
         self._loaded: dict[str, Encoder] = {}
         self._loading = ForkSafeLock()
@@ -57,48 +67,96 @@ class TextVectors:
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self.source, self.location, self._budget
-        return type(self), arguments, {"checkpoint_folders": self.checkpoint_folders}
+        return type(self), arguments, {"checkpoint_folders": self.checkpoint_folders, "_export": self._export}
 
     def of(self, texts: Sequence[str], default_encoder: str, width: int, engine: str) -> NDArray[np.float32]:
         """A row for each text. `engine` runs the encoder: "onnx", "openvino" or a torch device."""
-        warn_of_overlong(texts)
-        if self.source:
-            given = IdentifiedEncoder(self.source.digest(self.digests), self.source)
-            return self._embed(texts, given, default_encoder, width, engine)
-        default = self._default(default_encoder)
-        identified = default.identify(self.checkpoint_folders)
+        warn_of_overlong(texts, self._export.merges if self._export else None)
+        if self._export:
+            return self._embed_for_export(texts, self._export, default_encoder, width, engine)
+        identified = self._identify(default_encoder)
+        load = partial(self._load, identified, default_encoder, engine)
         try:
-            vectors = self._embed(texts, identified, default_encoder, width, engine)
+            vectors = self._embed(texts, identified.digest, load, width, engine)
         except _OtherEncoderArrived:
             return self.of(texts, default_encoder, width, engine)
-        default.record(identified.digest)
+        if not self.source:
+            self._default(default_encoder).record(identified.digest)
         return vectors
 
     def export_encoder(self, default_encoder: str, folder: Path, with_weights: bool) -> None:
         """Record the encoder in an export's folder, and `with_weights` all that new names need."""
+        if not with_weights:
+            known = None
+            with suppress(UnidentifiedEncoderError):
+                known = self._known(default_encoder)
+            return ExportedEncoder.write(folder, known.digest if known else None, None)
+        identified = self._identify(default_encoder)
+        try:
+            tower = self._load(identified, default_encoder, "onnx", []).model
+        except _OtherEncoderArrived:
+            return self.export_encoder(default_encoder, folder, with_weights)
+        if not isinstance(tower, TextTower):
+            raise ValueError(
+                f"{identified.source} runs only on torch, so it can't be exported. Leave out --with-encoder, "
+                "and give the classes as an NPZ file."
+            )
+        return ExportedEncoder.write(folder, identified.digest, tower)
 
     def use_export(self, folder: Path) -> None:
         """Use the encoder that `export_encoder` recorded, under its original digest."""
+        self._export = ExportedEncoder.read(folder.absolute(), self.digests)
+
+    def _identify(self, default: str) -> IdentifiedEncoder:
+        return self._known(default) or self._default(default).download()
+
+    def _known(self, default: str) -> IdentifiedEncoder | None:
+        if self.source:
+            return IdentifiedEncoder(self.source.digest(self.digests), self.source)
+        return self._default(default).present(self.checkpoint_folders) or self._default(default).remembered()
 
     def _default(self, name: str) -> DefaultEncoder:
         if name not in self._defaults:
             self._defaults[name] = DefaultEncoder(name, self.location, self.digests)
         return self._defaults[name]
 
-    def _embed(
-        self, texts: Sequence[str], identified: IdentifiedEncoder, default: str, width: int, engine: str
+    def _embed_for_export(
+        self, texts: Sequence[str], export: ExportedEncoder, default: str, width: int, engine: str
     ) -> NDArray[np.float32]:
-        keys = [make_key(identified.digest, text) for text in texts]
+        """An export downloads nothing: the machine that runs it may have no way to use the file."""
+        digest = export.digest or (known.digest if (known := self._known(default)) else None)
+        if digest is None:
+            raise export.lacks(texts)
+
+        def load(unseen: list[str]) -> Encoder:
+            if export.files:
+                return export.load(self.digests)
+            with suppress(MissingPackageError):
+                installed_merges()
+                if encoder := converted_encoder(digest):
+                    return encoder
+                here = (
+                    self._default(default).present(self.checkpoint_folders) if default_file(default) else None
+                )
+                if here and here.source and here.digest == digest:
+                    return load_encoder(here.source, digest, engine)
+            raise export.lacks(unseen)
+
+        return self._embed(texts, digest, load, width, engine)
+
+    def _embed(
+        self, texts: Sequence[str], digest: str, load: Callable[[list[str]], Encoder], width: int, engine: str
+    ) -> NDArray[np.float32]:
+        """`load` is given the unseen texts, to name them if it fails."""
+        keys = [make_key(digest, text) for text in texts]
         text_of = dict(zip(keys, texts, strict=True))
 
         def encode(missing: list[str]) -> NDArray[np.float32]:
-            import torch
-
             unseen = [text_of[key] for key in missing]
-            device = torch.device("cpu" if engine in ("onnx", "openvino") else engine)
-            # The caller's autocast would put coarse vectors in the cache for everyone.
-            with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
-                vectors = self._encoder(identified, default, unseen).encode(unseen, device).numpy()
+            with self._loading:
+                encoder = self._loaded.get(digest) or load(unseen)
+                self._loaded = {digest: encoder}
+            vectors = encoder.encode(unseen, engine)
             _check_fit(vectors, width)
             if len(text_of) * vectors[0].nbytes > self.cache.capacity:
                 warnings.warn(
@@ -111,21 +169,18 @@ class TextVectors:
         _check_fit(vectors, width)
         return vectors
 
-    def _encoder(self, identified: IdentifiedEncoder, default: str, unseen: list[str]) -> "Encoder":
-        from yoloe_cache.encoder.conversion import converted_encoder, load_encoder
-
-        with self._loading:
-            encoder = self._loaded.get(identified.digest) or converted_encoder(identified.digest)
-            if encoder is None:
-                source = identified.source or self._download(default, identified, unseen)
-                encoder = load_encoder(source, identified.digest)
-            self._loaded = {identified.digest: encoder}
+    def _load(self, identified: IdentifiedEncoder, default: str, engine: str, unseen: list[str]) -> Encoder:
+        if encoder := converted_encoder(identified.digest):
             return encoder
+        source = identified.source or self._download(default, identified, unseen)
+        return load_encoder(source, identified.digest, engine)
 
     def _download(self, default: str, remembered: IdentifiedEncoder, unseen: list[str]) -> Source:
         try:
             arrived = self._default(default).download()
         except FileNotFoundError as error:
+            if not unseen:
+                raise
             raise FileNotFoundError(f"The cache doesn't have {quoted(unseen)}. {error}") from error
         if arrived.source is None or arrived.digest != remembered.digest:
             raise _OtherEncoderArrived

@@ -1,0 +1,98 @@
+"""The text encoder in an export's folder: which one it is and, if asked for, all that runs it."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from cache_core import make_key
+from cache_core.digests import Digests
+from cache_core.files import replacing
+from yoloe_cache.encoder.encoders import Encoder
+from yoloe_cache.encoder.graph_blocks import block_graph
+from yoloe_cache.encoder.tokens import MERGES_FILE, installed_merges
+from yoloe_cache.encoder.tower import TextTower
+from yoloe_cache.vocabulary.names import quoted
+
+FORMAT_VERSION = 1
+RECORD = "encoder.json"
+FILES = WEIGHTS, GRAPH, MERGES = "encoder/weights.safetensors", "encoder/block.onnx", f"encoder/{MERGES_FILE}"
+
+
+@dataclass(frozen=True)
+class ExportedEncoder:
+    folder: Path
+    digest: str | None  # Of the original encoder. None if the exporting machine didn't know it.
+    files: dict[str, str]  # The SHA-256 of each. Empty for an export without the encoder.
+
+    @classmethod
+    def write(cls, folder: Path, digest: str | None, tower: TextTower | None) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        files = {}
+        if tower:
+            (folder / WEIGHTS).parent.mkdir(exist_ok=True)
+            tower.save(folder / WEIGHTS)
+            (folder / GRAPH).write_bytes(block_graph(tower))
+            shutil.copyfile(installed_merges(), folder / MERGES)
+            shutil.copymode(folder / GRAPH, folder / WEIGHTS)  # safetensors lets only the owner read.
+            files = {name: _sha256(folder / name) for name in FILES}
+        checksum = cls(folder, digest, files)._checksum()
+        record = {"format": FORMAT_VERSION, "digest": digest, "files": files, "checksum": checksum}
+        with replacing(folder / RECORD) as draft:
+            draft.write_text(json.dumps(record, indent=1))
+
+    @classmethod
+    def read(cls, folder: Path, digests: Digests) -> Self:
+        try:
+            record = json.loads((folder / RECORD).read_bytes())
+            version = record["format"]
+            if version == FORMAT_VERSION:
+                exported = cls(folder, record["digest"], record["files"])
+                if exported._checksum() != record["checksum"]:
+                    raise ValueError("wrong checksum")
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise _damaged(folder / RECORD) from error
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"{folder / RECORD} has format {version}, and this release reads {FORMAT_VERSION}. "
+                "Upgrade yoloe-cache."
+            )
+        exported._verify(digests)
+        return exported
+
+    @property
+    def merges(self) -> Path | None:
+        return self.folder / MERGES if self.files else None
+
+    def load(self, digests: Digests) -> Encoder:
+        self._verify(digests)  # Again, since the first new name may come days after the folder was opened.
+        return Encoder(TextTower.load(self.folder / WEIGHTS), self.merges, (self.folder / GRAPH).read_bytes())
+
+    def lacks(self, unseen: Sequence[str]) -> FileNotFoundError:
+        return FileNotFoundError(
+            f"The cache doesn't have {quoted(unseen)}, and {self.folder} has no text encoder. Export the "
+            "model again with --with-encoder, or give the classes as an NPZ file from yoloe-cache embed."
+        )
+
+    def _verify(self, digests: Digests) -> None:
+        """Their vectors are cached under the original's digest, so other files would change answers."""
+        for name in FILES if self.files else ():
+            path = self.folder / name
+            if not path.is_file() or digests.of_file(path) != self.files.get(name):
+                raise _damaged(path)
+
+    def _checksum(self) -> str:
+        """Ties the digest to the files, so that neither is edited alone."""
+        return make_key(json.dumps([self.digest, self.files], sort_keys=True))
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _damaged(path: Path) -> ValueError:
+    return ValueError(f"{path} is missing, damaged or edited. Export the model again.")
