@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import open_clip
 import pytest
 import torch
@@ -65,8 +66,14 @@ def test_every_engine_runs_the_toy_as_torch_does(engine, activation):
         np.testing.assert_allclose(encoder.encode(names, engine), encoder.encode(names, "cpu"), atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*onnxtxt")
+def test_the_graph_is_compiled_from_its_source():
+    source = onnx.load(graph_blocks.GRAPH.with_suffix(".onnxtxt"))
+    assert onnx.printer.to_text(source) == onnx.printer.to_text(onnx.load(graph_blocks.GRAPH))
+
+
 def test_a_graph_that_fails_the_probes_is_not_used(monkeypatch):
-    monkeypatch.setitem(graph_blocks._ACTIVATIONS, "gelu", "activated = Relu (hidden)")
+    monkeypatch.setattr(graph_blocks.GraphBlocks, "__call__", lambda self, nodes, mask, ends: nodes[ends])
     file = write_encoder("encoder.ts")
     with pytest.warns(UserWarning, match="other vectors"):
         assert_encodes_like(load_encoder(EncoderFile(file), "digest", "onnx"), file, NAMES)
@@ -82,7 +89,7 @@ def test_a_converted_encoder_needs_no_torch():
             vectors = TextVectors(None, "memory://", None)
             numpy.save(engine, vectors.of(sys.argv[1:], "mobileclip:blt", 512, engine))
             vectors.of(sys.argv[1:], "shapes:toy", 512, engine)
-        assert not {"torch", "ultralytics", "open_clip"} & set(sys.modules)
+        assert not {"torch", "ultralytics", "open_clip", "onnx"} & set(sys.modules)
     """
     run_python(code, *AWKWARD)
     expected = torch.jit.load(file)(tokenize(AWKWARD)).detach()

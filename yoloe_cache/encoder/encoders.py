@@ -3,22 +3,19 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from yoloe_cache.encoder.graph_blocks import GraphBlocks, block_graph
+from yoloe_cache.encoder.graph_blocks import GraphBlocks
 from yoloe_cache.encoder.tokens import tokenizer
 from yoloe_cache.encoder.tower import Floats, RunBlocks, TextTower
 from yoloe_cache.network.sessions import GRAPH_RUNTIMES
 
 
 class Encoder:
-    """A tower, or else a source model that didn't convert. An export brings its own `merges` and `graph`."""
+    """A tower, or else a source model that didn't convert. An export brings its own `merges`."""
 
     def __init__(
-        self,
-        model: TextTower | Callable[[Sequence[str]], Floats],
-        merges: Path | None = None,
-        graph: bytes | None = None,
+        self, model: TextTower | Callable[[Sequence[str]], Floats], merges: Path | None = None
     ) -> None:
-        self.model, self._merges, self._graph = model, merges, graph
+        self.model, self._merges = model, merges
         self._blocks: dict[str, RunBlocks] = {}
 
     def encode(self, names: Sequence[str], engine: str) -> Floats:
@@ -28,14 +25,12 @@ class Encoder:
         prompts = tokenizer(self._merges).unpadded(names, tower.context_length)
         if (blocks := self._blocks.get(engine)) is None:
             blocks = self._on(engine, tower)
-            # A GPU's copy of the weights is freed when the model moves. Sessions must outlive a fork.
-            kept = {name: one for name, one in self._blocks.items() if name in GRAPH_RUNTIMES}
-            self._blocks = kept | {engine: blocks}
+            self._blocks = {engine: blocks}  # Only the latest, which frees a GPU that the model has left.
         return tower.encode(prompts, blocks)
 
     def _on(self, engine: str, tower: TextTower) -> RunBlocks:
         if engine in GRAPH_RUNTIMES:
-            return GraphBlocks(tower, engine, lambda: self._graph or block_graph(tower))
+            return GraphBlocks(tower, engine)
         from yoloe_cache.encoder.torch_blocks import TorchBlocks
 
         return TorchBlocks(tower, engine)

@@ -12,14 +12,13 @@ from cache_core import make_key
 from cache_core.digests import Digests
 from cache_core.files import replacing
 from yoloe_cache.encoder.encoders import Encoder
-from yoloe_cache.encoder.graph_blocks import block_graph
 from yoloe_cache.encoder.tokens import MERGES_FILE, installed_merges
 from yoloe_cache.encoder.tower import TextTower
 from yoloe_cache.vocabulary.names import quoted
 
 FORMAT_VERSION = 1
 RECORD = "encoder.json"
-FILES = WEIGHTS, GRAPH, MERGES = "encoder/weights.safetensors", "encoder/block.onnx", f"encoder/{MERGES_FILE}"
+FILES = WEIGHTS, MERGES = "encoder/weights.safetensors", f"encoder/{MERGES_FILE}"
 
 
 @dataclass(frozen=True)
@@ -35,9 +34,8 @@ class ExportedEncoder:
         if tower:
             (folder / WEIGHTS).parent.mkdir(exist_ok=True)
             tower.save(folder / WEIGHTS)
-            (folder / GRAPH).write_bytes(block_graph(tower))
             shutil.copyfile(installed_merges(), folder / MERGES)
-            shutil.copymode(folder / GRAPH, folder / WEIGHTS)  # safetensors lets only the owner read.
+            shutil.copymode(folder / MERGES, folder / WEIGHTS)  # safetensors lets only the owner read.
             files = {name: _sha256(folder / name) for name in FILES}
         checksum = cls(folder, digest, files)._checksum()
         record = {"format": FORMAT_VERSION, "digest": digest, "files": files, "checksum": checksum}
@@ -69,12 +67,12 @@ class ExportedEncoder:
 
     def load(self, digests: Digests) -> Encoder:
         self._verify(digests)  # Again, since the first new name may come days after the folder was opened.
-        return Encoder(TextTower.load(self.folder / WEIGHTS), self.merges, (self.folder / GRAPH).read_bytes())
+        return Encoder(TextTower.load(self.folder / WEIGHTS), self.merges)
 
     def lacks(self, unseen: Sequence[str]) -> FileNotFoundError:
         return FileNotFoundError(
-            f"The cache doesn't have {quoted(unseen)}, and {self.folder} has no text encoder. Export the "
-            "model again with --with-encoder, or give the classes as an NPZ file from yoloe-cache embed."
+            f"The cache doesn't have {quoted(list(unseen))}, and {self.folder} has no text encoder. Export "
+            "the model again with --with-encoder, or give the classes as an NPZ file from yoloe-cache embed."
         )
 
     def _verify(self, digests: Digests) -> None:

@@ -21,7 +21,7 @@ Floats = NDArray[np.float32]
 RunBlocks = Callable[[Floats, NDArray[np.bool_], list[int]], Floats]
 
 ACTIVATIONS = ("gelu", "quick_gelu")
-NORM_EPSILON = 1e-5
+NORM_EPSILON = 1e-5  # Also ONNX's default, which block.onnxtxt relies on.
 
 _DTYPES = {"F16": np.float16, "F32": np.float32, "F64": np.float64}
 
