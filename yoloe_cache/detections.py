@@ -1,5 +1,6 @@
 """`Detections`: what a detector found in one image."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -23,6 +24,7 @@ class Detections:
         image_shape: Height and width.
         mask_crops: Each mask's part inside its box, which takes far less memory than `masks`.
         track_ids: In a tracked video, the same for one object in every frame.
+        is_truncated: Whether there were more objects than `max_det`.
     """
 
     boxes: NDArray[np.float32]
@@ -32,6 +34,23 @@ class Detections:
     image_shape: Size
     mask_crops: list[Mask] | None = field(default=None, repr=False)
     track_ids: NDArray[np.int64] | None = None
+    is_truncated: bool = False
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """The rows of several results for one image, in order."""
+        columns = (
+            [getattr(part, name) for part in parts] for name in ("boxes", "scores", "class_ids", "names")
+        )
+        boxes, scores, class_ids, names = map(np.concatenate, columns)
+        has_masks = parts[0].mask_crops is not None
+        crops = [crop for part in parts for crop in part.mask_crops or ()] if has_masks else None
+        is_truncated = any(part.is_truncated for part in parts)
+        return cls(boxes, scores, class_ids, names, parts[0].image_shape, crops, None, is_truncated)
+
+    def limited(self, count: int | None) -> Self:
+        """The first few, marked as truncated if there were more."""
+        return self if count is None or len(self) <= count else replace(self[:count], is_truncated=True)
 
     def __len__(self) -> int:
         return len(self.scores)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from yoloe_cache.network.loading import open_model
 from yoloe_cache.pictures import Picture
 from yoloe_cache.settings import Settings
 from yoloe_cache.streams import batches, read_ahead
+from yoloe_cache.tiling import detect_in_tiles
 from yoloe_cache.vocabulary.embedder import AnyClasses, Embedder
 from yoloe_cache.vocabulary.npz import save_prompt_embeddings
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
@@ -39,7 +41,7 @@ class _Request(NamedTuple):
     vocabulary: Vocabulary
     rules: selection.Rules
     size: list[int]
-    masks: bool
+    settings: Settings
 
 
 class Detector:
@@ -140,7 +142,7 @@ class Detector:
             settings: `conf`, `masks` and the other fields of `Settings`.
         """
         request = self._request(classes, Settings(*args, **settings))
-        return self._detect_alike([self.read(image)], request)[0]
+        return request.settings.warn_if_truncated(next(self._detect([self.read(image)], request)))
 
     def stream(
         self, images: Iterable[Any], classes: AnyClasses | None = None, *args: Any, **settings: Any
@@ -163,16 +165,23 @@ class Detector:
             raise ValueError(f"{self._model.path} has no masks. Use a -seg checkpoint.")
         head = self._model.head
         size = input_size(head.imgsz if settings.imgsz is None else settings.imgsz, head.stride)
-        return _Request(
-            self.vocabulary(classes, settings.template, size), settings.rules, size, settings.masks
-        )
+        vocabulary = self.vocabulary(classes, settings.template, size)
+        return _Request(vocabulary, settings.rules(vocabulary), size, settings)
 
     def _stream(self, images: Iterable[Any], request: _Request) -> Iterator[Detections]:
-        size = self._backbone.batch_size
-        with closing(read_ahead(map(self.read, images), IMAGES_AHEAD * size)) as pictures:
-            # Images of different shapes would be padded differently than alone, and get other boxes.
-            for batch in batches(pictures, size, lambda picture: (picture.shape, picture.frame is None)):
+        with closing(
+            read_ahead(map(self.read, images), IMAGES_AHEAD * self._backbone.batch_size)
+        ) as pictures:
+            yield from map(request.settings.warn_if_truncated, self._detect(pictures, request))
+
+    def _detect(self, pictures: Iterable[Picture], request: _Request) -> Iterator[Detections]:
+        def untiled(some: Iterable[Picture]) -> Iterator[Detections]:
+            for batch in batches(some, self._backbone.batch_size, Picture.batch_key):
                 yield from self._detect_alike(batch, request)
+
+        if request.settings.tile:
+            return (detect_in_tiles(picture, request.settings, untiled) for picture in pictures)
+        return untiled(pictures)
 
     def _detect_alike(self, pictures: list[Picture], request: _Request) -> list[Detections]:
         def network_input(places: Iterable[int]) -> NDArray[np.uint8]:
@@ -183,7 +192,12 @@ class Detector:
         if self.image_cache and pictures[0].frame is None:
             digests = [picture.digest for picture in pictures]
             features = self.image_cache.features(
-                self._backbone, digests, network_input, request.size, is_rectangular=True, masks=request.masks
+                self._backbone,
+                digests,
+                network_input,
+                request.size,
+                is_rectangular=True,
+                masks=request.settings.masks,
             )
         else:
             features = self._backbone.features(network_input(range(len(pictures))))
@@ -195,9 +209,12 @@ class Detector:
         anchors, scores, labels = selection.suppressed(backbone, features, found, rules)
         boxes = boxes_in_image(to_numpy(features.boxes[anchors]), features.size, shape)
         names = np.array([vocabulary.labels[label] for label in labels], object)
-        if not request.masks:
-            return Detections(boxes, scores, vocabulary.ids[labels], names, shape)
-        parts = backbone.with_masks(features).masks if len(anchors) else None
-        crops = list(masks_in_boxes(backbone, parts, anchors, boxes, shape)) if parts else []
-        detections = Detections(boxes, scores, vocabulary.ids[labels], names, shape, crops)
-        return detections[np.flatnonzero([not crop.is_empty for crop in crops])]
+        detections = Detections(boxes, scores, vocabulary.ids[labels], names, shape).limited(
+            request.settings.limit
+        )
+        if not request.settings.masks:
+            return detections
+        parts = backbone.with_masks(features).masks if len(detections) else None
+        kept = anchors[: len(detections)], detections.boxes
+        crops = list(masks_in_boxes(backbone, parts, *kept, shape)) if parts else []
+        return replace(detections, mask_crops=crops)[np.flatnonzero([not crop.is_empty for crop in crops])]

@@ -4,7 +4,7 @@ Ultralytics scales each to the whole image and then crops; this scales only the 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
@@ -37,6 +37,15 @@ class Mask(NamedTuple):
         """The part of an image's mask that has pixels."""
         left, top, width, height = cv2.boundingRect(whole.view(np.uint8))
         return cls.of(left, top, whole[top : top + height, left : left + width])
+
+    @classmethod
+    def union(cls, masks: Sequence[Self]) -> Self:
+        left, top = min(mask.left for mask in masks), min(mask.top for mask in masks)
+        moved = [mask._replace(left=mask.left - left, top=mask.top - top) for mask in masks]
+        pixels = np.zeros([max(mask.region[axis].stop for mask in moved) for axis in (0, 1)], bool)
+        for mask in moved:
+            pixels[mask.region] |= mask.pixels
+        return cls.of(left, top, pixels)
 
     @property
     def pixels(self) -> NDArray[np.bool_]:

@@ -3,6 +3,7 @@
 import io
 import os
 import warnings
+from collections.abc import Hashable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
+from cache_core import make_key
 from cache_core.files import user_path
 
 MAX_PIXELS = 250_000_000
@@ -60,6 +62,30 @@ class Picture:
     @cached_property
     def digest(self) -> str:
         return pixel_digest(self.pixels)
+
+    def batch_key(self) -> Hashable:
+        """Images of different shapes would be padded differently than alone, and get other boxes."""
+        return self.shape, self.frame is None
+
+    def crop(self, left: int, top: int, right: int, bottom: int) -> "Picture":
+        return _Crop(self, (slice(top, bottom), slice(left, right)))
+
+
+class _Crop(Picture):
+    """Is known by its picture's digest and its place, so a seen one needs no pixels either."""
+
+    def __init__(self, whole: Picture, region: tuple[slice, slice]) -> None:
+        self._whole, self._region = whole, region
+        self.frame, self.name, self.file_bytes = whole.frame, whole.name, None
+        self.shape = region[0].stop - region[0].start, region[1].stop - region[1].start
+
+    @property
+    def pixels(self) -> Pixels:
+        return self._whole.pixels[self._region]
+
+    @cached_property
+    def digest(self) -> str:
+        return make_key(self._whole.digest, repr([(side.start, side.stop) for side in self._region]))
 
 
 def pixel_digest(pixels: NDArray[Any]) -> str:

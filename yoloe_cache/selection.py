@@ -18,7 +18,7 @@ MIN_TOP_K = 300
 
 
 class Rules(NamedTuple):
-    conf: float
+    conf: float | NDArray[np.float32]  # For all labels, or for each.
     iou: float
     max_det: int
     agnostic_nms: bool
@@ -43,7 +43,8 @@ class Candidates(NamedTuple):
 def candidates(backbone: Backbone, features: Features, vocabulary: Vocabulary, rules: Rules) -> Candidates:
     """What passes the confidence threshold and the class filter."""
     # A little low, so that the exact test on the score decides.
-    floor = math.log(rules.conf / (1 - rules.conf)) - 0.01 if 0 < rules.conf < 0.999 else -math.inf
+    lowest = float(np.min(rules.conf))
+    floor = math.log(lowest / (1 - lowest)) - 0.01 if 0 < lowest < 0.999 else -math.inf
     parts = []
     for first_anchor, block in _logits(backbone, features, vocabulary):
         rows = np.flatnonzero(row_maxima(block) > floor)
@@ -56,7 +57,10 @@ def candidates(backbone: Backbone, features: Features, vocabulary: Vocabulary, r
         parts.append((rows[index] + first_anchor, logits[index, labels], labels))
     anchors, chosen, labels = (np.concatenate(column) for column in zip(*parts, strict=True))
     scores = sigmoid(chosen)
-    order = np.argsort(-scores, kind="stable")[: (scores > rules.conf).sum()]
+    passed = np.flatnonzero(
+        scores > (rules.conf[labels] if isinstance(rules.conf, np.ndarray) else rules.conf)
+    )
+    order = passed[np.argsort(-scores[passed], kind="stable")]
     found = Candidates(anchors, scores, labels).take(order[: rules.top_k] if backbone.without_nms else order)
     return found if rules.classes is None else found.take(np.isin(found.labels, rules.classes))
 

@@ -92,9 +92,9 @@ def test_a_warm_process_imports_no_torch(detector):
         import os, sys
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         from yoloe_cache.cli import main
-        from yoloe_cache.labelling.folder import PLACES
+        from yoloe_cache.labelling.formats import FORMATS
         options = ["--model=shapes", "--classes-file=labels.yaml", "--save-dir=out"]
-        options += [f"--format={name}" for name in PLACES]
+        options += [f"--format={name}" for name in FORMATS]
         main(["detect", sys.argv[1], *options], standalone_mode=False)
         assert not {"torch", "ultralytics", "open_clip"} & set(sys.modules)
     """

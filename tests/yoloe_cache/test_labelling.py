@@ -278,7 +278,7 @@ def test_ctrl_c_leaves_only_whole_files():
     written = files_in("out")[1:]
     assert 12 <= len(written) < 2000
     for name in written:
-        assert Path(name).stem.isdigit()
+        assert Path(name).name.partition(".")[0].isdigit()
         assert Path("out", name).read_bytes().endswith(b"\xff\xd9" if name.endswith(".jpg") else b"\n")
 
 

@@ -40,6 +40,7 @@ def stock_results(name, nms):
 
 
 @pytest.mark.parametrize(("name", "nms"), [*((name, None) for name in CHECKPOINTS), (CHECKPOINTS[2], False)])
+@pytest.mark.filterwarnings("ignore:.*max_det")
 def test_full_size_detections_equal_stocks(in_full_size, name, nms, on_each_runtime):
     detector = on_each_runtime(name, nms=nms)
     classes = PromptEmbeddings(NAMES, EMBEDDINGS, name.removesuffix("-seg.pt"))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from yoloe_cache.network.torch_backbone import GPU_BATCH
 from yoloe_cache.pictures import Picture
 from yoloe_cache.settings import Settings
 from yoloe_cache.streams import batches, read_ahead
+from yoloe_cache.tiling import detect_in_tiles
 from yoloe_cache.upstream import networks
 from yoloe_cache.vocabulary.embedder import AnyClasses
 from yoloe_cache.vocabulary.prompts import Classes
@@ -50,32 +52,42 @@ class UltralyticsDetector:
             labels = list(model.names.values())
         except ModuleNotFoundError as error:  # An export's names come from its runtime.
             raise MissingPackageError(f"{model.model} needs {error.name}. Install it with pip.") from error
-        ids = classes.ids if isinstance(classes, Classes) else None
-        return Vocabulary(labels, np.empty((len(labels), 0), np.float32), ids=ids)
+        own = (classes.ids, classes.thresholds) if isinstance(classes, Classes) else ()
+        return Vocabulary(labels, np.empty((len(labels), 0), np.float32), False, *own)
 
     def read(self, image: Any) -> Picture:
         picture = image if isinstance(image, Picture) else Picture(image)
         picture.pixels  # noqa: B018 (it decodes)
         return picture
 
-    def stream(self, images: Iterable[Any], classes: Vocabulary, **settings: Any) -> Iterator[Detections]:
-        checked, predictor = Settings(**settings), self._model.predictor
-        options = {**checked.rules._asdict(), "imgsz": checked.imgsz, **self._options}
+    def stream(self, images: Iterable[Any], classes: Vocabulary, **options: Any) -> Iterator[Detections]:
+        settings = Settings(**options)
+        if settings.tile and self._track:
+            raise ValueError("Tracking can't be combined with tiles.")
+        detect = partial(self._detect, classes=classes, settings=settings)
+        with closing(read_ahead(map(self.read, images), IMAGES_AHEAD)) as pictures:
+            if settings.tile:
+                yield from (detect_in_tiles(picture, settings, detect) for picture in pictures)
+            else:
+                yield from detect(pictures)
+
+    def _detect(
+        self, pictures: Iterable[Picture], classes: Vocabulary, settings: Settings
+    ) -> Iterator[Detections]:
+        rules, model = settings.rules(classes), self._model
+        thresholds = np.broadcast_to(rules.conf, len(classes.labels))
+        options = rules._asdict() | self._options | {"conf": float(thresholds.min()), "imgsz": settings.imgsz}
         options = {name: value for name, value in options.items() if value is not None}
-        size = 1 if self._track or predictor is None or predictor.device.type == "cpu" else GPU_BATCH
-        with closing(read_ahead(map(self.read, images), IMAGES_AHEAD * size)) as pictures:
-            for batch in batches(pictures, size, lambda picture: (picture.shape, picture.frame is None)):
-                pixels, frame = [picture.pixels for picture in batch], batch[0].frame
-                if self._track and frame is not None:
-                    results = self._model.track(
-                        pixels, persist=frame > 0, retina_masks=checked.masks, **options
-                    )
-                else:
-                    is_cached = frame is None and self._model.cache_images
-                    results = self._model.predict(
-                        pixels, retina_masks=checked.masks, cache_images=is_cached, **options
-                    )
-                yield from (_detections(result, classes, checked.masks) for result in results)
+        is_batched = not self._track and model.predictor is not None and model.predictor.device.type != "cpu"
+        for batch in batches(pictures, GPU_BATCH if is_batched else 1, Picture.batch_key):
+            pixels, frame = [picture.pixels for picture in batch], batch[0].frame
+            if self._track and frame is not None:
+                run = partial(model.track, persist=frame > 0)
+            else:
+                run = partial(model.predict, cache_images=frame is None and model.cache_images)
+            for result in run(pixels, retina_masks=settings.masks, **options):
+                sure = result[result.boxes.conf.cpu().numpy() >= thresholds[result.boxes.cls.int().tolist()]]
+                yield _detections(sure, classes, settings.masks).limited(settings.limit)
 
 
 def _detections(result: Any, classes: Vocabulary, masks: bool) -> Detections:

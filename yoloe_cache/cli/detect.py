@@ -2,8 +2,9 @@
 
 import os
 import time
+import warnings
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,15 +15,15 @@ from cache_core import Budget
 from cache_core.console import ModelCommand, json_option, size_option
 from yoloe_cache.cli.classes import ClassOptions, class_options
 from yoloe_cache.cli.detector import DetectorOptions, detector_options, lookup_summary
-from yoloe_cache.labelling.folder import PLACES, OutputFolder
+from yoloe_cache.cli.thresholds import ThresholdOptions, threshold_options
+from yoloe_cache.labelling.folder import OutputFolder
+from yoloe_cache.labelling.formats import FORMATS
 from yoloe_cache.labelling.sources import Source, find_sources, lies_under
 from yoloe_cache.vocabulary import npz
 
 if TYPE_CHECKING:
     from yoloe_cache.labelling.detections import AnyDetector
     from yoloe_cache.vocabulary.vocabulary import Vocabulary
-
-FORMATS_WITH_MASKS = {"images", "yolo-seg", "coco"}
 
 
 @click.command(cls=ModelCommand)
@@ -32,7 +33,7 @@ FORMATS_WITH_MASKS = {"images", "yolo-seg", "coco"}
     "--embeddings", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="An NPZ file."
 )
 @detector_options
-@click.option("--conf", type=click.FloatRange(0, 1), help="Least confidence. [default: 0.25; 0.1 to track]")
+@threshold_options
 @click.option("--track", is_flag=True, help="Follow objects through each video, and give them ids.")
 @click.option(
     "--cache-images", is_flag=True, help="Keep images' features, so that a later run skips the network."
@@ -43,7 +44,7 @@ FORMATS_WITH_MASKS = {"images", "yolo-seg", "coco"}
 @click.option(
     "--format",
     "formats",
-    type=click.Choice(list(PLACES)),
+    type=click.Choice(list(FORMATS)),
     multiple=True,
     help="Repeatable. [default: images]",
 )
@@ -56,7 +57,7 @@ def detect(
     image_budget: int | None,
     save_dir: Path | None,
     formats: tuple[str, ...],
-    conf: float | None,
+    thresholds: ThresholdOptions,
     track: bool,
     as_json: bool,
 ) -> None:
@@ -65,7 +66,7 @@ def detect(
     An unreadable file is reported and skipped, and the exit status is then 1.
     """
     # All that can be refused is, before the seconds that torch takes.
-    classes = wanted.read()
+    classes, settings = wanted.read(), thresholds.settings(track)
     if embeddings:
         if classes:
             raise click.UsageError("Give classes or --embeddings, not both.")
@@ -88,8 +89,11 @@ def detect(
     model = detector.load(track, **images)
     from yoloe_cache.detector import NoClassesError
 
-    if "yolo-seg" in formats and not model.has_masks:
-        raise ValueError(f"{detector.model} has no masks, so it can't write yolo-seg. Use a -seg checkpoint.")
+    for name in formats:
+        if FORMATS[name].needs_masks and not model.has_masks:
+            raise ValueError(
+                f"{detector.model} has no masks, so it can't write {name}. Use a -seg checkpoint."
+            )
     try:
         lookup_start = time.perf_counter()
         vocabulary = model.vocabulary(classes or embeddings, wanted.template, wanted.imgsz)
@@ -102,9 +106,8 @@ def detect(
         if classes or embeddings
         else "The model's own classes were used."
     )
-    settings = {
-        "conf": (0.1 if track else 0.25) if conf is None else conf,
-        "masks": model.has_masks and not FORMATS_WITH_MASKS.isdisjoint(formats),
+    settings |= {
+        "masks": model.has_masks and any(FORMATS[name].uses_masks for name in formats),
         "imgsz": wanted.imgsz,
     }
     counts = _label(model, sources, vocabulary, folder, formats, as_json, settings)
@@ -135,24 +138,25 @@ def _label(
     from yoloe_cache.cli import report
     from yoloe_cache.labelling.detections import label
     from yoloe_cache.labelling.frames import Fault, count_frames, read_frames
-    from yoloe_cache.labelling.writers import WRITERS
+    from yoloe_cache.labelling.job import write
+    from yoloe_cache.labelling.writers.base import Dataset
+    from yoloe_cache.settings import TooManyObjectsWarning
 
     Image.MAX_IMAGE_PIXELS = None  # We have a limit of our own, with a clearer message.
-    counts = Counter[str]()
-    with ExitStack() as stack:
-        writers = [stack.enter_context(WRITERS[name](folder, vocabulary.names)) for name in formats]
-        bar = stack.enter_context(report.progress_bar())
+    warnings.simplefilter("ignore", TooManyObjectsWarning)  # The report names the file.
+    counts, dataset = Counter[str](), Dataset(vocabulary.names)
+    writers = [FORMATS[name].writer_class()(folder, dataset) for name in formats]
+    outcomes = label(model, read_frames(sources, model.read), vocabulary, settings)
+    with report.progress_bar() as bar, closing(write(outcomes, writers)) as results:
         task = bar.add_task("", total=None if bar.disable else sum(map(count_frames, sources)))
-        for outcome in label(model, read_frames(sources, model.read), vocabulary, settings):
-            if isinstance(outcome, Fault):
-                report.print_fault(outcome, as_json)
+        for result in results:
+            if isinstance(result, Fault):
+                report.print_fault(result, as_json)
                 counts["faults"] += 1
             else:
-                for write in writers:
-                    write(outcome)
-                report.print_frame(outcome, as_json)
+                report.print_frame(result, as_json)
                 if model.image_cache and not counts["stills"]:
                     model.image_cache.warn_unless_it_holds(sum(not source.is_video for source in sources))
-                counts.update(frames=1, stills=outcome.frame.number is None)
+                counts.update(frames=1, stills=result.number is None)
             bar.advance(task)
     return counts

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from collections import Counter
 
 from rich.console import Console
@@ -9,8 +10,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColum
 from rich.text import Text
 
 from cache_core.console import print_result, printable, results_stream
-from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.frames import Fault
+from yoloe_cache.labelling.records import Record
 
 
 class _Rate(ProgressColumn):
@@ -36,11 +37,15 @@ def print_fault(fault: Fault, as_json: bool) -> None:
         _print(json.dumps({"source": fault.source.path, "error": fault.cause, "detections": []}))
 
 
-def print_frame(labelled: Labelled, as_json: bool) -> None:
-    source, number = labelled.frame.source.path, labelled.frame.number
+def print_frame(record: Record, as_json: bool) -> None:
+    source, number = record.source.path, record.number
+    if record.is_truncated:
+        warnings.warn(
+            f"{printable(source)} has more objects than the limit. Raise it with --max-det.", stacklevel=1
+        )
     if not as_json:
         counts = ", ".join(
-            f"{n} {name}" for name, n in Counter(one.name for one in labelled.detections).items()
+            f"{n} {name}" for name, n in Counter(one.name for one in record.detections).items()
         )
         where = source if number is None else f"{source}, frame {number}"
         _print(printable(f"{where}: {counts or 'nothing found'}"))
@@ -48,10 +53,11 @@ def print_frame(labelled: Labelled, as_json: bool) -> None:
     detections = [
         {"name": one.name, "class": one.id, "confidence": one.confidence, "box": one.box}
         | ({} if one.track is None else {"id": one.track})
-        for one in labelled.detections
+        for one in record.detections
     ]
     frame = {} if number is None else {"frame": number}
-    _print(json.dumps({"source": source, **frame, "detections": detections}))
+    cut = {"truncated": True} if record.is_truncated else {}
+    _print(json.dumps({"source": source, **frame, **cut, "detections": detections}))
 
 
 def _print(line: str) -> None:

@@ -4,15 +4,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Union
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, Union
 
 from yoloe_cache.detections import Detections
 from yoloe_cache.detector import Detector
 from yoloe_cache.labelling.frames import Fault, Frame
 from yoloe_cache.labelling.outlines import outline
+from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.pictures import Picture
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
@@ -20,14 +18,6 @@ if TYPE_CHECKING:
     from yoloe_cache.adapter.frames import UltralyticsDetector
 
 AnyDetector = Union[Detector, "UltralyticsDetector"]
-
-
-class Detection(NamedTuple):
-    name: str
-    id: int
-    confidence: float
-    box: list[float]
-    track: int | None
 
 
 @dataclass(frozen=True)
@@ -40,24 +30,13 @@ class Labelled:
         return self.found.image_shape[1], self.found.image_shape[0]
 
     @cached_property
-    def detections(self) -> list[Detection]:
-        found = self.found
-        tracks = [None] * len(found) if found.track_ids is None else found.track_ids.tolist()
-        columns = found.names, found.class_ids.tolist(), found.scores.tolist(), found.boxes.tolist(), tracks
-        return [Detection(*row) for row in zip(*columns, strict=True)]
-
-    @cached_property
-    def polygons(self) -> list[NDArray[Any]]:
-        """An outline in pixels for each detection.
-
-        With no mask, or one of a pixel or two, that is its box.
-        """
-        crops = self.found.mask_crops
-        outlines = map(outline, crops) if crops else [np.empty(0)] * len(self.found)
-        return [
-            points if len(points) >= 3 else box[[[0, 1], [2, 1], [2, 3], [0, 3]]]
-            for box, points in zip(self.found.boxes, outlines, strict=True)
-        ]
+    def record(self) -> Record:
+        frame, found, nothing = self.frame, self.found, [None] * len(self.found)
+        tracks = nothing if found.track_ids is None else found.track_ids.tolist()
+        polygons = nothing if found.mask_crops is None else map(outline, found.mask_crops)
+        columns = found.names, found.class_ids.tolist(), found.scores.tolist(), found.boxes.tolist()
+        detections = [Detection(*row) for row in zip(*columns, tracks, polygons, strict=True)]
+        return Record(frame.source, frame.number, frame.seconds, *self.size, detections, found.is_truncated)
 
 
 def label(

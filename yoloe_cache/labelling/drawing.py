@@ -22,7 +22,7 @@ def annotated(labelled: Labelled) -> Pixels:
             cv2.copyTo(tinted, mask.pixels.view(np.uint8), region)
     line = max(round(0.0015 * sum(labelled.size)), 2)
     font = _FONT, line / 3.5
-    for one in reversed(labelled.detections):  # The best end up on top.
+    for one in reversed(labelled.record.detections):  # The best end up on top.
         (left, top, right, bottom), colour = map(round, one.box), _colour(one.id)
         cv2.rectangle(canvas, (left, top), (right, bottom), colour, line)
         text = ("" if one.track is None else f"#{one.track} ") + f"{one.name[:60]} {one.confidence:.2f}"

@@ -7,17 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cache_core.files import replacing
+from yoloe_cache.labelling.formats import FORMATS
 from yoloe_cache.labelling.sources import Source, absolute
 
-# What each format takes under the folder.
-PLACES = {
-    "images": "images",
-    "yolo": "yolo",
-    "yolo-seg": "yolo-seg",
-    "coco": "coco.json",
-    "csv": "detections.csv",
-    "html": "index.html",
-}
 # A line of JSON for each file that we wrote: its name and its source, or only its name.
 RECORD = ".yoloe-cache-outputs"
 
@@ -27,7 +19,7 @@ class OutputFolder:
         """`is_wanted` tells whether this run's folders and globs cover a path."""
         self.path = path
         self._is_wanted = is_wanted
-        self._places = [PLACES[name] for name in formats]
+        self._places = [place for name in formats for place in FORMATS[name].places]
         self._real = path.resolve()
         self._record = path / RECORD
         self._earlier: dict[str, str | None] = {}

@@ -20,6 +20,10 @@ class Frame(NamedTuple):
     number: int | None = None  # In a video, from 0.
     fps: float = DEFAULT_FPS
 
+    @property
+    def seconds(self) -> float | None:
+        return None if self.number is None else self.number / self.fps
+
 
 class Fault(NamedTuple):
     source: Source

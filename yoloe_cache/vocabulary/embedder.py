@@ -77,9 +77,9 @@ class Embedder:
             rows[~is_text] = embed_examples(examples, self.vectors.cache, weights, size, head.box_embedder)
         if is_text.any():
             rows[is_text] = self.texts([prompt for prompt in prompts if isinstance(prompt, str)])
-        return Vocabulary(
-            labels, rows, merged=True, ids=classes.ids if isinstance(classes, Classes) else None
-        )
+        if isinstance(classes, Classes):
+            return Vocabulary(labels, rows, True, classes.ids, classes.thresholds)
+        return Vocabulary(labels, rows, merged=True)
 
     def texts(self, texts: Sequence[str]) -> NDArray[np.float32]:
         """A class embedding for each."""

@@ -3,7 +3,7 @@
 import reprlib
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import islice
 
 MAX_CLASSES = 100_000
@@ -50,7 +50,7 @@ def check_distinct(names: list[str]) -> None:
         )
 
 
-def quoted(names: list[str], most: int = 3) -> str:
+def quoted(names: Sequence[str], most: int = 3) -> str:
     """The first few names, for a message."""
     shown = ", ".join(repr(name if len(name) <= 60 else name[:57] + "...") for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

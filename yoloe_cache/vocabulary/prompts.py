@@ -3,7 +3,7 @@
 import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ class Classes(Mapping[str, list[Any]]):
 
     prompts: dict[str, list[Any]]
     ids: list[int]
+    thresholds: dict[str, float] = field(default_factory=dict)  # Of the labels that have their own `conf`.
 
     def __getitem__(self, label: str) -> list[Any]:
         return self.prompts[label]

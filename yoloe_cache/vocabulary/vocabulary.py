@@ -1,6 +1,6 @@
 """A vocabulary: embeddings, and the labels that they stand for."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, Self
 
@@ -26,6 +26,7 @@ class Vocabulary:
         merged: Whether the prompts of one name are one label, whose score is their best. Otherwise each is
             a class, as in Ultralytics.
         ids: The number under which each label is reported. By default its place.
+        thresholds: The `conf` of those labels that have their own.
     """
 
     def __init__(
@@ -34,7 +35,9 @@ class Vocabulary:
         embeddings: NDArray[np.float32],
         merged: bool = False,
         ids: Sequence[int] | None = None,
+        thresholds: Mapping[str, float] | None = None,
     ) -> None:
+        self.thresholds = dict(thresholds or {})
         self.prompt_names = tuple(prompt_names)
         self.embeddings = embeddings
         self.labels = tuple(dict.fromkeys(prompt_names)) if merged else self.prompt_names

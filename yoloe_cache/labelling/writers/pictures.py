@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.drawing import annotated
-from yoloe_cache.labelling.folder import PLACES, OutputFolder
-from yoloe_cache.labelling.sources import WRITABLE_SUFFIXES
+from yoloe_cache.labelling.sources import WRITABLE_SUFFIXES, Source
+from yoloe_cache.labelling.writers.base import Writer
 
 
 def encoded(image: NDArray[Any], suffix: str, *options: int) -> bytes:
@@ -22,25 +22,26 @@ def encoded(image: NDArray[Any], suffix: str, *options: int) -> bytes:
     return data.tobytes()
 
 
-@contextmanager
-def writer(folder: OutputFolder, names: dict[int, str]) -> Iterator[Callable[[Labelled], None]]:
-    video = cv2.VideoWriter()
+class PictureWriter(Writer):
+    @contextmanager
+    def source(self, source: Source) -> Iterator[Callable[[Labelled], None]]:
+        video = cv2.VideoWriter()
 
-    def write(labelled: Labelled) -> None:
-        source, picture = labelled.frame.source, annotated(labelled)
-        if not labelled.frame.number:
-            open_video.close()
-        if labelled.frame.number is None:
-            name = source.name if source.suffix.lower() in WRITABLE_SUFFIXES else f"{source.stem}.jpg"
-            with folder.writing(f"{PLACES['images']}/{name}", source) as draft:
-                draft.write_bytes(encoded(picture, "." + name.rpartition(".")[2]))
-            return
-        if labelled.frame.number == 0:
-            draft = open_video.enter_context(folder.writing(f"{PLACES['images']}/{source.stem}.mp4", source))
-            open_video.callback(video.release)
-            if not video.open(str(draft), cv2.VideoWriter.fourcc(*"mp4v"), labelled.frame.fps, labelled.size):
-                raise OSError(f"The video for {source.path} can't be written in {folder.path}.")
-        video.write(picture)
+        def write(labelled: Labelled) -> None:
+            picture = annotated(labelled)
+            if not source.is_video:
+                name = source.name if source.suffix.lower() in WRITABLE_SUFFIXES else f"{source.stem}.jpg"
+                with self.folder.writing(f"images/{name}", source) as draft:
+                    draft.write_bytes(encoded(picture, "." + name.rpartition(".")[2]))
+                return
+            if not video.isOpened():
+                draft = open_video.enter_context(self.folder.writing(f"images/{source.stem}.mp4", source))
+                open_video.callback(video.release)
+                if not video.open(
+                    str(draft), cv2.VideoWriter.fourcc(*"mp4v"), labelled.frame.fps, labelled.size
+                ):
+                    raise OSError(f"The video for {source.path} can't be written in {self.folder.path}.")
+            video.write(picture)
 
-    with ExitStack() as open_video:
-        yield write
+        with ExitStack() as open_video:
+            yield write

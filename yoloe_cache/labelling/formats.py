@@ -1,0 +1,29 @@
+"""The output formats. A new one is a `Writer` in writers/, and a row here."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from yoloe_cache.labelling.writers.base import Writer
+
+
+class Format(NamedTuple):
+    places: tuple[str, ...]  # The files and folders that it takes under the output folder.
+    writer: str  # Module and class, imported on demand.
+    uses_masks: bool = False
+    needs_masks: bool = False
+
+    def writer_class(self) -> type["Writer"]:
+        module, _, name = self.writer.partition(".")
+        found: type[Writer] = getattr(import_module(f"yoloe_cache.labelling.writers.{module}"), name)
+        return found
+
+
+FORMATS = {
+    "images": Format(("images",), "pictures.PictureWriter", uses_masks=True),
+    "yolo": Format(("yolo",), "yolo.YoloWriter"),
+    "yolo-seg": Format(("yolo-seg",), "yolo.YoloPolygonWriter", uses_masks=True, needs_masks=True),
+    "coco": Format(("coco.json",), "coco.CocoWriter", uses_masks=True),
+    "csv": Format(("detections.csv",), "table.TableWriter"),
+    "html": Format(("index.html", "review"), "page.PageWriter"),
+}
