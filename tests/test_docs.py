@@ -2,11 +2,13 @@
 
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
 
 from tests.support.processes import ROOT
+from yoloe_cache.cli import main
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
@@ -24,6 +26,11 @@ DEMOS = {
 @pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets])
 def test_a_pages_snippets_run_in_order(page, capsys):
     Path("assets").symlink_to(ROOT / "assets")
+    if page == "export.md":  # Its example reads what these commands write.
+        text = (ROOT / "docs" / page).read_text()
+        for command in re.findall(r"^yoloe-cache (\w+ --model shapes .*)", text, re.MULTILINE):
+            main(shlex.split(command), standalone_mode=False)
+        capsys.readouterr()
     exec("\n".join(SNIPPETS[page]), {})
     assert capsys.readouterr().out
 

@@ -4,13 +4,15 @@ import click
 
 from cache_core.commands import cache_commands
 from cache_core.console import Program
+from cache_core.version import version_option
 from yoloe_cache.cli.demo import demo
 from yoloe_cache.cli.detect import detect
 from yoloe_cache.cli.embeddings import embed, inspect
+from yoloe_cache.cli.export import export
 
 
-@click.group(cls=Program, commands=[demo, detect, embed, inspect, cache_commands])
-@click.version_option(package_name="yoloe-cache")
+@click.group(cls=Program, commands=[demo, detect, embed, export, inspect, cache_commands])
+@version_option
 def main() -> None:
     """Detect objects from text prompts, with the text encoder run once per class name.
 
@@ -19,5 +21,6 @@ def main() -> None:
       yoloe-cache detect yard.jpg --classes "person,fire truck" --save-dir out
       yoloe-cache embed --classes "person,fire truck" --output yard.npz
       yoloe-cache detect photos/ --embeddings yard.npz --json
+      yoloe-cache export --output exported --with-encoder
       yoloe-cache detect photos/ --classes-file data.yaml --save-dir out --format html --format yolo
     """

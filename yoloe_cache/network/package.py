@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 import safetensors.numpy
 
+from cache_core import make_key
 from cache_core.digests import Digests
 from cache_core.files import user_path
 from yoloe_cache.network.backbone import Projection
@@ -27,6 +29,11 @@ MANIFEST, HEAD, FEATURES_GRAPH, MASKS_GRAPH = (
 )
 
 
+class DamagedExportError(ValueError):
+    def __init__(self, origin: object) -> None:
+        super().__init__(f"{origin} is missing, damaged or edited. Export the model again.")
+
+
 @dataclass(frozen=True)
 class Manifest:
     fingerprint: Fingerprint  # Of the checkpoint.
@@ -37,7 +44,7 @@ class Manifest:
     stride: int
     levels: int
     without_nms: bool
-    precision: str
+    precision: str  # "float32" or "int8".
     prompt_names: list[str]  # Of the classes that were saved with the checkpoint.
     merged: bool
     files: dict[str, str]  # The SHA-256 of each.
@@ -49,10 +56,18 @@ class Manifest:
             if (version := fields.pop("format")) == FORMAT_VERSION:
                 return cls(**fields | {"fingerprint": Fingerprint(*fields["fingerprint"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{origin} is damaged. Export the model again.") from error
+            raise DamagedExportError(origin) from error
         raise ValueError(
             f"{origin} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade yoloe-cache."
         )
+
+    @property
+    def is_approximate(self) -> bool:
+        return self.precision != "float32"
+
+    def identity_on(self, runtime: str) -> str:
+        """In 8 bits each runtime rounds in its own way, by far too much to share features."""
+        return make_key(self.identity, runtime) if self.is_approximate else self.identity
 
     def to_bytes(self) -> bytes:
         return json.dumps({"format": FORMAT_VERSION, **asdict(self)}, indent=1).encode()
@@ -83,8 +98,18 @@ class Package:
         for name in {HEAD, FEATURES_GRAPH, *manifest.files}:
             # The manifest names the cache's keys, so other files under it would change answers.
             if not (folder / name).is_file() or digests.of_file(folder / name) != manifest.files.get(name):
-                raise ValueError(f"{folder / name} is missing, damaged or edited. Export the model again.")
-        return cls(manifest, lambda name: (folder / name).read_bytes())
+                raise DamagedExportError(folder / name)
+        if manifest.is_approximate:
+            warnings.warn(f"{folder} is in int8, so results are approximate.", stacklevel=1)
+
+        def read(name: str) -> bytes:
+            # A graph may first be needed long after a new export has taken the folder's place.
+            data = (folder / name).read_bytes()
+            if digests.of_file(folder / name) != manifest.files[name]:
+                raise ValueError(f"{folder} has changed since it was opened. Open it again.")
+            return data
+
+        return cls(manifest, read)
 
 
 def is_export(path: str | os.PathLike[str]) -> bool:
