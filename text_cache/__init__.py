@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from cache_core.installs import needing_full_install
 from text_cache.hosted.differences import first_difference
 from text_cache.hosted.usage import Prices
 from text_cache.modules.schema import Schema
@@ -16,7 +17,8 @@ __all__ = ["CachedLM", "Prices", "ResponseCache", "Schema", "first_difference"]
 def __getattr__(name: str) -> Any:
     # On demand, so that what needs no model doesn't import torch.
     if name == "CachedLM":
-        from text_cache.lm import CachedLM
+        with needing_full_install("CachedLM"):
+            from text_cache.lm import CachedLM
 
         return CachedLM
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

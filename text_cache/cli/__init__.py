@@ -4,12 +4,13 @@ import click
 
 from cache_core.commands import cache_commands
 from cache_core.console import Program
+from cache_core.version import version_option
 from text_cache.cli.commands import chat, generate, warm
 from text_cache.cli.demo import demo
 
 
 @click.group(cls=Program, commands=[demo, generate, chat, warm, cache_commands])
-@click.version_option(package_name="yoloe-cache")
+@version_option
 def main() -> None:
     """Run a language model that computes each prompt prefix once, across runs.
 

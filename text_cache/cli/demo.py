@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from cache_core.console import ModelCommand, print_result
+from cache_core.installs import needing_full_install
 
 if TYPE_CHECKING:
     from text_cache.lm import CachedLM
@@ -41,7 +42,8 @@ def demo() -> None:
 
 
 def _load(folder: str) -> "CachedLM":
-    from text_cache.cli.assistant import load_quietly
+    with needing_full_install("The demo"):
+        from text_cache.cli.assistant import load_quietly
 
     return load_quietly(MODEL, folder, device="cpu")
 

@@ -8,6 +8,7 @@ import click
 
 from cache_core import Budget
 from cache_core.console import cache_option, option_group, size_option
+from cache_core.installs import needing_full_install
 from cache_core.stores.locations import resolve_location
 from cache_core.texts import read_text
 from text_cache.modules.schema import Schema, select
@@ -37,7 +38,8 @@ class ModelOptions:
 
     def load(self) -> "Assistant":
         system, location = self.system_text(), resolve_location(self.cache)
-        from text_cache.cli.assistant import Assistant, load_quietly
+        with needing_full_install("Running a language model"):
+            from text_cache.cli.assistant import Assistant, load_quietly
 
         budget = Budget(self.hot_budget, self.disk_budget)
         return Assistant(
