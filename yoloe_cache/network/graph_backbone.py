@@ -22,7 +22,11 @@ class GraphBackbone(Backbone):
     def __init__(self, package: Package, runtime: str) -> None:
         manifest = package.manifest
         super().__init__(package.projections, MASKS_GRAPH in manifest.files, manifest.without_nms)
-        self.runtime, self._identity, self._levels = runtime, manifest.identity, range(manifest.levels)
+        self.runtime, self._identity, self._levels = (
+            runtime,
+            manifest.identity_on(runtime),
+            range(manifest.levels),
+        )
         self._features = Session(runtime, partial(package.read, FEATURES_GRAPH))
         self._masks = Session(runtime, partial(package.read, MASKS_GRAPH))
 
