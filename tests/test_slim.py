@@ -11,7 +11,7 @@ from yoloe_cache.bundled import PICTURE
 from yoloe_cache.network.export import export
 
 FULL, SLIM = (tomllib.loads((ROOT / folder / "pyproject.toml").read_text()) for folder in (".", "slim"))
-LEFT_OUT = {"lap", "onnx", "open-clip-torch", "torch", "torchvision", "transformers", "ultralytics"}
+LEFT_OUT = {"av", "lap", "onnx", "open-clip-torch", "torch", "torchvision", "transformers", "ultralytics"}
 REMEDY = "Install yoloe-cache itself"
 OUTPUTS = {
     "images": "images",
@@ -45,7 +45,8 @@ def test_dependencies_are_the_full_installs_less_those_for_torch():
     kept = [one for one in FULL["project"]["dependencies"] if re.match(r"[\w-]+", one)[0] not in LEFT_OUT]
     expected = [one.replace("opencv-python", "opencv-python-headless") for one in kept]
     assert SLIM["project"]["dependencies"] == expected
-    extras = FULL["project"]["optional-dependencies"]
+    video = [one for one in FULL["project"]["dependencies"] if one.startswith("av>")]
+    extras = FULL["project"]["optional-dependencies"] | {"video": video}
     assert SLIM["project"]["optional-dependencies"] == {
         name: extras[name] for name in extras.keys() - {"semantic", "test", "dev"}
     }

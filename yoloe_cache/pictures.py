@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import warnings
 from collections.abc import Hashable
 from contextlib import suppress
@@ -19,6 +20,8 @@ from cache_core.files import user_path
 MAX_PIXELS = 250_000_000
 MAX_FILE_BYTES = 4 * 10**9
 DECODER = f"1 {cv2.__version__}"  # Changes whenever the same bytes may give other pixels.
+_ORIENTATION = 0x0112
+_PNG_METADATA = re.compile(b"eXIf|Raw profile type exif|tiff:Orientation")
 
 Pixels = NDArray[np.uint8]
 
@@ -62,6 +65,20 @@ class Picture:
     @cached_property
     def digest(self) -> str:
         return pixel_digest(self.pixels)
+
+    @cached_property
+    def is_portable(self) -> bool:
+        """Whether `file_bytes` are a JPEG or PNG that any loader reads as `pixels`, so that they can be copied.
+
+        Loaders differ on EXIF rotation, transparency, CMYK, deep pixels and animation.
+        """
+        data = self.file_bytes
+        header = _header(data, self.name) if data else None
+        if not data or not header or header.mode not in ("RGB", "L") or "transparency" in header.info:
+            return False
+        if header.format == "PNG":  # PIL would decode it to look for EXIF. Byte 24 is the bit depth.
+            return data[24] == 8 and not header.is_animated and not _PNG_METADATA.search(data)
+        return header.format in ("JPEG", "MPO") and header.getexif().get(_ORIENTATION, 1) in (0, 1)
 
     def batch_key(self) -> Hashable:
         """Images of different shapes would be padded differently than alone, and get other boxes."""

@@ -1,28 +1,19 @@
 """Decoding sources into upright frames."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
-import cv2
-
+from yoloe_cache.labelling.media import WHOLE, Clip
 from yoloe_cache.labelling.sources import Source
-from yoloe_cache.pictures import Picture, UnreadableImageError, check_size
-
-DEFAULT_FPS = 30.0
+from yoloe_cache.pictures import Picture, UnreadableImageError
 
 
 class Frame(NamedTuple):
     source: Source
     picture: Picture
-    number: int | None = None  # In a video, from 0.
-    fps: float = DEFAULT_FPS
-
-    @property
-    def seconds(self) -> float | None:
-        return None if self.number is None else self.number / self.fps
+    number: int | None = None  # Among all of a video's frames, from 0.
+    seconds: float | None = None  # Since the video's first frame.
+    duration: float = 0.0  # The seconds that it stands for. A clip's frames add up to the clip's length.
 
 
 class Fault(NamedTuple):
@@ -30,52 +21,35 @@ class Fault(NamedTuple):
     cause: str
 
 
-def count_frames(source: Source) -> int:
-    """What a video claims, which may be wrong."""
+def count_frames(source: Source, clip: Clip = WHOLE) -> int:
+    """Going by what a video claims, which may be wrong."""
     if not source.is_video:
         return 1
-    with _opened(source) as video:
-        return max(int(video.get(cv2.CAP_PROP_FRAME_COUNT)), 1)
+    try:
+        from yoloe_cache.labelling.video.reading import estimate_frames
+
+        return estimate_frames(source.path, clip)
+    except (ValueError, OSError):  # Reading it will report the cause.
+        return 1
 
 
-def read_frames(sources: Iterable[Source], read: Callable[[str], Picture]) -> Iterator[Frame | Fault]:
+def read_frames(
+    sources: Iterable[Source], read: Callable[[str], Picture], clip: Clip = WHOLE
+) -> Iterator[Frame | Fault]:
+    """The same sources and clip always give the same frames, in the same order."""
     for source in sources:
         try:
-            yield from _video(source) if source.is_video else [Frame(source, read(source.path))]
+            yield from _video(source, clip) if source.is_video else [Frame(source, read(source.path))]
         except UnreadableImageError as error:
             yield Fault(source, error.cause)
         except ValueError as error:
-            yield Fault(source, str(error))
+            yield Fault(source, str(error).removesuffix("."))
         except OSError as error:
             yield Fault(source, error.strerror or str(error))
 
 
-def _video(source: Source) -> Iterator[Frame]:
-    with _opened(source) as video:
-        check_size(
-            source.path, int(video.get(cv2.CAP_PROP_FRAME_WIDTH)), int(video.get(cv2.CAP_PROP_FRAME_HEIGHT))
-        )
-        fps, claimed, count = video.get(cv2.CAP_PROP_FPS), video.get(cv2.CAP_PROP_FRAME_COUNT), 0
-        while (image := video.read()[1]) is not None:
-            yield Frame(source, Picture(image, count), count, fps if 0 < fps < 1000 else DEFAULT_FPS)
-            count += 1
-    if not count:
-        raise ValueError("it is damaged, or not a video that can be read here")
-    if count < 0.9 * claimed:  # No fault, because some formats only estimate their length.
-        warnings.warn(f"{source.path!r} ended after {count:,} of {claimed:,.0f} frames.", stacklevel=1)
+def _video(source: Source, clip: Clip) -> Iterator[Frame]:
+    from yoloe_cache.labelling.video.reading import read_video
 
-
-@contextmanager
-def _opened(source: Source) -> Iterator[cv2.VideoCapture]:
-    # As a stream, because FFmpeg would read a name such as "concat:a" or "%d.avi" as an instruction.
-    try:
-        file = Path(source.path).open("rb")  # noqa: SIM115
-    except OSError:
-        yield cv2.VideoCapture()
-        return
-    with file:
-        video = cv2.VideoCapture(file, cv2.CAP_FFMPEG, [])  # type: ignore[call-overload]
-        try:
-            yield video
-        finally:
-            video.release()
+    for count, (pixels, number, seconds, duration) in enumerate(read_video(source.path, clip)):
+        yield Frame(source, Picture(pixels, count), number, seconds, duration)

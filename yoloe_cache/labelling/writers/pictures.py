@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import cv2
@@ -9,8 +10,10 @@ from numpy.typing import NDArray
 
 from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.drawing import annotated
-from yoloe_cache.labelling.sources import WRITABLE_SUFFIXES, Source
+from yoloe_cache.labelling.media import WRITABLE_SUFFIXES
+from yoloe_cache.labelling.sources import Source
 from yoloe_cache.labelling.writers.base import Writer
+from yoloe_cache.pictures import Pixels
 
 
 def encoded(image: NDArray[Any], suffix: str, *options: int) -> bytes:
@@ -25,23 +28,22 @@ def encoded(image: NDArray[Any], suffix: str, *options: int) -> bytes:
 class PictureWriter(Writer):
     @contextmanager
     def source(self, source: Source) -> Iterator[Callable[[Labelled], None]]:
-        video = cv2.VideoWriter()
+        if not source.is_video:
+            yield self._write_still
+            return
+        with ExitStack() as stack:
 
-        def write(labelled: Labelled) -> None:
-            picture = annotated(labelled)
-            if not source.is_video:
-                name = source.name if source.suffix.lower() in WRITABLE_SUFFIXES else f"{source.stem}.jpg"
-                with self.folder.writing(f"images/{name}", source) as draft:
-                    draft.write_bytes(encoded(picture, "." + name.rpartition(".")[2]))
-                return
-            if not video.isOpened():
-                draft = open_video.enter_context(self.folder.writing(f"images/{source.stem}.mp4", source))
-                open_video.callback(video.release)
-                if not video.open(
-                    str(draft), cv2.VideoWriter.fourcc(*"mp4v"), labelled.frame.fps, labelled.size
-                ):
-                    raise OSError(f"The video for {source.path} can't be written in {self.folder.path}.")
-            video.write(picture)
+            @cache  # Opened at the first frame: an unreadable video has none.
+            def video() -> Callable[[Pixels, float], None]:
+                from yoloe_cache.labelling.video.writing import writing_video
 
-        with ExitStack() as open_video:
-            yield write
+                draft = stack.enter_context(self.folder.writing(f"images/{source.stem}.mp4", source))
+                return stack.enter_context(writing_video(draft))
+
+            yield lambda labelled: video()(annotated(labelled), labelled.frame.duration)
+
+    def _write_still(self, labelled: Labelled) -> None:
+        source = labelled.frame.source
+        name = source.name if source.suffix.lower() in WRITABLE_SUFFIXES else f"{source.stem}.jpg"
+        with self.folder.writing(f"images/{name}", source) as draft:
+            draft.write_bytes(encoded(annotated(labelled), "." + name.rpartition(".")[2]))
