@@ -17,10 +17,10 @@ RUNTIMES = ("torch", "onnx", "openvino")
 
 
 def frozen_exports(stock: Any) -> dict[str, Any]:
-    """For bus.jpg's own shape, so that they compute no more padding than we do."""
+    """For bus.jpg's own shape, so that they compute no more padding than we do. It wants onnxslim."""
     import ultralytics
 
-    export = partial(stock.export, imgsz=(640, 480), simplify=False)
+    export = partial(stock.export, imgsz=(640, 480))
     folder = export(format="openvino")
     files = {"onnx": export(format="onnx"), "openvino": folder, "openvino, its own precision": folder}
     models = {name: ultralytics.YOLO(file, task="segment") for name, file in files.items()}
@@ -47,7 +47,7 @@ def main() -> None:
     ours = {runtime: Detector(MODEL, runtime) for runtime in RUNTIMES}
     stock.load_prompt_embeddings(ours["onnx"].save_prompt_embeddings("coco.npz", coco))
     # Seeded scores mean nothing, so the threshold is set where a photo's usual number of boxes pass.
-    conf = float(ours["onnx"].detect(image, coco, 0.01).scores[DETECTIONS - 1 : DETECTIONS + 1].mean())
+    conf = float(ours["onnx"].detect(image, coco, 0.01, max_det=10_000).scores[DETECTIONS - 1 : DETECTIONS + 1].mean())
     export = ["export", "--model", MODEL, "--output", "int8", "--int8", seeded.PHOTOS[0].parent]
     subprocess.run([sys.executable, "-m", "yoloe_cache.cli", *export], check=True, capture_output=True)
 

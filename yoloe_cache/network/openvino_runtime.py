@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from cache_core.installs import needing_extra
 from yoloe_cache.network.sessions import Run
 
-# Its converter reports each import to Intel, and is left out if it can't be imported.
-_CONVERTER = "openvino.tools.ovc"
-_is_blocked = sys.modules.setdefault(_CONVERTER, None) is None  # type: ignore[arg-type]
+# OpenVINO reports each import to Intel, unless it can't import this package.
+_TELEMETRY = "openvino_telemetry"
+_is_blocked = sys.modules.setdefault(_TELEMETRY, None) is None  # type: ignore[arg-type]
 try:
     with needing_extra("openvino", "The openvino runtime"):
         import openvino
 finally:
     if _is_blocked:
-        del sys.modules[_CONVERTER]
+        del sys.modules[_TELEMETRY]
 
 
 def compile_graph(graph: bytes, threads: int) -> Run:
