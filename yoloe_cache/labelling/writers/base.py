@@ -9,6 +9,7 @@ from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.folder import OutputFolder
 from yoloe_cache.labelling.records import Record
 from yoloe_cache.labelling.sources import Source
+from yoloe_cache.labelling.splits import SUBSETS, subset_of
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,26 @@ class Dataset:
     provenance: Mapping[str, Any] = field(default_factory=dict)
     split: float | None = None  # The share of the sources that is set aside for validation.
 
+    @property
+    def info(self) -> dict[str, Any]:
+        """What a data set says of its making."""
+        split = {} if self.split is None else {"split": self.split}
+        return {"description": "Model-labelled", **self.provenance, **split}
+
+    @property
+    def subsets(self) -> tuple[str, ...]:
+        """Without a split there is one, which has no name."""
+        return ("",) if self.split is None else SUBSETS
+
+    def subset_of(self, source: Source) -> str:
+        return "" if self.split is None else subset_of(source, self.split)
+
+    def only(self, subset: str, records: Iterable[Record]) -> Iterator[Record]:
+        return (record for record in records if self.subset_of(record.source) == subset)
+
+    def filled_subsets(self, records: Iterable[Record]) -> set[str]:
+        return {subset for subset in self.subsets if any(self.only(subset, records))}
+
 
 class Writer:
     """A format has files for each source, files about all of them, or both.
@@ -28,9 +49,8 @@ class Writer:
     The constructor writes nothing, and raises a ValueError if the run can't succeed.
     """
 
-    whole_files: tuple[
-        str, ...
-    ] = ()  # What `finish` writes. A user's file of that name stops the run at once.
+    # What `finish` writes. A user's file of that name stops the run at once.
+    whole_files: tuple[str, ...] = ()
 
     def __init__(self, folder: OutputFolder, dataset: Dataset) -> None:
         self.folder, self.dataset = folder, dataset
@@ -50,3 +70,9 @@ class Writer:
 
         `records` may be too many for memory, and can be iterated again.
         """
+
+    def _remove_unused(self, names: Iterable[str]) -> None:
+        """Of these, what a run with other settings wrote, as a loader would read it beside `whole_files`."""
+        for name in names:
+            if name not in self.whole_files and self.folder.wrote(str(self.folder.path / name)):
+                self.folder.remove(name)

@@ -1,54 +1,116 @@
-"""One COCO file, with a score on each annotation."""
+"""COCO files, with a score on each annotation: about the sources, or with images as CVAT imports them."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TextIO
 
 import cv2
 import numpy as np
 
-from yoloe_cache.labelling.records import Record
-from yoloe_cache.labelling.writers.base import Writer
+from yoloe_cache.labelling.detections import Labelled
+from yoloe_cache.labelling.folder import OutputFolder
+from yoloe_cache.labelling.records import Detection, Record
+from yoloe_cache.labelling.sources import Source
+from yoloe_cache.labelling.splits import SUBSETS, warn_if_one_sided
+from yoloe_cache.labelling.writers.base import Dataset, Writer
+from yoloe_cache.labelling.writers.image_files import common_suffix, flat_stem, nested_stem, write_image
+
+CVAT_UNSPLIT = "default"  # CVAT's own name for it.
 
 
 class CocoWriter(Writer):
-    whole_files = ("coco.json",)
+    """coco.json always has every source."""
+
+    id_shift = 0
+
+    def __init__(self, folder: OutputFolder, dataset: Dataset) -> None:
+        self.whole_files = tuple(map(self._file, self._parts(dataset)))
+        super().__init__(folder, dataset)
 
     def finish(self, records: Iterable[Record]) -> None:
-        with self.folder.writing("coco.json") as draft, draft.open("w") as file:
-            file.write('{"info": {"description": "Model-labelled"}')
-            _write_list(
-                file, "categories", ({"id": n, "name": name} for n, name in self.dataset.names.items())
-            )
-            _write_list(file, "images", (_image(n, record) for n, record in enumerate(records, 1)))
-            _write_list(
-                file, "annotations", ({"id": n, **one} for n, one in enumerate(_annotations(records), 1))
-            )
-            file.write("}\n")
+        dataset = self.dataset
+        has_masks = any(one.polygon for record in records for one in record.detections)
+        for subset in self._parts(dataset):
+            chosen = partial(dataset.only, subset, records) if subset else partial(iter, records)
+            with self.folder.writing(self._file(subset)) as draft, draft.open("w") as file:
+                self._dump(file, chosen, has_masks)
+        self._remove_unused(map(self._file, ("", *SUBSETS)))
+        warn_if_one_sided(dataset.filled_subsets(records), dataset.split)
+
+    def _parts(self, dataset: Dataset) -> Iterable[str]:
+        return dict.fromkeys(("", *dataset.subsets))
+
+    def _file(self, subset: str) -> str:
+        return f"coco_{subset}.json" if subset else "coco.json"
+
+    def _file_name(self, record: Record) -> str:
+        return record.source.name
+
+    def _dump(self, file: TextIO, records: Callable[[], Iterable[Record]], has_masks: bool) -> None:
+        """An item at a time, as all of them may not fit in memory."""
+        annotations = (
+            {"image_id": image_id, **self._annotation(one, has_masks)}
+            for image_id, record in enumerate(records(), 1)
+            for one in record.detections
+        )
+        names = self.dataset.names.items()
+        file.write(f'{{"info": {json.dumps(self.dataset.info)}')
+        _write_list(file, "categories", ({"id": n + self.id_shift, "name": name} for n, name in names))
+        _write_list(file, "images", _numbered(map(self._image, records())))
+        _write_list(file, "annotations", _numbered(annotations))
+        file.write("}\n")
+
+    def _image(self, record: Record) -> dict[str, Any]:
+        image = {"file_name": self._file_name(record), "width": record.width, "height": record.height}
+        return image if record.number is None else image | {"frame": record.number}
+
+    def _annotation(self, one: Detection, has_masks: bool) -> dict[str, Any]:
+        left, top, right, bottom = one.box
+        return {
+            "category_id": one.id + self.id_shift,
+            "bbox": [round(n, 2) for n in (left, top, right - left, bottom - top)],
+            "area": round(cv2.contourArea(np.array(one.outline, np.float32).reshape(-1, 2)), 2),
+            "iscrowd": 0,
+            "score": round(one.confidence, 5),
+            # Loaders want a polygon on all or none, so a mask too small for one gets its box.
+            **({"segmentation": [[round(n, 2) for n in one.outline]]} if has_masks else {}),
+            **({} if one.track is None else {"track_id": one.track}),
+        }
+
+
+class CvatWriter(CocoWriter):
+    def __init__(self, folder: OutputFolder, dataset: Dataset) -> None:
+        super().__init__(folder, dataset)
+        self.id_shift = int(0 in dataset.names)  # To CVAT, 0 means no class.
+
+    @contextmanager
+    def source(self, source: Source) -> Iterator[Callable[[Labelled], None]]:
+        images = f"cvat/images/{self.dataset.subset_of(source) or CVAT_UNSPLIT}"
+        yield lambda one: write_image(self.folder, f"{images}/{self._file_name(one.record)}", one)
+
+    def _parts(self, dataset: Dataset) -> Iterable[str]:
+        return dataset.subsets
+
+    def _file(self, subset: str) -> str:
+        return f"cvat/annotations/instances_{subset or CVAT_UNSPLIT}.json"
+
+    def _file_name(self, record: Record) -> str:
+        """CVAT matches images by name, so a source keeps its own if loaders can take it."""
+        name = record.source.name
+        is_plain = name.isprintable() and "\\" not in name
+        return (nested_stem if is_plain else flat_stem)(record) + common_suffix(record)
+
+    def _annotation(self, one: Detection, has_masks: bool) -> dict[str, Any]:
+        return {"segmentation": [], **super()._annotation(one, has_masks)}  # Datumaro expects the key.
+
+
+def _numbered(items: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    return ({"id": number, **item} for number, item in enumerate(items, 1))
 
 
 def _write_list(file: TextIO, key: str, items: Iterable[dict[str, Any]]) -> None:
     file.write(f', "{key}": [')
-    file.writelines(",\n"[not number :] + json.dumps(item) for number, item in enumerate(items))
+    file.writelines((",\n" if number else "\n") + json.dumps(item) for number, item in enumerate(items))
     file.write("\n]")
-
-
-def _image(number: int, record: Record) -> dict[str, Any]:
-    image = {"id": number, "file_name": record.source.name, "width": record.width, "height": record.height}
-    return image if record.number is None else image | {"frame": record.number}
-
-
-def _annotations(records: Iterable[Record]) -> Iterator[dict[str, Any]]:
-    for image_id, record in enumerate(records, 1):
-        for one in record.detections:
-            left, top, right, bottom = one.box
-            yield {
-                "image_id": image_id,
-                "category_id": one.id,
-                "bbox": [round(n, 2) for n in (left, top, right - left, bottom - top)],
-                "area": round(cv2.contourArea(np.array(one.outline, np.float32).reshape(-1, 2)), 2),
-                "iscrowd": 0,
-                "score": round(one.confidence, 5),
-                **({"segmentation": [one.polygon]} if one.polygon else {}),
-                **({} if one.track is None else {"track_id": one.track}),
-            }

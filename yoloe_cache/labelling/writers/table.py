@@ -18,14 +18,14 @@ class TableWriter(Writer):
             draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
         ):
             rows = csv.writer(file)
-            rows.writerow(COLUMNS)
+            is_split = self.dataset.split is not None
+            rows.writerow([*COLUMNS, "subset"] if is_split else COLUMNS)
             for record in records:
                 where = _as_text(record.source.name), record.number
+                subset = [self.dataset.subset_of(record.source)] if is_split else []
                 for one in record.detections:
-                    box = (round(n, 2) for n in one.box)
-                    rows.writerow(
-                        [*where, _as_text(one.name), one.id, round(one.confidence, 5), *box, one.track]
-                    )
+                    what = _as_text(one.name), one.id, round(one.confidence, 5)
+                    rows.writerow([*where, *what, *(round(n, 2) for n in one.box), one.track, *subset])
 
 
 def _as_text(cell: str) -> str:

@@ -1,9 +1,9 @@
-"""A dataset that Ultralytics trains on as it is."""
+"""A data set that Ultralytics trains on as it is: in the sources' tree, or flat for other loaders."""
 
-import shutil
+import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,18 @@ from numpy.typing import NDArray
 
 from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.folder import OutputFolder
+from yoloe_cache.labelling.media import WRITABLE_SUFFIXES
 from yoloe_cache.labelling.records import Detection, Record
-from yoloe_cache.labelling.sources import WRITABLE_SUFFIXES, Source
+from yoloe_cache.labelling.sources import Source
+from yoloe_cache.labelling.splits import SUBSETS, warn_if_one_sided
 from yoloe_cache.labelling.writers.base import Dataset, Writer
-from yoloe_cache.labelling.writers.pictures import encoded
+from yoloe_cache.labelling.writers.image_files import (
+    common_suffix,
+    flat_stem,
+    nested_stem,
+    suits_ultralytics,
+    write_image,
+)
 from yoloe_cache.vocabulary.class_files import read_classes
 
 
@@ -23,48 +31,67 @@ class YoloWriter(Writer):
     root = "yolo"
 
     def __init__(self, folder: OutputFolder, dataset: Dataset) -> None:
-        self.whole_files = (f"{self.root}/data.yaml",)
+        self._data_file = f"{self.root}/data.yaml"
+        self.whole_files = (self._data_file,)
         super().__init__(folder, dataset)
         names = dataset.names
         self._every_id = {number: names.get(number, f"unused {number}") for number in range(max(names) + 1)}
         self._label_folders: set[PurePosixPath] = set()
-        if (file := folder.path / self.root / "data.yaml").exists() and folder.keeps_others(self.root):
-            earlier = read_classes(file)
-            if not dict(zip(earlier.ids, earlier.prompts, strict=True)).items() <= self._every_id.items():
-                raise ValueError(
-                    f"{file.parent} has other sources' labels with other classes. Choose another folder."
-                )
+        if (file := folder.path / self._data_file).exists() and folder.keeps_others(self.root):
+            self._check_fits(file)
 
     @contextmanager
     def source(self, source: Source) -> Iterator[Callable[[Labelled], None]]:
         yield self._write
 
     def finish(self, records: Iterable[Record]) -> None:
-        with self.folder.writing(f"{self.root}/data.yaml") as draft:
-            # With no path, Ultralytics looks beside this file, so the folder can move.
-            dataset = {"train": "images", "val": "images", "names": self._every_id}
-            draft.write_text(yaml.safe_dump(dataset, allow_unicode=True, sort_keys=False), "utf-8")
+        dataset = self.dataset
+        filled = dataset.filled_subsets(records)
+        filled.update(one for one in dataset.subsets if self.folder.keeps_others(self._images(one)))
+        warn_if_one_sided(filled, dataset.split)
+        # Ultralytics refuses an empty side, so the other stands in for it.
+        stand_in = min(filled or dataset.subsets)
+        sides = {side: PurePosixPath("images", side if side in filled else stand_in) for side in SUBSETS}
+        # With no path, Ultralytics looks beside this file, so the folder can move.
+        data = {**{side: str(path) for side, path in sides.items()}, "names": self._every_id}
+        with self.folder.writing(self._data_file) as draft:
+            # As comments, so that a loader sees only the keys that it knows.
+            draft.write_text(_as_yaml(data) + textwrap.indent(_as_yaml(dataset.info), "# "), "utf-8")
+
+    def _check_fits(self, data_file: Path) -> None:
+        """Labels that stay from an earlier run must keep their meaning, and their place in the data set."""
+        earlier = read_classes(data_file)
+        if not dict(zip(earlier.ids, earlier.prompts, strict=True)).items() <= self._every_id.items():
+            difference = "with other classes"
+        elif (yaml.safe_load(data_file.read_bytes()).get("train") == "images") == bool(self.dataset.split):
+            difference = "made without --split" if self.dataset.split else "made with --split"
+        else:
+            return
+        raise ValueError(f"{data_file.parent} has other sources' labels {difference}. Choose another folder.")
+
+    def _images(self, subset: str) -> str:
+        return str(PurePosixPath(self.root, "images", subset))
 
     def _write(self, labelled: Labelled) -> None:
         folder, record = self.folder, labelled.record
         if not self._label_folders:  # It comes back last, so that nobody trains on the labels of two runs.
-            folder.remove(f"{self.root}/data.yaml")
-        source, number = record.source, record.number
-        stem = f"{self.root}/images/" + (source.stem if number is None else f"{source.name}/{number:06}")
-        is_copied = number is None and source.suffix.lower() in WRITABLE_SUFFIXES
-        with folder.writing(stem + (source.suffix if is_copied else ".jpg"), source) as draft:
-            if is_copied:  # Not linked, because Ultralytics rewrites JPEGs that it finds odd.
-                shutil.copyfile(source.path, draft)
-            else:
-                draft.write_bytes(encoded(labelled.frame.picture.pixels, ".jpg"))
+            folder.remove(self._data_file)
+        stem = self._write_image(self._images(self.dataset.subset_of(record.source)), labelled)
         # Ultralytics swaps the last "images" of a path, which may be a folder of the user's.
         labels = "/labels/".join(stem.rsplit("/images/", 1)) + ".txt"
-        with folder.writing(labels, source) as draft:
+        with folder.writing(labels, record.source) as draft:
             draft.write_text("".join(self._line(one, labelled.size) for one in record.detections))
         if (parent := PurePosixPath(labels).parent) not in self._label_folders:
             self._label_folders.add(parent)
             # Ultralytics' own cache of the labels notices only a change of size.
             folder.remove(str(parent.with_suffix(".cache")))
+
+    def _write_image(self, images: str, labelled: Labelled) -> str:
+        """Returns the file's name, less its suffix."""
+        stem, suffix = f"{images}/{nested_stem(labelled.record)}", labelled.record.source.suffix
+        name = stem + (suffix if suffix.lower() in WRITABLE_SUFFIXES else ".jpg")
+        write_image(self.folder, name, labelled, suits_ultralytics)
+        return stem
 
     def _line(self, one: Detection, size: tuple[int, int]) -> str:
         numbers = (self._points(one) / size).clip(0, 1).flat
@@ -80,3 +107,20 @@ class YoloPolygonWriter(YoloWriter):
 
     def _points(self, one: Detection) -> NDArray[Any]:
         return np.reshape(one.outline, (-1, 2))
+
+
+class FlatYoloWriter(YoloWriter):
+    root = "yolo-flat"
+
+    def _write_image(self, images: str, labelled: Labelled) -> str:
+        stem = f"{images}/{flat_stem(labelled.record)}"
+        write_image(self.folder, stem + common_suffix(labelled.record), labelled)
+        return stem
+
+
+class FlatYoloPolygonWriter(FlatYoloWriter, YoloPolygonWriter):
+    root = "yolo-seg-flat"
+
+
+def _as_yaml(data: dict[str, Any]) -> str:
+    return yaml.safe_dump(data, allow_unicode=True, sort_keys=False)
