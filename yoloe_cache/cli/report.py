@@ -10,7 +10,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColum
 from rich.text import Text
 
 from cache_core.console import print_result, printable, results_stream
-from yoloe_cache.labelling.frames import Fault
 from yoloe_cache.labelling.records import Record
 
 
@@ -31,10 +30,15 @@ def progress_bar() -> Progress:
     )
 
 
-def print_fault(fault: Fault, as_json: bool) -> None:
-    print(printable(f"Skipped {fault.source.path}: {fault.cause}."), file=sys.stderr)
+def print_fault(path: str, cause: str, as_json: bool) -> None:
+    print(printable(f"Skipped {path}: {cause}."), file=sys.stderr)
     if as_json:
-        _print(json.dumps({"source": fault.source.path, "error": fault.cause, "detections": []}))
+        _print(json.dumps({"source": path, "error": cause, "detections": []}))
+
+
+def print_passed_over(files: list[str]) -> None:
+    for file in files:
+        print(printable(f"Passed over {file}: folders aren't searched for this kind."), file=sys.stderr)
 
 
 def print_frame(record: Record, as_json: bool) -> None:

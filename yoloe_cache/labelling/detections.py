@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Union
@@ -11,13 +12,16 @@ from yoloe_cache.detector import Detector
 from yoloe_cache.labelling.frames import Fault, Frame
 from yoloe_cache.labelling.outlines import outline
 from yoloe_cache.labelling.records import Detection, Record
+from yoloe_cache.labelling.sources import Source
 from yoloe_cache.pictures import Picture
+from yoloe_cache.streams import read_ahead
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from yoloe_cache.adapter.frames import UltralyticsDetector
 
 AnyDetector = Union[Detector, "UltralyticsDetector"]
+RESULTS_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,17 @@ class Labelled:
         return Record(frame.source, frame.number, frame.seconds, *self.size, detections, found.is_truncated)
 
 
+Outcome = Labelled | Record | Fault  # A record alone will do if no writer needs the frame.
+
+
+def source_of(outcome: Outcome) -> Source:
+    return outcome.frame.source if isinstance(outcome, Labelled) else outcome.source
+
+
 def label(
     detector: AnyDetector, frames: Iterable[Frame | Fault], classes: Vocabulary, settings: dict[str, Any]
 ) -> Iterator[Labelled | Fault]:
-    """In the order of the frames, which the detector reads in a thread of its own."""
+    """In the order of the frames. One thread reads and one detects, while the caller writes."""
     waiting: deque[Frame | Fault] = deque()
 
     def pictures() -> Iterator[Picture]:
@@ -51,8 +62,9 @@ def label(
             if isinstance(frame, Frame):
                 yield frame.picture
 
-    for found in detector.stream(pictures(), classes, **settings):
-        while isinstance(frame := waiting.popleft(), Fault):
-            yield frame
-        yield Labelled(frame, found)
+    with closing(read_ahead(detector.stream(pictures(), classes, **settings), RESULTS_AHEAD)) as results:
+        for found in results:
+            while isinstance(frame := waiting.popleft(), Fault):
+                yield frame
+            yield Labelled(frame, found)
     yield from (fault for fault in waiting if isinstance(fault, Fault))

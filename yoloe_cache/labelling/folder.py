@@ -1,119 +1,163 @@
 """The folder that a run writes to: whole files only, never over an input or another source's outputs."""
 
-import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from itertools import chain
+from pathlib import Path, PurePosixPath
+
+from blake3 import blake3
 
 from cache_core.files import replacing
 from yoloe_cache.labelling.formats import FORMATS
-from yoloe_cache.labelling.sources import Source, absolute
+from yoloe_cache.labelling.journal import FORMER_RECORD, Entry, File, Journal
+from yoloe_cache.labelling.sources import Source
 
-# A line of JSON for each file that we wrote: its name and its source, or only its name.
-RECORD = ".yoloe-cache-outputs"
+LABEL_SUFFIXES = (".txt", ".xml")  # Of the files that hold class numbers, and that people correct.
+
+
+def places_of(formats: Iterable[str]) -> set[str]:
+    return {place for name in formats for place in FORMATS[name].places}
+
+
+def place_of(file: File) -> str:
+    return file.name.partition("/")[0]
 
 
 class OutputFolder:
-    def __init__(self, path: Path, formats: Sequence[str], is_wanted: Callable[[str], bool]) -> None:
-        """`is_wanted` tells whether this run's folders and globs cover a path."""
-        self.path = path
-        self._is_wanted = is_wanted
-        self._places = [place for name in formats for place in FORMATS[name].places]
-        self._real = path.resolve()
-        self._record = path / RECORD
-        self._earlier: dict[str, str | None] = {}
-        self._written: dict[str, str | None] = {}
+    def __init__(self, journal: Journal, formats: Sequence[str], keeps_edits: bool) -> None:
+        self.path, self.places = journal.folder, places_of(formats)
+        self._journal, self._keeps_edits = journal, keeps_edits
+        self._settings = ""
+        self._real = self.path.resolve()
         self._inputs: set[str] = set()
-        with suppress(FileNotFoundError), self._record.open("rb") as lines:
-            for line in lines:
-                with suppress(ValueError):  # A killed run may have left half a line.
-                    entry = json.loads(line)
-                    name, source = entry if isinstance(entry, list) else (entry, None)
-                    self._earlier[str(name)] = source
+        self._entries: dict[Source, Entry] = {}
+        self._others: dict[int, Entry] = {}
 
     def wrote(self, file: str) -> bool:
         real = Path(file).resolve()
-        return real.is_relative_to(self._real) and real.relative_to(self._real).as_posix() in self._earlier
+        return real.is_relative_to(self._real) and bool(
+            self._journal.file(real.relative_to(self._real).as_posix())
+        )
 
     def protect(self, inputs: Iterable[str | Path]) -> None:
-        places = [(self.path / place).resolve() for place in self._places]
+        places = tuple(f"{(self.path / place).resolve()}{os.sep}" for place in self.places)
         for file in inputs:
-            real = Path(file).resolve()
-            if any(map(real.is_relative_to, places)):
+            real = os.path.realpath(file)
+            if (real + os.sep).startswith(places):
                 raise ValueError(
                     f"Saving to {self.path} could write over an input, {file}. Choose another folder."
                 )
-            self._inputs.add(str(real))
+            self._inputs.add(real)
+
+    def expect(self, settings: str, entries: dict[Source, Entry], others: Iterable[Entry]) -> None:
+        """The key of this run's settings, its sources, and those of earlier runs whose outputs stay."""
+        self._settings, self._entries = settings, entries
+        self._others = {entry.id: entry for entry in others}
 
     def check_is_ours(self, name: str) -> None:
         """A dataset's own coco.json or data.yaml may be somebody's only copy."""
-        if name not in self._earlier and name not in self._written and (self.path / name).exists():
+        if not self._journal.file(name) and (self.path / name).exists():
             raise ValueError(
                 f"{self.path / name} exists, and no earlier run wrote it. Move it, or choose another folder."
             )
 
     @contextmanager
     def writing(self, name: str, source: Source | None = None) -> Iterator[Path]:
-        """A draft, which becomes the file of that name if the block finishes."""
-        target = self.path / name
-        if str(target.resolve()) in self._inputs:
+        """A draft, which becomes the file of that name if the block finishes, unless an edit is kept."""
+        target, former = self.path / name, self._journal.file(name)
+        if os.path.realpath(target) in self._inputs:
             raise ValueError(f"{target} is a link to an input. Remove it, or choose another folder.")
         self.check_is_ours(name)
-        origin, former = absolute(source.path) if source else None, self._earlier.get(name)
-        if origin and former and target.exists() and self._is_another_file(former):
+        owner = self._others.get(former.source or 0) if former else None
+        if source and owner and target.exists() and Path(owner.path).exists():
             raise ValueError(
-                f"{target} was made from {former}, and {origin} would replace it. Choose another folder."
+                f"{target} was made from {owner.path}, and {source.path} would replace it. "
+                "Choose another folder."
             )
         target.parent.mkdir(parents=True, exist_ok=True)
-        self._written[name] = origin
-        if name not in self._earlier or former != origin:
-            with self._record.open("a") as record:
-                record.write(json.dumps([name, origin]) + "\n")
+        entry = self._entries.get(source) if source else None
+        if entry and former and former.source not in (None, entry.id) and self.is_kept_edit(former):
+            raise ValueError(f"{target} was edited by hand for another source than {entry.path}. Move it.")
+        file = File(name, entry and entry.id, self._settings, "", self._journal.run)
         with replacing(target) as draft:
             yield draft
+            if entry and name.endswith(LABEL_SUFFIXES):
+                file = file._replace(digests=self._settle_label(draft, former))
+            self._journal.put_file(file)  # Before the file, so that a kill leaves none that isn't listed.
+
+    def _settle_label(self, draft: Path, former: File | None) -> str:
+        """Put any edit that must be kept in the draft. Returns the digests that will mean "not edited"."""
+        new = _digest(draft.read_bytes())
+        content = self._content(former) if former else None
+        if former is None or content is None:
+            return new
+        old = _digest(content)
+        if old in former.digests:
+            return f"{new} {old}"  # After a kill either may be there.
+        if self._keeps_edits and (former.digests or old != new):
+            draft.write_bytes(content)
+            return former.digests
+        return new
+
+    def is_kept_edit(self, file: File) -> bool:
+        """A label file from before the journal has no digest, so it may have been edited."""
+        content = self._content(file) if self._keeps_edits and file.name.endswith(LABEL_SUFFIXES) else None
+        return content is not None and _digest(content) not in file.digests
+
+    def _content(self, file: File) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return (self.path / file.name).read_bytes()
+        return None
+
+    def has(self, file: File) -> bool:
+        return os.path.exists(f"{self.path}/{file.name}")  # noqa: PTH110 (a Path would double the time)
+
+    def labels_of(self, entry: Entry | None) -> Iterator[File]:
+        """Its label files in this run's formats."""
+        for file in self._journal.files_of(entry):
+            if file.name.endswith(LABEL_SUFFIXES) and place_of(file) in self.places and self.has(file):
+                yield file
+
+    def keeps_others(self, place: str) -> bool:
+        """Whether files of other sources, or labels from before the journal, will stay there."""
+        files = chain.from_iterable(map(self._journal.files_of, self._others.values()))
+        if self._keeps_edits and (self.path / FORMER_RECORD).exists():
+            labels = chain.from_iterable(map(self.labels_of, [None, *self._entries.values()]))
+            files = chain(files, (file for file in labels if not file.settings))
+        return any(file.name.startswith(f"{place}/") and self.has(file) for file in files)
 
     def remove(self, name: str) -> None:
         target = self.path / name
         if target.parent.resolve().is_relative_to(self._real) and str(target.resolve()) not in self._inputs:
             target.unlink(missing_ok=True)
 
-    def keeps_others(self, place: str) -> bool:
-        """Whether outputs of sources that this run doesn't read will stay there."""
-        return any(
-            source
-            and name.startswith(f"{place}/")
-            and not self._is_wanted(source)
-            and (self.path / name).exists()
-            for name, source in self._earlier.items()
-        )
-
-    def finish(self) -> None:
-        """In these formats, delete the outputs of wanted sources that are gone or now have other outputs."""
-        redone = set(self._written.values())
-        stale = {
-            name
-            for name, source in self._earlier.items()
-            if source and name not in self._written and name.split("/")[0] in self._places
-            if source in redone or (self._is_wanted(source) and _is_gone(source))
-        }
-        for name in stale:
-            self.remove(name)
+    def remove_stale(self, entry: Entry, places: Collection[str]) -> None:
+        """Delete its files there that this run didn't write. An edit moves to the file's new name."""
+        journal = self._journal
+        stale = [one for one in journal.files_of(entry) if one.run != journal.run and place_of(one) in places]
+        for file in stale:
+            if self.is_kept_edit(file):
+                if not (successor := self._successor(entry, file)):
+                    continue
+                (self.path / file.name).replace(self.path / successor.name)
+                journal.put_file(successor._replace(digests=file.digests))
+            self.remove(file.name)
+            journal.forget_file(file.name)
             with suppress(OSError):  # Not empty.
-                os.removedirs((self.path / name).parent)
-        if stale:
-            with replacing(self._record) as draft:
-                kept = [entry for entry in (self._earlier | self._written).items() if entry[0] not in stale]
-                draft.write_text("".join(json.dumps(entry) + "\n" for entry in kept))
+                os.removedirs((self.path / file.name).parent)
 
-    def _is_another_file(self, former: str) -> bool:
-        """One that this run reads gets a new name, as a.jpg's labels do when a.png appears."""
-        return Path(former).exists() and str(Path(former).resolve()) not in self._inputs
+    def _successor(self, entry: Entry, file: File) -> File | None:
+        """The same label under a new root or split. A frame's ends in the same number."""
+        is_video = Source(entry.path, entry.name, entry.stem).is_video
+        stem = PurePosixPath(file.name).stem
+        number = stem[len(stem.rstrip("0123456789")) :] if is_video else ""
+        for new in self.labels_of(entry):
+            is_alike = place_of(new) == place_of(file) and PurePosixPath(new.name).stem.endswith(number)
+            if is_alike and new.run == self._journal.run and not self.is_kept_edit(new):
+                return new
+        return None
 
 
-def _is_gone(file: str) -> bool:
-    try:
-        os.lstat(file)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
-    return False
+def _digest(content: bytes) -> str:
+    return blake3(content).hexdigest(16)

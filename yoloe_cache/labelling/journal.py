@@ -1,0 +1,193 @@
+"""What an output folder remembers: its sources, their settings, records and files. See docs/formats.md."""
+
+import json
+import os
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from yoloe_cache.labelling.records import Detection, Record
+from yoloe_cache.labelling.sources import Source
+
+JOURNAL = ".yoloe-cache-journal"
+FORMER_RECORD = ".yoloe-cache-outputs"
+FORMAT_VERSION = 1
+
+# Paths and names are BLOBs, because a file's name need not be valid Unicode.
+_SCHEMA = """
+CREATE TABLE settings (key TEXT PRIMARY KEY, names TEXT, has_masks INTEGER, provenance TEXT);
+CREATE TABLE sources (id INTEGER PRIMARY KEY AUTOINCREMENT, facts TEXT);
+CREATE TABLE records (source INTEGER, record TEXT);
+CREATE TABLE files (name BLOB PRIMARY KEY, source INTEGER, settings TEXT, digests TEXT, run INTEGER);
+CREATE TABLE wholes (format TEXT PRIMARY KEY, key TEXT);
+CREATE INDEX records_by_source ON records (source);
+CREATE INDEX files_by_source ON files (source);
+"""
+
+
+class Setup(NamedTuple):
+    """What one choice of model, prompts and thresholds came to."""
+
+    names: dict[int, str]
+    has_masks: bool
+    provenance: Mapping[str, Any]
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """A source. One from the former record has only a path."""
+
+    id: int
+    path: str  # Absolute.
+    name: str = ""
+    stem: str = ""
+    settings: str | None = None  # The key of those that made its records. None while they are being made.
+    has_masks: bool = False
+    formats: dict[str, float | None] = field(default_factory=dict)  # Each finished one, with its split.
+    digest: str | None = None  # Of its content, if it was read to the end.
+    state: str | None = None  # While this holds, the content need not be hashed again.
+
+
+class File(NamedTuple):
+    name: str
+    source: int | None  # None for a file about all sources.
+    settings: str | None
+    digests: str  # Of a label file: what we may have left there, between spaces.
+    run: int
+
+
+class Journal:
+    """Only one can be open on a folder. The system lifts that lock when its process dies."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._file = folder, folder / JOURNAL
+        self._is_new_folder = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def __enter__(self) -> Self:
+        try:
+            self._db = sqlite3.connect(self._file, timeout=0.2, isolation_level=None)
+        except sqlite3.Error as error:
+            raise self._explained(error) from error
+        try:
+            self._open()
+        except BaseException as error:
+            self._db.close()
+            if isinstance(error, sqlite3.Error):
+                raise self._explained(error) from error
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, sqlite3.Error):
+            self._db.close()
+            raise self._explained(error) from error
+        is_empty = not self._db.execute("SELECT 1 FROM files UNION ALL SELECT 1 FROM records").fetchone()
+        self._db.close()
+        if is_empty and self._is_new_folder:  # A refused run leaves nothing behind.
+            with suppress(OSError):
+                self._file.unlink()
+                self.folder.rmdir()
+
+    def _open(self) -> None:
+        db = self._db
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")  # WAL then needs no shared memory, so NFS will do.
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise ValueError(f"{self.folder} was written by a newer yoloe-cache. Upgrade, or choose another.")
+        db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; BEGIN EXCLUSIVE; COMMIT")
+        if not version:
+            db.executescript(f"BEGIN; {_SCHEMA} PRAGMA user_version = {FORMAT_VERSION};")
+            self._read_former_record()
+            db.execute("COMMIT")
+        self.run: int = db.execute("SELECT coalesce(max(run), 0) + 1 FROM files").fetchone()[0]
+
+    def _explained(self, error: sqlite3.Error) -> ValueError:
+        if error.sqlite_errorname.startswith("SQLITE_BUSY"):
+            return ValueError(f"Another run is writing to {self.folder}. Wait, or choose another folder.")
+        return ValueError(f"The journal {self._file} can't be used: {error}.")
+
+    def _read_former_record(self) -> None:
+        """A line of JSON for each file: its name and its source, or only its name."""
+        ids: dict[str, int] = {}
+        with suppress(FileNotFoundError), (self.folder / FORMER_RECORD).open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError):  # A killed run may have left half a line.
+                    fields = json.loads(line)
+                    name, path = fields if isinstance(fields, list) else (fields, None)
+                    if path and path not in ids:
+                        ids[path] = self.add(path).id
+                    self.put_file(File(str(name), ids.get(path), None, "", 0))
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self._db.execute("BEGIN")
+        with self._db:
+            yield
+
+    def setups(self) -> dict[str, Setup]:
+        return {
+            key: Setup(dict(json.loads(names)), bool(has_masks), json.loads(provenance))
+            for key, names, has_masks, provenance in self._db.execute("SELECT * FROM settings")
+        }
+
+    def put_setup(self, key: str, setup: Setup) -> None:
+        fields = json.dumps(list(setup.names.items())), setup.has_masks, json.dumps(setup.provenance)
+        self._db.execute("REPLACE INTO settings VALUES (?, ?, ?, ?)", (key, *fields))
+
+    def entries(self) -> list[Entry]:
+        return [Entry(id_, **json.loads(facts)) for id_, facts in self._db.execute("SELECT * FROM sources")]
+
+    def add(self, path: str, name: str = "", stem: str = "") -> Entry:
+        facts = {"path": path, "name": name, "stem": stem}
+        row = self._db.execute("INSERT INTO sources (facts) VALUES (?)", (json.dumps(facts),))
+        return Entry(row.lastrowid or 0, path, name, stem)
+
+    def put(self, entry: Entry) -> None:
+        facts = {name: getattr(entry, name) for name in Entry.__slots__ if name != "id"}
+        self._db.execute("UPDATE sources SET facts = ? WHERE id = ?", (json.dumps(facts), entry.id))
+
+    def forget(self, entry: Entry) -> None:
+        self.clear_records(entry)
+        self._db.execute("DELETE FROM sources WHERE id = ?", (entry.id,))
+
+    def clear_records(self, entry: Entry) -> None:
+        self._db.execute("DELETE FROM records WHERE source = ?", (entry.id,))
+
+    def add_record(self, entry: Entry, record: Record) -> None:
+        text = json.dumps(record[1:], separators=(",", ":"))
+        self._db.execute("INSERT INTO records VALUES (?, ?)", (entry.id, text))
+
+    def records(self, entry: Entry, source: Source) -> Iterator[Record]:
+        query = "SELECT record FROM records WHERE source = ? ORDER BY rowid"
+        for (text,) in self._db.execute(query, (entry.id,)):
+            number, seconds, width, height, rows, is_truncated = json.loads(text)
+            detections = [Detection(*row) for row in rows]
+            yield Record(source, number, seconds, width, height, detections, is_truncated)
+
+    def file(self, name: str) -> File | None:
+        return next(self._files("name = ?", os.fsencode(name)), None)
+
+    def files_of(self, entry: Entry | None) -> Iterator[File]:
+        return self._files("source IS ?", entry and entry.id)
+
+    def _files(self, condition: str, value: object) -> Iterator[File]:
+        rows = self._db.execute(f"SELECT * FROM files WHERE {condition}", (value,))
+        return (File(os.fsdecode(name), *rest) for name, *rest in rows)
+
+    def put_file(self, file: File) -> None:
+        self._db.execute("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", (os.fsencode(file.name), *file[1:]))
+
+    def forget_file(self, name: str) -> None:
+        self._db.execute("DELETE FROM files WHERE name = ?", (os.fsencode(name),))
+
+    def whole_key(self, format_name: str) -> str | None:
+        """Stands for all that went into a format's files about all sources."""
+        rows = self._db.execute("SELECT key FROM wholes WHERE format = ?", (format_name,))
+        return next((key for (key,) in rows), None)
+
+    def put_whole_key(self, format_name: str, key: str) -> None:
+        self._db.execute("REPLACE INTO wholes VALUES (?, ?)", (format_name, key))

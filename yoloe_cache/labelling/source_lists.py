@@ -1,0 +1,72 @@
+"""Lists of sources, a path a line, in a file or on standard input."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from cache_core.budget import MB
+from cache_core.files import user_path
+
+STDIN = "-"
+LIST_SUFFIXES = (".txt", ".lst", ".list")
+MAX_LIST_BYTES = 500 * MB
+
+OnSkip = Callable[[str, str], None]  # Gets a path, and why it is passed over.
+
+
+def expand_lists(given: Iterable[str], on_skip: OnSkip) -> Iterator[str]:
+    for text in given:
+        path = user_path(text)
+        if text == STDIN:
+            yield from _paths(sys.stdin.buffer.read(MAX_LIST_BYTES + 1), "standard input", Path(), on_skip)
+        elif path.suffix.lower() in LIST_SUFFIXES and path.is_file():
+            with path.open("rb") as file:
+                yield from _paths(file.read(MAX_LIST_BYTES + 1), text, path.parent, on_skip)
+        else:
+            yield text
+
+
+def _paths(content: bytes, title: str, folder: Path, on_skip: OnSkip) -> list[str]:
+    if len(content) > MAX_LIST_BYTES:
+        raise ValueError(f"The list in {title} is over the limit of {MAX_LIST_BYTES // MB} MB.")
+    # Bytes that aren't UTF-8 stay as they are, since a file's name may have them too.
+    text = content.decode("utf-8-sig", "surrogateescape")
+    if text.startswith(("\udcff\udcfe", "\udcfe\udcff")):
+        raise ValueError(f"The list in {title} is UTF-16. Save it as UTF-8.")
+    paths, missing = [], []
+    for number, line in enumerate(re.split(r"\r\n|[\r\n\0]", text), 1):
+        typed = line.strip().strip("\ufeff\x1a")
+        if not typed:
+            continue
+        if path := _locate(line, typed, folder, f"{title}, line {number}"):
+            paths.append(path)
+        elif not typed.startswith("#"):
+            missing.append((typed, f"it does not exist ({title}, line {number})"))
+    if not paths:
+        example = f", such as {missing[0][0][:200]!r}," if missing else ""
+        raise ValueError(f"No line of {title}{example} is a file or a folder. A list has one path a line.")
+    for typed, cause in missing:
+        on_skip(typed, cause)
+    return paths
+
+
+def _locate(line: str, typed: str, folder: Path, where: str) -> str | None:
+    """From the current folder or, as in Ultralytics' lists, from the list's own."""
+    unquoted = typed[1:-1] if typed[0] == typed[-1] and typed[0] in "\"'" else typed
+    for spelling in filter(None, dict.fromkeys([line, typed, unquoted, unquoted.replace("\\", "/")])):
+        path = user_path(spelling)
+        found = [one for one in dict.fromkeys([path, folder / path]) if _may_exist(one)]
+        if len(found) > 1 and found[0].resolve() != found[1].resolve():
+            raise ValueError(f"{where} may mean {found[0]} or {found[1]}. Run from the list's folder.")
+        if found:
+            return str(found[0].absolute() if str(found[0]).startswith("~") else found[0])
+    return None
+
+
+def _may_exist(path: Path) -> bool:
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, PermissionError)  # Reading it will say so.
+    return True
