@@ -46,8 +46,13 @@ def main() -> None:
     image = cv2.imread(shutil.copy(seeded.PHOTOS[0], "bus.jpg"))
     ours = {runtime: Detector(MODEL, runtime) for runtime in RUNTIMES}
     stock.load_prompt_embeddings(ours["onnx"].save_prompt_embeddings("coco.npz", coco))
-    # Seeded scores mean nothing, so the threshold is set where a photo's usual number of boxes pass.
-    conf = float(ours["onnx"].detect(image, coco, 0.01, max_det=10_000).scores[DETECTIONS - 1 : DETECTIONS + 1].mean())
+
+    def threshold(names: list[str]) -> float:
+        """Seeded scores mean nothing, so it is set where a photo's usual number of boxes pass."""
+        scores = ours["onnx"].detect(image, names, 0.01, max_det=10_000).scores
+        return float(scores[DETECTIONS - 1 : DETECTIONS + 1].mean())
+
+    conf = threshold(coco)
     export = ["export", "--model", MODEL, "--output", "int8", "--int8", seeded.PHOTOS[0].parent]
     subprocess.run([sys.executable, "-m", "yoloe_cache.cli", *export], check=True, capture_output=True)
 
@@ -63,13 +68,12 @@ def main() -> None:
         frames[f"{runtime} int8"] = partial(Detector("int8", runtime).detect, image, Path("coco.npz"), conf)
 
     lvis = seeded.dataset_names("lvis")
-    ours["onnx"].vocabulary(lvis[:560])
-    lists = itertools.cycle([lvis[start : start + 80] for start in range(0, 560, 80)])
+    lists = itertools.cycle([(names := lvis[n : n + 80], threshold(names)) for n in range(0, 560, 80)])
 
     def seen(detector: Detector, is_first_use: bool) -> None:
         if is_first_use:
             embedder._remembered.clear()
-        detector.detect("bus.jpg", next(lists), conf)
+        detector.detect("bus.jpg", *next(lists))
 
     for tier, budget in (("memory", None), ("disk", Budget(hot=0))):
         detector = Detector(MODEL, cache_images=True, image_budget=budget)
