@@ -1,21 +1,33 @@
-"""One static page, with its thumbnails inside."""
+"""The review page: one static file, whose sources are in review/, and the larger pictures that it may use."""
 
 import base64
-from collections import Counter
+import math
+import os
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
 import cv2
 import jinja2
+import numpy as np
 
 from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.records import Record
 from yoloe_cache.labelling.sources import Source
 from yoloe_cache.labelling.writers.base import Writer
 from yoloe_cache.labelling.writers.pictures import encoded
+from yoloe_cache.pictures import Pixels
 
 THUMBNAIL_PIXELS = 320
+MAX_EMBEDDED_BYTES = 16_000_000  # Of thumbnails as base64, so that the page can still be mailed.
+MIN_LARGE_PIXELS, MAX_LARGE_PIXELS = 960, 8192
+MIN_OBJECT_PIXELS = 32
+
+# As the detector compares them: in float32.
+_THOUSANDTHS = (np.arange(1001) / 1000).astype(np.float32)
 
 
 class PageWriter(Writer):
@@ -23,44 +35,123 @@ class PageWriter(Writer):
 
     @contextmanager
     def source(self, source: Source) -> Iterator[Callable[[Labelled], None]]:
+        is_shown = _OnceASecond()
+
         def write(labelled: Labelled) -> None:
-            frame, (width, height) = labelled.frame, labelled.size
-            if frame.number and frame.number % max(round(frame.fps), 1):  # A frame a second is enough.
+            record = labelled.record
+            if not is_shown(record):
                 return
-            scale = min(THUMBNAIL_PIXELS / max(width, height), 1)
-            size = max(round(width * scale), 1), max(round(height * scale), 1)
-            small = cv2.resize(frame.picture.pixels, size, interpolation=cv2.INTER_AREA)
-            with self.folder.writing(_thumbnail(labelled.record), source) as draft:
-                draft.write_bytes(encoded(small, ".jpg", cv2.IMWRITE_JPEG_QUALITY, 70))
+            large = _halved(labelled.frame.picture.pixels, _large_side(record))
+            for kind, pixels, quality in (("large", large, 85), ("thumbnails", _thumbnail(large), 70)):
+                with self.folder.writing(_picture_name(kind, record), source) as draft:
+                    draft.write_bytes(encoded(pixels, ".jpg", cv2.IMWRITE_JPEG_QUALITY, quality))
 
         yield write
 
     def finish(self, records: Iterable[Record]) -> None:
-        templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-        card = templates.get_template("card.html")
-        counts = Counter(one.id for record, _ in self._shown(records) for one in record.detections)
-        cards = (
-            card.render(
-                frame=record,
-                found=record.detections,
-                thumbnail=base64.b64encode(file.read_bytes()).decode(),
-                width=record.width,
-                height=record.height,
-            )
-            for record, file in self._shown(records)
-        )
-        classes = sorted(
-            ((n, name, counts[n]) for n, name in self.dataset.names.items()), key=lambda c: -c[2]
+        loader = jinja2.FileSystemLoader(Path(__file__).with_name("review"))
+        templates = jinja2.Environment(loader=loader, autoescape=True)
+        templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+        page = templates.get_template("page.html").stream(
+            frames=self._frames(records), summary=self._summary(records)
         )
         with self.folder.writing("index.html") as draft:
-            templates.get_template("page.html").stream(classes=classes, cards=cards).dump(
-                str(draft), "utf-8", "replace"
+            page.dump(str(draft), "utf-8")
+
+    def _summary(self, records: Iterable[Record]) -> dict[str, Any]:
+        """Scores are tallied over all frames, shown or not, so that counts are those of the other formats."""
+        tallies: dict[int, Counter[int]] = defaultdict(Counter)
+        truncated, has_video = 0, False
+        for record in records:
+            truncated += record.is_truncated
+            has_video |= record.number is not None
+            for one, score in zip(record.detections, _scores(record), strict=True):
+                tallies[one.id][score] += 1
+        run = self.dataset.provenance
+        own = run.get("class_conf") or {}
+        return {
+            "model": run.get("model"),
+            "conf": run.get("conf", 0),
+            "truncated": truncated,
+            "hasVideo": has_video,
+            "classes": [
+                {"id": id_, "name": name, "conf": own.get(name), "tally": list(tallies[id_].items())}
+                for id_, name in self.dataset.names.items()
+            ],
+        }
+
+    def _frames(self, records: Iterable[Record]) -> Iterator[dict[str, Any]]:
+        room = MAX_EMBEDDED_BYTES
+        for record in filter(_OnceASecond(), records):
+            thumbnail, file = (
+                _url("thumbnails", record),
+                self.folder.path / _picture_name("thumbnails", record),
             )
+            if room > 0 and file.exists():
+                data = base64.b64encode(file.read_bytes()).decode()
+                room -= len(data)
+                if room >= 0:
+                    thumbnail = f"data:image/jpeg;base64,{data}"
+            yield {
+                "name": record.source.name,
+                "seconds": record.seconds,
+                "width": record.width,
+                "height": record.height,
+                "thumbnail": thumbnail,
+                "large": _url("large", record),
+                "objects": [
+                    [one.id, score, *map(round, one.box)]
+                    for one, score in zip(record.detections, _scores(record), strict=True)
+                ],
+            }
 
-    def _shown(self, records: Iterable[Record]) -> Iterator[tuple[Record, Path]]:
-        files = ((record, self.folder.path / _thumbnail(record)) for record in records)
-        return ((record, file) for record, file in files if file.exists())
+
+class _OnceASecond:
+    """Accepts every still image, and the first frame in each second of a video."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Source, int] | None = None
+
+    def __call__(self, record: Record) -> bool:
+        last, self._last = self._last, (record.source, math.floor(record.seconds or 0))
+        return last != self._last
 
 
-def _thumbnail(record: Record) -> str:
-    return f"review/{record.source.name}.{record.number or 0}.jpg"
+def _scores(record: Record) -> list[int]:
+    """In thousandths, rounded up, so that each exceeds just those slider positions that the score exceeds."""
+    exact = np.array([one.confidence for one in record.detections], np.float32)
+    scores: list[int] = np.searchsorted(_THOUSANDTHS, exact).tolist()
+    return scores
+
+
+def _large_side(record: Record) -> float:
+    """The least long side at which the smallest object can still be judged."""
+    side = max(record.width, record.height)
+    boxes = (one.box for one in record.detections)
+    smallest = min((max(right - left, bottom - top, 1) for left, top, right, bottom in boxes), default=side)
+    return min(max(side * MIN_OBJECT_PIXELS / smallest, MIN_LARGE_PIXELS), MAX_LARGE_PIXELS / 2)
+
+
+def _halved(pixels: Pixels, min_side: float) -> Pixels:
+    """As often as `min_side` allows. Halving doesn't alias, and costs far less than INTER_AREA."""
+    while max(pixels.shape[:2]) >= 2 * min_side:
+        pixels = _scaled(pixels, 0.5, cv2.INTER_LINEAR)
+    return pixels
+
+
+def _thumbnail(pixels: Pixels) -> Pixels:
+    pixels = _halved(pixels, THUMBNAIL_PIXELS)
+    return _scaled(pixels, min(THUMBNAIL_PIXELS / max(pixels.shape[:2]), 1), cv2.INTER_AREA)
+
+
+def _scaled(pixels: Pixels, scale: float, interpolation: int) -> Pixels:
+    size = [max(round(side * scale), 1) for side in pixels.shape[1::-1]]
+    return np.asarray(cv2.resize(pixels, size, interpolation=interpolation), np.uint8)
+
+
+def _picture_name(kind: str, record: Record) -> str:
+    return f"review/{kind}/{record.source.name}.{record.number or 0}.jpg"
+
+
+def _url(kind: str, record: Record) -> str:
+    return quote(os.fsencode(_picture_name(kind, record)))

@@ -1,0 +1,73 @@
+// A frame with its boxes, as SVG in the frame's own pixels. Cards, crops and the viewer differ in their view.
+
+class Picture {
+  element = svg("svg");
+  #boxes = svg("g");
+  #middle;
+
+  // The large picture covers the thumbnail once it has loaded, so the page also works without it.
+  constructor(frame, { isSharp }) {
+    for (const href of isSharp ? [frame.thumbnail, frame.large] : [frame.thumbnail]) {
+      const { width, height } = frame;
+      const image = svg("image", { href, width, height, preserveAspectRatio: "none", decoding: "async" });
+      image.addEventListener("error", () => {
+        image.remove();
+        document.getElementById("missing-note").hidden = false;
+      });
+      this.element.append(image);
+    }
+    this.element.append(this.#boxes);
+    this.#middle = frame.width / 2;
+  }
+
+  // `screen` is the element's size, about. It keeps the labels' size the same at any zoom.
+  look({ x, y, width, height }, screen) {
+    this.pixel = Math.max(width / screen.width, height / screen.height);
+    this.element.setAttribute("viewBox", `${x} ${y} ${width} ${height}`);
+    this.element.style.setProperty("--pixel", this.pixel);
+  }
+
+  draw(objects, { hasLabels, chosen }) {
+    const boxes = document.createDocumentFragment();
+    for (const object of objects) {
+      const { x, y, width, height, label, score } = object, box = svg("g", { class: "box" });
+      box.style.setProperty("--id", label.id);
+      box.classList.toggle("dropped", !isKept(object));
+      box.classList.toggle("chosen", object === chosen);
+      box.append(svg("rect", { x, y, width, height }));
+      if (hasLabels) {
+        // A label runs towards the middle, so that the picture's edge doesn't cut it.
+        const anchor = x > this.#middle ? { "x": x + width, "text-anchor": "end" } : { x };
+        const text = svg("text", { ...anchor, y, dy: y > 16 * this.pixel ? "-0.4em" : "1.1em" });
+        text.textContent = `${label.name} ${scoreText(score)}`;
+        box.append(text);
+      }
+      boxes.prepend(box); // The best end up on top.
+    }
+    this.#boxes.replaceChildren(boxes);
+  }
+}
+
+function isKept(object) {
+  return exceeds(object.score, object.label.threshold);
+}
+
+function wholeView({ width, height }) {
+  return { x: 0, y: 0, width, height };
+}
+
+function viewAround({ x, y, width, height }, factor) {
+  const side = Math.max(width, height, 8) * factor;
+  return { x: x + (width - side) / 2, y: y + (height - side) / 2, width: side, height: side };
+}
+
+function frameTitle({ name, seconds }) {
+  if (seconds === null) return name;
+  return `${name} at ${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
+}
+
+function svg(tag, attributes = {}) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  return element;
+}
