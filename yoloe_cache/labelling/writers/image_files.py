@@ -3,11 +3,9 @@
 import re
 import shutil
 from collections.abc import Callable
-from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image
 
 from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.folder import OutputFolder
@@ -19,8 +17,7 @@ JPEG_SUFFIXES = {".jpg", ".jpeg"}
 LOSSLESS_SUFFIXES = {".bmp", ".jp2", ".png", ".tif", ".tiff"}
 MAX_READABLE_LENGTH = 50  # At 4 bytes a character, a name still fits in a file system's 255.
 DIGEST_LENGTH = 12
-PNG_BIT_DEPTH = 24  # Its place in the file.
-END_OF_JPEG = b"\xff\xd9"
+PNG_SIGNATURE = b"\x89PNG"
 
 
 def nested_stem(record: Record) -> str:
@@ -47,21 +44,10 @@ def common_suffix(record: Record) -> str:
 
 
 def suits_any_loader(labelled: Labelled, suffix: str) -> bool:
-    """Whether the source is a plain file of that type. Many loaders ignore EXIF, and clip deep pixels."""
-    with Path(labelled.frame.source.path).open("rb") as file:
-        start = file.read(PNG_BIT_DEPTH + 1)
-        if suffix.lower() in JPEG_SUFFIXES:
-            file.seek(-len(END_OF_JPEG), 2)
-            kind, is_plain = "JPEG", start.startswith(b"\xff\xd8") and file.read() == END_OF_JPEG
-        else:
-            kind, is_plain = "PNG", start.startswith(b"\x89PNG") and start[PNG_BIT_DEPTH] <= 8
-        if not is_plain:
-            return False
-        try:
-            with Image.open(file, formats=[kind]) as image:
-                return image.mode != "CMYK" and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-        except (OSError, SyntaxError, ValueError):  # Damage that OpenCV forgave.
-            return False
+    """Whether the source is a plain file of the type that the suffix claims."""
+    picture = labelled.frame.picture
+    is_png = (picture.file_bytes or b"").startswith(PNG_SIGNATURE)
+    return picture.is_portable and is_png == (suffix == ".png")
 
 
 def suits_ultralytics(labelled: Labelled, suffix: str) -> bool:
@@ -69,7 +55,7 @@ def suits_ultralytics(labelled: Labelled, suffix: str) -> bool:
     source = labelled.frame.source
     if suffix != source.suffix:
         return False
-    if suffix.lower() not in LOSSLESS_SUFFIXES or suits_any_loader(labelled, ".png"):
+    if suffix.lower() not in LOSSLESS_SUFFIXES or labelled.frame.picture.is_portable:
         return True
     theirs = cv2.imdecode(np.fromfile(source.path, np.uint8), cv2.IMREAD_COLOR)
     return theirs is not None and np.array_equal(theirs, labelled.frame.picture.pixels)

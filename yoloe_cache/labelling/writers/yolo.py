@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,11 @@ class YoloWriter(Writer):
         self._every_id = {number: names.get(number, f"unused {number}") for number in range(max(names) + 1)}
         self._label_folders: set[PurePosixPath] = set()
         if (file := folder.path / self._data_file).exists() and folder.keeps_others(self.root):
-            self._check_fits(file)
+            earlier = read_classes(file)
+            if not dict(zip(earlier.ids, earlier.prompts, strict=True)).items() <= self._every_id.items():
+                raise ValueError(
+                    f"{file.parent} has other sources' labels with other classes. Choose another folder."
+                )
 
     @contextmanager
     def source(self, source: Source) -> Iterator[Callable[[Labelled], None]]:
@@ -47,7 +51,6 @@ class YoloWriter(Writer):
     def finish(self, records: Iterable[Record]) -> None:
         dataset = self.dataset
         filled = dataset.filled_subsets(records)
-        filled.update(one for one in dataset.subsets if self.folder.keeps_others(self._images(one)))
         warn_if_one_sided(filled, dataset.split)
         # Ultralytics refuses an empty side, so the other stands in for it.
         stand_in = min(filled or dataset.subsets)
@@ -58,25 +61,12 @@ class YoloWriter(Writer):
             # As comments, so that a loader sees only the keys that it knows.
             draft.write_text(_as_yaml(data) + textwrap.indent(_as_yaml(dataset.info), "# "), "utf-8")
 
-    def _check_fits(self, data_file: Path) -> None:
-        """Labels that stay from an earlier run must keep their meaning, and their place in the data set."""
-        earlier = read_classes(data_file)
-        if not dict(zip(earlier.ids, earlier.prompts, strict=True)).items() <= self._every_id.items():
-            difference = "with other classes"
-        elif (yaml.safe_load(data_file.read_bytes()).get("train") == "images") == bool(self.dataset.split):
-            difference = "made without --split" if self.dataset.split else "made with --split"
-        else:
-            return
-        raise ValueError(f"{data_file.parent} has other sources' labels {difference}. Choose another folder.")
-
-    def _images(self, subset: str) -> str:
-        return str(PurePosixPath(self.root, "images", subset))
-
     def _write(self, labelled: Labelled) -> None:
         folder, record = self.folder, labelled.record
         if not self._label_folders:  # It comes back last, so that nobody trains on the labels of two runs.
             folder.remove(self._data_file)
-        stem = self._write_image(self._images(self.dataset.subset_of(record.source)), labelled)
+        images = PurePosixPath(self.root, "images", self.dataset.subset_of(record.source))
+        stem = self._write_image(str(images), labelled)
         # Ultralytics swaps the last "images" of a path, which may be a folder of the user's.
         labels = "/labels/".join(stem.rsplit("/images/", 1)) + ".txt"
         with folder.writing(labels, record.source) as draft:
