@@ -169,9 +169,9 @@ class Detector:
         return _Request(vocabulary, settings.rules(vocabulary), size, settings)
 
     def _stream(self, images: Iterable[Any], request: _Request) -> Iterator[Detections]:
-        with closing(
-            read_ahead(map(self.read, images), IMAGES_AHEAD * self._backbone.batch_size)
-        ) as pictures:
+        # A camera's loop may fill one array again and again.
+        read = (self.read(image.copy() if isinstance(image, np.ndarray) else image) for image in images)
+        with closing(read_ahead(read, IMAGES_AHEAD * self._backbone.batch_size)) as pictures:
             yield from map(request.settings.warn_if_truncated, self._detect(pictures, request))
 
     def _detect(self, pictures: Iterable[Picture], request: _Request) -> Iterator[Detections]:

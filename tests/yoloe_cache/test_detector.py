@@ -1,6 +1,7 @@
 """`Detector`: its arguments, its choice of runtime, and what a seen image costs."""
 
 import shutil
+import threading
 from itertools import count, islice
 from pathlib import Path
 
@@ -10,11 +11,13 @@ import onnx
 import pytest
 from PIL import Image
 
+from cache_core import BytesCodec, Cache
 from tests.support.detections import assert_equal
 from tests.support.processes import run_python
 from yoloe_cache import CachedYOLOE, Detector, load_prompt_embeddings, pictures, read_classes, selection
 from yoloe_cache.bundled import CHECKPOINT, PICTURE
 from yoloe_cache.network import conversion, linear, loading
+from yoloe_cache.network.conversion_cache import NETWORKS
 from yoloe_cache.network.graph_backbone import GraphBackbone
 
 TWO = ["red circle", "blue square"]
@@ -154,3 +157,64 @@ def test_nms_is_as_exact_for_a_high_class_as_for_the_first():
     for label in (0, 99_999):
         assert selection.nms(boxes, scores, 0.7, np.full(3, label)).tolist() == [0, 1]
     assert selection.nms(boxes, scores, 0.7, np.array([99_999, 0, 99_998])).tolist() == [0, 1, 2]
+
+
+def test_a_vocabulary_serves_only_the_weights_that_made_it(detector, checkpoint, shapes):
+    vocabulary, other = detector.vocabulary([*TWO, "bus"]).without(["bus"]), Detector(checkpoint, "torch")
+    shapes.set_classes(vocabulary)
+    assert len(shapes.predict(PICTURE)[0]) == 2
+    with pytest.raises(ValueError, match="other weights"):
+        other.detect(PICTURE, vocabulary)
+    with pytest.raises(ValueError, match="other weights"):
+        other.save_prompt_embeddings("wrong.npz", vocabulary)
+    with pytest.raises(ValueError, match="read-only"):
+        vocabulary.embeddings[0] = 0
+
+
+def test_a_stream_may_refill_one_array(detector):
+    pixels, is_refilled = cv2.imread(str(PICTURE)), threading.Event()
+
+    def camera():
+        yield pixels
+        pixels[:] = 0
+        is_refilled.set()
+        yield pixels
+
+    detect = detector._detect_alike
+    detector._detect_alike = lambda *arguments: is_refilled.wait(30) and detect(*arguments)
+    assert [len(found) for found in detector.stream(camera(), TWO)] == [2, 0]
+
+
+def test_a_source_that_waits_doesnt_block_the_exit():
+    code = """
+        import threading
+        from yoloe_cache import streams
+        streams.STOP_SECONDS, is_waiting = 0, threading.Event()
+        def camera():
+            yield "first"
+            is_waiting.set()
+            threading.Event().wait()
+        frames = streams.read_ahead(camera(), 2)
+        print(next(frames), is_waiting.wait())
+    """
+    assert run_python(code) == "first True\n"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_auto_doesnt_convert_for_a_cache_that_takes_no_writes(monkeypatch):
+    Path("file").touch()
+    monkeypatch.setattr(conversion, "convert", lambda *_: pytest.fail("Every process would pay for this."))
+    detector = Detector("shapes", cache="file/cache")
+    assert detector.runtime == "torch" and len(detector.detect(PICTURE, TWO)) == 2
+
+
+def test_an_evicted_graph_is_converted_again_but_not_from_other_weights(checkpoint):
+    shutil.copy(CHECKPOINT, "model.pt")
+    _, first, second = (Detector("model.pt", cache="kept") for _ in range(3))
+    networks = Cache(NETWORKS, BytesCodec(), "kept")
+    networks.clear()
+    assert len(first.detect(PICTURE, TWO, masks=True)) == 2
+    networks.clear()
+    shutil.copy(checkpoint, "model.pt")
+    with pytest.raises(ValueError, match="has changed since"):
+        second.detect(PICTURE, TWO)

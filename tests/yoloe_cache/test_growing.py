@@ -9,7 +9,7 @@ import torch
 from tests.support.detections import found
 from tests.yoloe_cache.test_cli import SHAPES, invoke
 from yoloe_cache import CachedYOLOE, load_prompt_embeddings
-from yoloe_cache.bundled import PICTURE
+from yoloe_cache.bundled import CONFIG, PICTURE
 
 LABELS = {"round": ["red circle", "yellow circle"], "block": "blue square"}
 
@@ -75,3 +75,14 @@ def test_ultralytics_own_exports_keep_the_labels_ids(shapes, saved, options):
     assert sorted((one["class"], one["name"]) for one in line["detections"]) == [(0, "round")] * 3 + [
         (1, "block")
     ]
+
+
+def test_embed_takes_a_model_that_only_ultralytics_opens():
+    for options in (["--classes", "bus"], ["--classes", "van", "--extend", "both.npz"]):
+        torch.manual_seed(0)  # A YAML file gives random weights.
+        done = invoke("embed", "--model", CONFIG, *options, "--output", "both.npz")
+        assert done.exit_code == 0, done.output
+    torch.manual_seed(0)
+    saved, expected = load_prompt_embeddings("both.npz"), CachedYOLOE(CONFIG).get_text_pe(["bus", "van"])
+    assert saved.labels == ["bus", "van"]
+    np.testing.assert_allclose(saved.embeddings, expected, atol=1e-5)

@@ -95,3 +95,10 @@ def test_val_scores_the_prompts_of_each_label(shapes, validate, passes):
     assert validate(shapes, DRAWN).map50 < 0.2
     assert {"A", "B"}.isdisjoint(name for names in passes for name in names)
     assert pickle.loads(pickle.dumps(shapes)).metrics.box.map50 < 0.2
+
+
+def test_arguments_take_ultralytics_looser_forms(shapes):
+    example = {"it": {"image": PICTURE, "boxes": [[255, 60, 415, 220]]}}
+    loose = shapes.predict(PICTURE, prompts=example, imgsz="320", classes=np.array(0), conf=0.01)[0]
+    strict = shapes.predict(PICTURE, prompts=example, imgsz=320, classes=[0], conf=0.01)[0]
+    assert len(loose) and loose.boxes.data.tolist() == strict.boxes.data.tolist()

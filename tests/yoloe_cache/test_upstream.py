@@ -1,5 +1,6 @@
 """What `yoloe_cache.upstream` assumes of Ultralytics. The other tests exercise the rest of it."""
 
+import ast
 import inspect
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -70,3 +71,18 @@ def test_importing_leaves_threads_alone_and_turns_installs_off():
     """
     threads = run_python("import torch; print(torch.get_num_threads())", env=environment).strip()
     assert run_python(code, env=environment).split()[-3:] == [threads, "None", "False"]
+
+
+def test_outside_upstream_only_documented_names_are_imported():
+    documented = {
+        "ultralytics.engine.results.Results",
+        "ultralytics.models.yolo.detect.DetectionPredictor",
+        "ultralytics.models.yolo.segment.SegmentationPredictor",
+    }
+    package, imported = Path(weights.__file__).parent, set()
+    for file in set(package.rglob("*.py")) - set(package.glob("upstream/*.py")):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                imported |= {prefix + alias.name for alias in node.names}
+    assert {name for name in imported if name.partition(".")[0] == "ultralytics"} == documented

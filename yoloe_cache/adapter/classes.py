@@ -24,7 +24,7 @@ class NetworkClasses:
 
     def read(self, network: Network) -> Vocabulary:
         with _lock:
-            embeddings, latest = getattr(network, "pe", None), self._latest
+            embeddings, latest = networks.prompts_of(network), self._latest
             if latest is None or latest[0] is not embeddings or latest[1] != network.names:
                 latest = self._latest = embeddings, network.names.copy(), classes_of(network)
             return latest[2]

@@ -1,9 +1,10 @@
-"""`Detector`'s interface over a `CachedYOLOE`, for what only Ultralytics does: tracking and fixed classes."""
+"""`Detector`'s interface over a `CachedYOLOE`, for tracking and for models that only Ultralytics opens."""
 
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from yoloe_cache.adapter.model import CachedYOLOE
 from yoloe_cache.detections import Detections
 from yoloe_cache.detector import IMAGES_AHEAD, NoClassesError
 from yoloe_cache.masks import Mask
+from yoloe_cache.network.checkpoint import classes_of
 from yoloe_cache.network.torch_backbone import GPU_BATCH
 from yoloe_cache.pictures import Picture
 from yoloe_cache.settings import Settings
@@ -33,27 +35,36 @@ class UltralyticsDetector:
         self._model, self._track = model, track
         self._options = {"device": device, "nms": nms, "verbose": False}
         self.cache, self.has_masks = model.cache, model.task == "segment"
+        network = model.model
+        self._takes_prompts = networks.is_network(network) and not networks.why_classes_are_fixed(network)
         self.image_cache = model.image_cache if model.cache_images else None
 
     def vocabulary(
         self, classes: AnyClasses | None = None, template: str | None = None, imgsz: Any = None
     ) -> Vocabulary:
-        """Sets the model's classes. The result has their labels and ids, but no embeddings."""
+        """Sets the model's classes. If they are fixed, the result has no embeddings."""
         model = self._model
-        is_fixed = not networks.is_network(model.model) or networks.why_classes_are_fixed(model.model)
         if isinstance(classes, os.PathLike):
             model.load_prompt_embeddings(classes)
         elif isinstance(classes, Classes):
             is_plain = all(prompts == [label] for label, prompts in classes.items())
             model.set_classes(list(classes) if is_plain else classes.prompts, template=template, imgsz=imgsz)
-        elif not is_fixed and not hasattr(model.model, "pe"):
+        elif self._takes_prompts and not networks.has_prompts(model.model):
             raise NoClassesError
+        own = (classes.ids, classes.thresholds) if isinstance(classes, Classes) else ()
+        if self._takes_prompts:
+            in_use = classes_of(model.model)
+            return Vocabulary(in_use.prompt_names, in_use.embeddings, in_use.merged, *own)
         try:
             labels = list(model.names.values())
         except ModuleNotFoundError as error:  # An export's names come from its runtime.
             raise MissingPackageError(f"{model.model} needs {error.name}. Install it with pip.") from error
-        own = (classes.ids, classes.thresholds) if isinstance(classes, Classes) else ()
         return Vocabulary(labels, np.empty((len(labels), 0), np.float32), False, *own)
+
+    def save_prompt_embeddings(self, file: str | os.PathLike[str], classes: Vocabulary) -> Path:
+        if self._takes_prompts:
+            self._model.set_classes(Vocabulary(classes.prompt_names, classes.embeddings, classes.merged))
+        return self._model.save_prompt_embeddings(file)
 
     def read(self, image: Any) -> Picture:
         picture = image if isinstance(image, Picture) else Picture(image)

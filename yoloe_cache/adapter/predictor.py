@@ -10,7 +10,6 @@ from torch import Tensor
 from ultralytics.engine.results import Results
 from ultralytics.models.yolo.detect import DetectionPredictor
 from ultralytics.models.yolo.segment import SegmentationPredictor
-from ultralytics.utils import ops
 
 from cache_core.forks import ForkSafeLock
 from yoloe_cache import selection
@@ -48,12 +47,11 @@ class Predictor(DetectionPredictor):  # type: ignore[misc]
         self._backbone: TorchBackbone | None = None
         self._fixed: Vocabulary | None = None
         if networks.is_network(model) and not networks.why_classes_are_fixed(model):
-            self._backbone = TorchBackbone(self.model.model, self.args.compile)
+            self._backbone = TorchBackbone(predictors.network_of(self), self.args.compile)
             self._default_call = Call(partial(NetworkClasses().read, model))  # If it is called directly.
         elif merged := fixed.merged_classes(model, self.model.names):
             self._fixed, self.model.names = merged, merged.names
-        # On the CPU, warming up only imports torchvision, which takes as long as importing torch.
-        self.done_warmup = bool(self._backbone) or (self.device.type == "cpu" and self.model.format == "pt")
+        predictors.skip_needless_warmup(self, is_split=bool(self._backbone))
 
     @property
     def is_busy(self) -> bool:
@@ -100,10 +98,9 @@ class Predictor(DetectionPredictor):  # type: ignore[misc]
     def postprocess(self, preds: Any, img: Tensor, orig_imgs: Any, **kwargs: Any) -> Any:
         if self._backbone is None:
             if self._fixed:
-                preds = fixed.by_label(preds, self._fixed, self.model.end2end)
+                preds = fixed.by_label(preds, self._fixed, predictors.is_without_nms(self))
             return super().postprocess(preds, img, orig_imgs, **kwargs)
-        if not isinstance(orig_imgs, list):
-            orig_imgs = ops.convert_torch2numpy_batch(orig_imgs)[..., ::-1]
+        orig_imgs = predictors.bgr_images(orig_imgs)
         rules = self._rules(kwargs.get("iou", self.args.iou))
         return [
             self._result(self._backbone, frame, rules, image, path)
@@ -133,14 +130,13 @@ class Predictor(DetectionPredictor):  # type: ignore[misc]
         batch = cache.features(
             backbone,
             [pixel_digest(one.float().cpu().numpy() if isinstance(one, Tensor) else one) for one in images],
-            lambda places: super(Predictor, self).preprocess(images)[
-                places
-            ],  # All of them decide the padding.
+            # All of them decide the padding.
+            lambda places: super(Predictor, self).preprocess(images)[places],
             self.imgsz,
             is_rectangular=bool(self.args.rect) and len({image.shape for image in images}) == 1,
             masks=self._wants_masks,
         )
-        if not self.seen and (count := getattr(self.dataset, "ni", len(batch))) > 1:
+        if not self.seen and (count := predictors.still_image_count(self) or len(batch)) > 1:
             cache.warn_unless_it_holds(count)
         placeholder.resize_(len(batch), 3, *batch[0].size)
         return batch
@@ -161,7 +157,7 @@ class Predictor(DetectionPredictor):  # type: ignore[misc]
                 rows, masks = rows[has_pixels], masks[has_pixels]
         result = Results(image, path=path, names=dict(enumerate(self._labels)), boxes=rows, masks=masks)
         if is_reidentifying:
-            (result.feats,) = self.get_obj_feats(features.pyramid, [torch.from_numpy(anchors)])
+            predictors.attach_features(self, result, features.pyramid, anchors)
         return result
 
 
@@ -181,7 +177,7 @@ def _masks(
     if backbone.device.type != "cpu":
         planes = backbone.tensor(parts.prototypes).permute(2, 0, 1).contiguous()
         coefficients = backbone.tensor(parts.coefficients[anchors])
-        whole = ops.process_mask_native(planes, coefficients, backbone.tensor(boxes), shape)
+        whole = predictors.whole_masks(planes, coefficients, backbone.tensor(boxes), shape)
         return whole, (whole.amax((1, 2)) > 0).tolist()
     masks, has_pixels = np.zeros((len(anchors), *shape), np.uint8), []
     for mask, crop in zip(masks, masks_in_boxes(backbone, parts, anchors, boxes, shape), strict=True):

@@ -22,7 +22,7 @@ def scoring(vocabulary: Vocabulary, validator: type[Any], embed: Callable[[list[
         prompts = [
             rows.to(self.device) for rows in _prompts_for(networks.names_of(network), vocabulary, embed)
         ]
-        network.pe = torch.stack([rows[0] for rows in prompts])[None]
+        networks.replace_prompts(network, torch.stack([rows[0] for rows in prompts])[None])
         if any(len(rows) > 1 for rows in prompts):
             for heads in networks.contrastive_heads(network):
                 for level, head in enumerate(heads):
@@ -37,7 +37,7 @@ def _prompts_for(
 ) -> list[Tensor]:
     """For each class of a data set, the embeddings of its prompts."""
     labels = [label.partition("/")[0] for label in vocabulary.labels]  # As the names were cut.
-    rows = torch.from_numpy(vocabulary.embeddings)
+    rows = torch.tensor(vocabulary.embeddings)
     prompts = [rows[vocabulary.label_of_prompt == number] for number in range(len(labels))]
     number_of = {label: number for number, label in enumerate(labels)}
     if len(names) == len(labels) and all(

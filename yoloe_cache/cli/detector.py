@@ -12,7 +12,7 @@ import click
 from cache_core import Budget, Cache
 from cache_core.console import cache_option, option_group, size_option
 from yoloe_cache import bundled
-from yoloe_cache.network.errors import FixedClassesError
+from yoloe_cache.network.errors import NeedsUltralyticsError
 
 if TYPE_CHECKING:
     from yoloe_cache.labelling.detections import AnyDetector
@@ -66,7 +66,7 @@ class DetectorOptions:
         if not track:
             try:
                 return Detector(self.model, self.runtime, device=self.device, nms=nms, **options)
-            except FixedClassesError as error:
+            except NeedsUltralyticsError as error:
                 reason = f"{error.cause} Leave --runtime out."
         if self.runtime not in ("auto", "torch") or is_export(self.model):
             raise ValueError(reason)

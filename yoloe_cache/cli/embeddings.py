@@ -34,11 +34,7 @@ def embed(wanted: ClassOptions, output: Path, extend: Path | None, detector: Det
     npz.check_destination(output)
     if extend:
         npz.load_prompt_embeddings(extend)
-    from yoloe_cache.detector import Detector
-
     model, start = detector.load(), time.perf_counter()
-    if not isinstance(model, Detector):
-        raise ValueError(f"The classes of {detector.model} can't change, so it has no embeddings to save.")
     vocabulary = model.vocabulary(classes, wanted.template, wanted.imgsz)
     if extend:
         vocabulary = model.vocabulary(extend).plus(vocabulary)

@@ -35,7 +35,7 @@ class Checkpoint:
         self.stride = networks.stride_of(self.network)
         self.imgsz = input_size(model.overrides.get("imgsz") or DEFAULT_IMGSZ, self.stride)
         self.text_layer = TextLayer(networks.text_layer_weights(self.network))
-        self.classes = classes_of(self.network) if hasattr(self.network, "pe") else None
+        self.classes = classes_of(self.network) if networks.has_prompts(self.network) else None
 
     def backbone(self, device: str | int | None, without_nms: bool) -> TorchBackbone:
         return TorchBackbone(inference_copy(self.network, device, without_nms))
@@ -44,6 +44,7 @@ class Checkpoint:
 def classes_of(network: Network) -> Vocabulary:
     """Those that are set on a network. With no embeddings, as in Ultralytics, they match nothing."""
     names = networks.names_of(network)
-    embeddings = getattr(network, "pe", torch.zeros(1, len(names), networks.head_of(network).embed))
+    if (embeddings := networks.prompts_of(network)) is None:
+        embeddings = torch.zeros(1, len(names), networks.embedding_width(network))
     rows = np.array(embeddings[0].detach().float().cpu().numpy())
     return Vocabulary(names, rows, getattr(network, MERGED_FLAG, False))

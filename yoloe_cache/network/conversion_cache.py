@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import TYPE_CHECKING
+from uuid import uuid4
 
 from cache_core import BytesCodec, Cache, Namespace, make_key
 from cache_core.budget import GB
+from cache_core.stores.locations import MEMORY
 from yoloe_cache.network.errors import ConversionError
 from yoloe_cache.network.package import FORMAT_VERSION, MANIFEST, Manifest, Package
 
@@ -15,11 +17,24 @@ if TYPE_CHECKING:
 NETWORKS = Namespace("networks", FORMAT_VERSION, default_hot_bytes=0, default_disk_bytes=2 * GB)
 
 
+def keeps_conversion(digest: str, without_nms: bool, location: str) -> bool:
+    """Whether the cache has it, or takes writes for a later process."""
+    if location == MEMORY:
+        return False
+    cache, probe = Cache(NETWORKS, BytesCodec(), location), make_key("probe", uuid4().hex)
+    if cache.peek_many([make_key(_root(digest, without_nms), MANIFEST)])[0]:
+        return True
+    cache.put(probe, b"1")
+    is_kept = bool(cache.peek_many([probe])[0])
+    cache.delete(probe)
+    return is_kept
+
+
 def converted(
     load: Callable[[], "Checkpoint"], digest: str, name: str, without_nms: bool, location: str
 ) -> Package:
     """`digest` is that of the checkpoint's file. A failure is remembered until a library changes."""
-    cache, root = Cache(NETWORKS, BytesCodec(), location), make_key(digest, repr(without_nms))
+    cache, root = Cache(NETWORKS, BytesCodec(), location), _root(digest, without_nms)
     fresh: dict[str, bytes] = {}
 
     def read(file: str) -> bytes:
@@ -41,6 +56,10 @@ def converted(
         return fresh[file]
 
     return Package(Manifest.parse(read(MANIFEST), "The converted model"), read)
+
+
+def _root(digest: str, without_nms: bool) -> str:
+    return make_key(digest, repr(without_nms))
 
 
 def _version(package: str) -> str:

@@ -13,11 +13,10 @@ from typing import TYPE_CHECKING
 
 from cache_core.digests import Digests, file_state
 from cache_core.files import user_path
-from cache_core.stores.locations import MEMORY
 from yoloe_cache import weights
 from yoloe_cache.network.backbone import Backbone
-from yoloe_cache.network.conversion_cache import converted
-from yoloe_cache.network.errors import ConversionError, FixedClassesError
+from yoloe_cache.network.conversion_cache import converted, keeps_conversion
+from yoloe_cache.network.errors import ConversionError, NeedsUltralyticsError
 from yoloe_cache.network.graph_backbone import GraphBackbone
 from yoloe_cache.network.linear import linear
 from yoloe_cache.network.package import MANIFEST, Package, is_export
@@ -70,11 +69,15 @@ def open_model(
     if file is None and not path.exists() and not path.suffix and "://" not in str(name):
         raise FileNotFoundError(f"The model {name} does not exist.")
     if file is None:
-        raise FixedClassesError(name, "it is neither a .pt file nor a folder from yoloe-cache export")
+        raise NeedsUltralyticsError(
+            f"{name} is neither a local .pt file nor a folder from yoloe-cache export."
+        )
     load = cache(partial(_load, file, file_state([file])))
-    # With nowhere to keep a conversion, every process would pay for it.
-    prefers_torch = not is_cpu or location == MEMORY or (device is None and _torch_has_gpu())
-    if runtime != "torch" and not (runtime == "auto" and prefers_torch):
+    is_converted = runtime in GRAPH_RUNTIMES
+    if runtime == "auto" and is_cpu and not (device is None and _torch_has_gpu()):
+        # With nowhere to keep a conversion, every process would pay for it.
+        is_converted = keeps_conversion(digests.of_file(file), bool(without_nms), location)
+    if is_converted:
         try:
             package = converted(load, digests.of_file(file), _npz_name(file), bool(without_nms), location)
             return _on_graphs(file, package, graph_runtime, _npz_name(file), partial(_box_embedder, load))
@@ -116,7 +119,8 @@ def _on_graphs(
         stride=manifest.stride,
         box_embedder=box_embedder,
     )
-    return Model(path, GraphBackbone(package, runtime), head, package.classes, package)
+    classes = package.classes and package.classes.made_with(head.fingerprint)
+    return Model(path, GraphBackbone(package, runtime), head, classes, package)
 
 
 def _on_torch(
@@ -146,7 +150,7 @@ def _on_torch(
         stride=checkpoint.stride,
         box_embedder=partial(_box_embedder, load),
     )
-    return Model(file, backbone, head, checkpoint.classes)
+    return Model(file, backbone, head, checkpoint.classes and checkpoint.classes.made_with(head.fingerprint))
 
 
 def _load(file: Path, state: str) -> "Checkpoint":

@@ -1,10 +1,11 @@
 """Reading a network: its classes, its encoder, and which weights it has."""
 
 import hashlib
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 from ultralytics.nn.autobackend import check_class_names
 from ultralytics.nn.tasks import YOLOEModel
 
@@ -20,6 +21,36 @@ def is_network(model: object) -> bool:
 
 def head_of(network: Network) -> Any:
     return network.model[-1]
+
+
+def embedding_width(network: Network) -> int:
+    return int(head_of(network).embed)
+
+
+def prompts_of(network: Network) -> Tensor | None:
+    """The embeddings that are set on it, as (1, prompts, dimensions)."""
+    return getattr(network, "pe", None)
+
+
+def has_prompts(network: Network) -> bool:
+    return prompts_of(network) is not None
+
+
+def replace_prompts(network: Network, embeddings: Tensor) -> None:
+    """Leaves the names as they are."""
+    network.pe = embeddings
+
+
+def export_to_working_folder(network: Network, checkpoint: Path) -> None:
+    """Exports land beside the file that a network came from. If it is that one, they no longer do."""
+    if getattr(network, "pt_path", None) == str(checkpoint):
+        network.pt_path = checkpoint.name
+
+
+def locate_config(network: Network, config: Path) -> None:
+    """Trainers build their network from its YAML file. If that has this name, they find it here."""
+    if Path(network.yaml.get("yaml_file", "")).name == config.name:
+        network.yaml["yaml_file"] = str(config)
 
 
 def contrastive_heads(network: Network) -> list[nn.ModuleList]:

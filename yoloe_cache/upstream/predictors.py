@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from ultralytics.models.yolo.yoloe import YOLOEVPDetectPredictor
+from ultralytics.utils.checks import check_imgsz
+from ultralytics.utils.ops import convert_torch2numpy_batch, process_mask_native
 
 from yoloe_cache.upstream import YOLOE, Network, keeping_thread_count
 from yoloe_cache.upstream.networks import head_of
@@ -34,6 +37,11 @@ def prepare(
     return stand_in.predictor, results
 
 
+def parsed_imgsz(imgsz: Any) -> Any:
+    """Ultralytics also takes "640" and "[480, 640]"."""
+    return check_imgsz(imgsz) if isinstance(imgsz, str) else imgsz
+
+
 def clone(predictor: Any) -> Any:
     """A predictor on the same network, with no tracks."""
     other = copy.copy(predictor)
@@ -45,6 +53,41 @@ def clone(predictor: Any) -> Any:
 
 def is_streaming(predictor: Any) -> bool:
     return bool(predictor._lock.locked())
+
+
+def network_of(predictor: Any) -> Network:
+    """Its own fused copy."""
+    return predictor.model.model
+
+
+def is_without_nms(predictor: Any) -> bool:
+    return bool(predictor.model.end2end)
+
+
+def skip_needless_warmup(predictor: Any, is_split: bool) -> None:
+    """On the CPU, warming up only imports torchvision, which takes as long as importing torch."""
+    predictor.done_warmup = is_split or (predictor.device.type == "cpu" and predictor.model.format == "pt")
+
+
+def still_image_count(predictor: Any) -> int | None:
+    """None unless the source is files."""
+    return getattr(predictor.dataset, "ni", None)
+
+
+def bgr_images(batch: Any) -> Any:
+    """A tensor source is RGB."""
+    return batch if isinstance(batch, list) else convert_torch2numpy_batch(batch)[..., ::-1]
+
+
+def whole_masks(prototypes: Tensor, coefficients: Tensor, boxes: Tensor, shape: Sequence[int]) -> Tensor:
+    """`prototypes` have their channels first."""
+    masks: Tensor = process_mask_native(prototypes, coefficients, boxes, shape)
+    return masks
+
+
+def attach_features(predictor: Any, result: Any, pyramid: Sequence[Any], anchors: NDArray[Any]) -> None:
+    """What re-identification compares."""
+    (result.feats,) = predictor.get_obj_feats(pyramid, [torch.from_numpy(anchors)])
 
 
 def apply_head_limits(predictor: Any) -> None:

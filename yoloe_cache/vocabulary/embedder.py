@@ -59,6 +59,11 @@ class Embedder:
         if template is not None and (is_npz or isinstance(classes, Vocabulary | PromptEmbeddings)):
             raise ValueError("A template needs prompts that are texts.")
         if isinstance(classes, Vocabulary):
+            if classes.origin and not classes.origin.fits(self.head.fingerprint):
+                raise ValueError(
+                    f"This vocabulary was made with other weights than this {self.head.name!r}. "
+                    "Give the names instead."
+                )
             return classes
         if isinstance(classes, PromptEmbeddings):
             return self.from_saved(classes, "This set of embeddings")
@@ -77,9 +82,8 @@ class Embedder:
             rows[~is_text] = embed_examples(examples, self.vectors.cache, weights, size, head.box_embedder)
         if is_text.any():
             rows[is_text] = self.texts([prompt for prompt in prompts if isinstance(prompt, str)])
-        if isinstance(classes, Classes):
-            return Vocabulary(labels, rows, True, classes.ids, classes.thresholds)
-        return Vocabulary(labels, rows, merged=True)
+        own = (classes.ids, classes.thresholds) if isinstance(classes, Classes) else ()
+        return Vocabulary(labels, rows, True, *own).made_with(self.head.fingerprint)
 
     def texts(self, texts: Sequence[str]) -> NDArray[np.float32]:
         """A class embedding for each."""
@@ -114,7 +118,7 @@ class Embedder:
         rows = embeddings[0].astype(np.float32)
         if not np.isfinite(rows).all():
             raise ValueError("Embeddings must be finite, and these hold NaN or infinity.")
-        return Vocabulary(names, rows, merged)
+        return Vocabulary(names, rows, merged).made_with(self.head.fingerprint)
 
     def from_saved(self, saved: PromptEmbeddings, title: str) -> Vocabulary:
         name = self.head.name

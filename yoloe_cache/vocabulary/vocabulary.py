@@ -1,6 +1,7 @@
 """A vocabulary: embeddings, and the labels that they stand for."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from itertools import chain
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yoloe_cache.vocabulary.names import MAX_CLASSES, quoted
+from yoloe_cache.vocabulary.npz import Fingerprint
 
 SAME_PROMPT = 1 - 1e-5  # The cosine above which two embeddings differ only by rounding.
 
@@ -29,6 +31,8 @@ class Vocabulary:
         thresholds: The `conf` of those labels that have their own.
     """
 
+    origin: Fingerprint | None = None  # Of the weights that made the embeddings, if that is known.
+
     def __init__(
         self,
         prompt_names: Sequence[str],
@@ -43,6 +47,7 @@ class Vocabulary:
         self.labels = tuple(dict.fromkeys(prompt_names)) if merged else self.prompt_names
         self.merged = len(self.labels) < len(self.prompt_names)
         self.ids = np.arange(len(self.labels)) if ids is None else np.array(ids)
+        self.embeddings.flags.writeable = self.ids.flags.writeable = False
         self.label_of_prompt = np.arange(len(self.prompt_names))
         if self.merged:
             numbers = {label: number for number, label in enumerate(self.labels)}
@@ -57,6 +62,11 @@ class Vocabulary:
         """The labels by their ids."""
         return dict(zip(self.ids.tolist(), self.labels, strict=True))
 
+    def made_with(self, origin: Fingerprint | None) -> Self:
+        marked = copy(self)
+        marked.origin = origin
+        return marked
+
     def by_label(self, scores: NDArray[Any]) -> NDArray[Any]:
         """From a column for each prompt to a column for each label."""
         if not self.merged:
@@ -65,6 +75,8 @@ class Vocabulary:
 
     def plus(self, other: Self) -> Self:
         """Labels keep their numbers. A label that is here already gains the prompts that it lacks."""
+        if self.origin and other.origin and not self.origin.fits(other.origin):
+            raise ValueError("These vocabularies were made with different weights.")
         new, own, added = [], unit_rows(self.embeddings), unit_rows(other.embeddings)
         blocks = (added[start : start + 256] @ own.T for start in range(0, len(added), 256))
         for row, cosines in enumerate(chain.from_iterable(blocks)):
@@ -80,7 +92,8 @@ class Vocabulary:
         has_namesakes = len(set(self.labels)) < len(self.labels)
         if has_namesakes and len(set(names)) < len(set(self.labels)) + len(new):
             raise ValueError("Some of these classes share a name, so no label can get several prompts.")
-        return type(self)(names, np.concatenate([self.embeddings, other.embeddings[new]]), not has_namesakes)
+        rows = np.concatenate([self.embeddings, other.embeddings[new]])
+        return type(self)(names, rows, not has_namesakes).made_with(self.origin or other.origin)
 
     def without(self, labels: Iterable[str]) -> Self:
         """Later labels move up."""
@@ -90,4 +103,5 @@ class Vocabulary:
         kept = [row for row, name in enumerate(self.prompt_names) if name not in unwanted]
         if not kept:
             raise ValueError("That would remove every class. Keep at least one.")
-        return type(self)([self.prompt_names[row] for row in kept], self.embeddings[kept], self.merged)
+        names = [self.prompt_names[row] for row in kept]
+        return type(self)(names, self.embeddings[kept], self.merged).made_with(self.origin)
