@@ -42,9 +42,7 @@ class Candidates(NamedTuple):
 
 def candidates(backbone: Backbone, features: Features, vocabulary: Vocabulary, rules: Rules) -> Candidates:
     """What passes the confidence threshold and the class filter."""
-    # A little low, so that the exact test on the score decides.
-    lowest = float(np.min(rules.conf))
-    floor = math.log(lowest / (1 - lowest)) - 0.01 if 0 < lowest < 0.999 else -math.inf
+    floor = logit_floor(float(np.min(rules.conf)))
     parts = []
     for first_anchor, block in _logits(backbone, features, vocabulary):
         rows = np.flatnonzero(row_maxima(block) > floor)
@@ -91,6 +89,11 @@ def nms(
         for rows in members
     ]
     return np.sort(np.concatenate(kept))
+
+
+def logit_floor(conf: float) -> float:
+    """A little low, so that the exact test on the score decides."""
+    return math.log(conf / (1 - conf)) - 0.01 if 0 < conf < 0.999 else -math.inf
 
 
 def sigmoid(logits: NDArray[np.float32]) -> NDArray[np.float32]:
