@@ -4,9 +4,14 @@ from pathlib import Path
 
 import pytest
 import ultralytics
+from click.testing import CliRunner
 
 from tests.support.seeded import dataset_names
+from text_cache import Schema
+from yoloe_cache.cli import main
 from yoloe_cache.vocabulary.class_files import read_classes
+
+pytestmark = pytest.mark.filterwarnings("error:.*, line ")
 
 NAMES = ["no", "on", "10", "crème brûlée"]
 CLEAN = {
@@ -85,7 +90,34 @@ def test_example_images_are_found_beside_the_file():
         ("a.yaml", "car: auto\nnames: [a]", 2, "classes or a label"),
         ("a.yaml", "car: auto\ncategories: [a]", 2, "classes or a label"),
         ("a.json", '{"a": "x",\n"a": "y"}', 2, "listed twice"),
-        ("a.yaml", "0: a\n1: b", 1, "ids or labels"),
+        ("a.yaml", "0: [a, b]\n1: [c]", 1, "ids or labels"),
+        ("a.yaml", "slow: 30\nfast: 50", 1, "ids or prompts"),
+        ("a.yaml", "a:\nb: 0.5", 2, "threshold or a prompt"),
+        ("a.yaml", "a:\nb: {conf: 50}", 2, "from 0 to 1"),
+        ("a.yaml", "a:\nb: {conf: nan}", 2, "from 0 to 1"),
+        ("a.yaml", "a:\nb: {conf: }", 2, "from 0 to 1"),
+        ("a.yaml", "a:\nb: {cnof: 0.5}", 2, "no 'cnof'"),
+        ("a.yaml", "a:\n- x\n- {conf: 0.5}", 3, "whole label"),
+        ("a.yaml", "- crème 人 😀\n- bolt #5", 2, "cuts 'bolt #5'"),
+        ("a.yaml", "names:\n  0: gate #B", 2, "cuts 'gate #B'"),
+        ("a.yaml", "a:\nbolt: #5 bolt", 2, "cuts '#5'"),
+        ("a.yaml", "version: 1\nclasses: [a]\nlabels: [b]", 3, "both classes and labels"),
+        ("a.yaml", "a: &a [*a]", 1, "alias"),
+        ("a.yaml", "a:\n---\nb:", 2, "second document"),
+        ("a.yaml", "é人人人: a\nb: \x01\n\n\n\n", 2, "control character"),
+        ("a.json", '{"a": 0,\n"b": 0}', 2, "id 0 is used twice"),
+        ("a.txt", "person 0\ncar 1", 1, "numbered"),
+        ("a.txt", "3,car\n8,truck", 1, "numbered"),
+        ("a.txt", "{0: 'a',\n1: 'b'}", 1, "looks like YAML"),
+        ("a.txt", "cat\tdog\tbird", 1, "one class or several"),
+        ("a.txt", "cat\nfire\ttruck", 2, "may be a space"),
+        ("a.txt", "cat\t0.5\ndog\t0.4", 1, "Name the columns"),
+        ("a.txt", "cat\t520\ndog\t31", 1, "Name the columns"),
+        ("a.txt", "0\t10\n1\t20", 1, "Name the columns"),
+        ("a.txt", "Nr\tKlasse\n0\tcat", 2, "Name the columns"),
+        ("a.pbtxt", "item {\n id: 1\n name: 'a\n}", 3, "expected item"),
+        ("a.xml", "<View>\n<Label value='a'></View>", 2, "not XML"),
+        ("a.xml", '<!DOCTYPE a [\n<!ENTITY b "c">]><a/>', 2, "entities"),
         ("a.yaml", "train: a\nval: b", 1, "no names"),
         ("a.yaml", "a: b\n\tc: d", 2, "YAML can't be read"),
         ("a.yaml", "a:\nb: {image: x.png, boxes: [[9, 9, 2, 2]]}", 2, "inverted"),
@@ -107,3 +139,160 @@ def test_limits():
         read("a.txt", "\n".join(f"n{n}" for n in range(100_001)))
     with pytest.raises(ValueError, match="over the limit of 16 MB"):
         read("a.txt", bytes(16_000_001))
+
+
+def coco(*categories, **others):
+    fields = [dict(zip(("id", "name", "supercategory"), one, strict=True)) for one in categories]
+    return json.dumps({**others, "categories": fields})
+
+
+FROM_ZERO, FROM_ONE, WITH_GAP = {0: "cat", 1: "dog"}, {1: "cat", 2: "dog"}, {1: "cat", 4: "dog"}
+CVAT_XML = """<?xml version="1.0" encoding="utf-8"?><annotations><meta><task><name>mine</name><labels>
+<label><name>cat</name><attributes><attribute><name>age</name></attribute></attributes></label>
+<label><name>dog</name></label><label><name>paw</name><parent>dog</parent></label>
+</labels></task></meta><image name="a.jpg"/></annotations>"""
+OTHER_TOOLS = [
+    ("a.json", '{"dog": 4, "cat": 1}', WITH_GAP),
+    ("a.json", '{"dog": 7, "cat": 3}', {3: "cat", 7: "dog"}),
+    ("a.json", '{"cat": "0", "dog": "1"}', FROM_ZERO),
+    ("a.json", '{"1": "cat", "4": "dog"}', WITH_GAP),
+    ("a.json", '[[1, "cat"], [4, "dog"]]', WITH_GAP),
+    ("a.yaml", "__ignore__: -1\n_background_: 0\ncat: 1\ndog: 2", FROM_ONE),
+    ("a.yaml", "names: {cat: 1, dog: 4}", WITH_GAP),
+    (
+        "a.json",
+        '{"label2id": {"N/A": 0, "cat": 1}, "id2label": {"0": "N/A", "1": "cat", "4": "dog"}}',
+        WITH_GAP,
+    ),
+    ("a.json", '{"model_type": "detr", "label2id": {"7": 0, "9": 1}}', {0: "7", 1: "9"}),
+    ("a.json", '{"labels": ["cat", "dog"]}', FROM_ZERO),
+    ("a.yaml", "type: yolov8\nname: mine\nclasses:\n  - cat\n  - dog", FROM_ZERO),
+    ("a.yaml", "epochs: 3\nLabels: [cat, dog]", FROM_ZERO),
+    ("a.yaml", "owner: me\nclass_names: [cat, dog]", FROM_ZERO),
+    ("a.yaml", "seed: 1\ndata:\n  root: x\n  classes: [cat, dog]", FROM_ZERO),
+    ("a.json", '{"categories": {"label": {"labels": [{"name": "cat"}, {"name": "dog"}]}}}', FROM_ZERO),
+    ("a.json", '[["cat"], ["dog"], [" "]]', FROM_ZERO),
+    ("a.txt", "1\tcat\n4\tdog\n", WITH_GAP),
+    ("a.txt", "cat\t1\t\ndog\t4\t\n", WITH_GAP),
+    ("a.tsv", 'Name\tColour\tID\n"cat"\t#ff0000\t1\ndog\t\t4', WITH_GAP),
+    ("a.tsv", "name\ncat\ndog", FROM_ZERO),
+    ("a.txt", "__ignore__\n_background_\ncat\ndog", FROM_ONE),
+    ("a.txt", "???\ncat\n???\nN/A\ndog\nN/A", WITH_GAP),
+    ("a.yaml", "names: [__background__, cat, unused 2, LABEL_3, dog]\nnc: 5", WITH_GAP),
+    ("a.json", coco((0, "cat", "none"), (1, "cat", "cat"), (2, "dog", "cat")), FROM_ONE),
+    ("a.json", coco((0, "pets", "none"), (1, "cat", "pets"), (2, "dog", "pets")), FROM_ONE),
+    ("a.json", coco((0, "cat", "none"), (1, "dog", "cat"), annotations=[{"category_id": 0}]), FROM_ZERO),
+    ("a.json", coco((0, "cat", "none"), (1, "dog", "none")), FROM_ZERO),
+    (
+        "a.json",
+        '[{"name": "cat", "id": 2345678, "attributes": []}, {"name": "dog", "attributes": []}]',
+        FROM_ZERO,
+    ),
+    ("a.xml", CVAT_XML, FROM_ZERO),
+    (
+        "a.xml",
+        '<View><Labels><Label value="cat"/><Label value="dog"/></Labels><Label value="cat"/></View>',
+        FROM_ZERO,
+    ),
+    ("a.txt", "# label:color_rgb:parts:actions\ncat:1,2,3::\ndog::head,paw:", FROM_ZERO),
+    ("a.txt", "64 128 64\tcat\n0 0 0 dog", FROM_ZERO),
+    (
+        "a.pbtxt",
+        "# pets\nitem { id: 1 name: 'cat' }\nitem {\n name: '/m/0b'\n id: 4\n display_name: \"dog\"\n}",
+        WITH_GAP,
+    ),
+    ("a.txt", "item {\n id: 1\n name: 'caf\\303\\251 #1'\n keypoints { id: 0 }\n}", {1: "café #1"}),
+    ("a.txt", "background\ngate 1\ngate 2", {0: "background", 1: "gate 1", 2: "gate 2"}),
+    ("a.yaml", "- cat # 1\n- dog  #2\n- 'bolt #5'\n- C#", FROM_ZERO | {2: "bolt #5", 3: "C#"}),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "names"), OTHER_TOOLS)
+def test_other_tools_files_keep_their_ids(name, content, names):
+    for habit in ("clean", "mark and CRLF"):
+        classes = read(name, HABITS[habit](content))
+        assert (classes.prompts, classes.ids) == ({one: [one] for one in names.values()}, list(names))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("a.json", '[["cat"], ["dog", "puppy"]]', {"cat": ["cat"], "dog": ["dog", "puppy"]}),
+        ("a.txt", "cat\nvehicle\tcar\tvan", {"cat": ["cat"], "vehicle": ["car", "van"]}),
+        ("a.yaml", "classes:\n  vehicle: [car, van]\nimgsz: 640", {"vehicle": ["car", "van"]}),
+        ("a.yaml", "labels: sticker\nclasses: lesson", {"labels": ["sticker"], "classes": ["lesson"]}),
+        ("a.yaml", "labels: {prompts: [sticker, tag]}", {"labels": ["sticker", "tag"]}),
+        ("a.yaml", "slow: '30'\nfast: '50'", {"slow": ["30"], "fast": ["50"]}),
+        ("a.yaml", "_background_: [wall]", {"_background_": ["wall"]}),
+    ],
+)
+def test_labels_with_prompts(name, content, prompts):
+    assert read(name, content).prompts == prompts
+
+
+@pytest.mark.parametrize(
+    ("content", "prompts", "doubt"),
+    [
+        ("car: auto\nlabels: [sticker, tag]", {"car": ["auto"], "labels": ["sticker", "tag"]}, "one label"),
+        ("1001: cola can\n1002: crisps", {"1001": ["cola can"], "1002": ["crisps"]}, "read as labels"),
+        ("- cat #indoors", {"cat": ["cat"]}, "at the #"),
+    ],
+)
+def test_a_likely_reading_comes_with_a_warning(content, prompts, doubt):
+    with pytest.warns(UserWarning, match=doubt):
+        assert read("a.yaml", content).prompts == prompts
+
+
+def test_a_label_may_have_its_own_threshold():
+    Path("logo.png").touch()
+    classes = read(
+        "a.yaml",
+        "person: &strict {conf: 0.5}\nvehicle: {prompts: [car, van], conf: .4}\ndog:\ncat: *strict\n"
+        "logo: {image: logo.png, boxes: [[1, 2, 30, 40]], conf: 0}",
+    )
+    assert classes.thresholds == {"person": 0.5, "vehicle": 0.4, "cat": 0.5, "logo": 0}
+    assert (classes["person"], classes["vehicle"]) == (["person"], ["car", "van"])
+    assert classes["logo"][0].keys() == {"image", "boxes"}
+    for name, content in [
+        ("a.json", '[{"name": "a", "conf": 0.5}, "b"]'),
+        ("a.yaml", "- a: {conf: 0.5}\n- b"),
+        ("a.tsv", "name\tconf\na\t0.5\nb"),
+    ]:
+        classes = read(name, content)
+        assert (list(classes), classes.thresholds) == (["a", "b"], {"a": 0.5})
+
+
+def test_embed_says_that_thresholds_are_not_saved():
+    Path("a.yaml").write_text("red circle: {conf: 0.5}")
+    result = CliRunner().invoke(main, ["embed", "--model=shapes", "--classes-file=a.yaml", "-o", "a.npz"])
+    assert result.exit_code == 0 and "holds no thresholds" in result.stderr
+
+
+def aliases(levels, width):
+    later = [f"l{n}: &l{n} [{','.join([f'*l{n - 1}'] * width)}]" for n in range(1, levels)]
+    return "\n".join(["l0: &l0 [a]", *later, f"nc: *l{levels - 1}", "names: [a]"])
+
+
+@pytest.mark.parametrize("load", [read_classes, Schema.load])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (aliases(11, 9), "600,000 values"),
+        (aliases(60, 1), "nested too deeply"),
+        ("[" * 100_000, "nest(ed too deeply|ing depth)"),
+        (f"a: &a {'x' * 100_000}\nb: [{'*a,' * 200}]", "limit of 16 MB"),
+    ],
+    ids=["wide", "tall", "deep", "long"],
+)
+def test_yaml_cannot_stand_for_more_than_the_limits(load, content, cause):
+    Path("a.yaml").write_text(content)
+    with pytest.raises(ValueError, match=cause):
+        load(Path("a.yaml"))
+
+
+@pytest.mark.parametrize("area", [1.5, float("nan")])
+def test_a_large_json_file_must_be_a_data_set(area):
+    padding = [{"area": area, "categories": ["no"], "counts": "x" * 17_000_000}]
+    assert read("a.json", coco((3, "cat", ""), annotations=padding)).ids == [3]
+    with pytest.raises(ValueError, match="over the limit of 16 MB"):
+        read("a.json", json.dumps(padding))

@@ -82,6 +82,10 @@ FORMATS = {
     "list.yaml": lambda names: "path: x\nnames:\n" + "".join(f"  - {name}\n" for name in names),
     "ids.yml": lambda names: yaml.safe_dump({"names": dict(enumerate(names))}, allow_unicode=True),
     "labels.yaml": lambda names: "".join(f"{name}:\n" for name in names),
+    "label2id.json": lambda names: json.dumps({name: n for n, name in enumerate(names)}),
+    "ids.tsv": lambda names: "".join(f"{n}\t{name}\n" for n, name in enumerate(names)),
+    "a.pbtxt": lambda names: "".join(f'item {{ id: {n} name: "{name}" }}\n' for n, name in enumerate(names)),
+    "a.xml": lambda names: "<View>" + "".join(f'<Label value="{name}"/>\n' for name in names) + "</View>",
 }
 
 
@@ -105,6 +109,11 @@ def test_classes_are_the_same_however_they_were_saved(file, names, encoding, new
 KEYS = [
     "names",
     "categories",
+    "classes",
+    "label2id",
+    "prompts",
+    "conf",
+    "attributes",
     "nc",
     "id",
     "name",

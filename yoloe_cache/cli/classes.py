@@ -38,7 +38,7 @@ class_options = option_group(
     click.option(
         "--classes-file",
         type=click.Path(exists=True, dir_okay=False, path_type=Path),
-        help="A name a line, a dataset's YAML, a JSON list, a COCO file, or a YAML of labels and prompts.",
+        help="A name a line, labels with prompts in YAML, or another tool's classes (YOLO, COCO, CVAT...).",
     ),
     click.option("--template", help='Wraps each text: "a photo of a {}".'),
     click.option(

@@ -31,6 +31,8 @@ def embed(wanted: ClassOptions, output: Path, extend: Path | None, detector: Det
         raise click.UsageError("Give the names with --classes or --classes-file.")
     if classes.ids != list(range(len(classes.ids))):
         click.echo("Warning: An NPZ holds no ids, so its classes are numbered from 0 without gaps.", err=True)
+    if classes.thresholds:
+        click.echo("Warning: An NPZ holds no thresholds. Give them to detect with --class-conf.", err=True)
     npz.check_destination(output)
     if extend:
         npz.load_prompt_embeddings(extend)
