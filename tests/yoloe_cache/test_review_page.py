@@ -134,10 +134,9 @@ def test_the_flags_give_what_the_sliders_show(opened):
     Path("in").mkdir()
     for number in range(12):
         cv2.imwrite(f"in/{number}.jpg", draw_scene(rng, NAMES, 640, 480).image)
-    classes = dict.fromkeys(names) | {names[0]: {"conf": 0.02}}
-    Path("labels.json").write_text(json.dumps(classes))
+    Path("labels.json").write_text(json.dumps(names))
     run = "in", "--classes-file=labels.json"
-    before = found(detect(*run, "--conf=0.005", *HTML, classes=None)[0])
+    before = found(detect(*run, "--conf=0.005", f"--class-conf={names[0]}=0.02", *HTML, classes=None)[0])
     page = opened()
     assert counts(page) == before
     assert pasted(page) == ["--conf", "0.005", "--class-conf", f"{names[0]}=0.02"]
@@ -173,7 +172,7 @@ def test_sliders_stop_at_what_the_run_kept(opened):
     assert pasted(page) == ["--conf", "0.125", "--class-conf", "b=0.5"]
 
 
-def test_the_keyboard_zooms_into_a_small_object_at_full_resolution(opened):
+def test_keys_and_mouse_zoom_into_a_small_object_at_full_resolution(opened):
     Path("in").mkdir()
     wide = np.full((320, 1920, 3), 128, np.uint8)
     cv2.imwrite("in/b.png", wide)
@@ -195,6 +194,10 @@ def test_the_keyboard_zooms_into_a_small_object_at_full_resolution(opened):
     assert view()[2] == pytest.approx(width / 1.5) and view()[1] > y + height / 6 + 1
     page.keyboard.press("0")
     assert view() == [0, 0, 1920, 320]
+    page.locator("#stage").dispatch_event("wheel", {"deltaY": -300})
+    left, _, width, _ = view()
+    page.mouse.move(600, 300), page.mouse.down(), page.mouse.move(500, 300), page.mouse.up()
+    assert width == 960 and view()[0] - left == pytest.approx(100 * 960 / 1280, rel=0.1)
     page.keyboard.press("Escape")
     button(page, "All images").press("Enter")
     page.locator(".cell").first.press("Enter")

@@ -1,6 +1,8 @@
 // The class list, the gallery, and what connects them. Names enter the page only as text.
 
 const MAX_CARD_LABELS = 12; // More would hide the thumbnail.
+const FOLLOW_DELAY_MS = 200;
+const SHARPEN_DELAY_MS = 250; // Crops that only pass by in a scroll load no large picture.
 
 const byId = id => document.getElementById(id);
 const summary = JSON.parse(byId("summary").textContent);
@@ -18,7 +20,7 @@ const commonestFirst = [...labels.values()].sort((a, b) => b.total - a.total);
 const thresholds = new Thresholds(summary);
 const classList = new Grid(byId("classes")), gallery = new Grid(byId("gallery")), viewer = new Viewer();
 // The mode is "all" or "empty", or with a label "crops" or "images". `cut` is the number of kept crops.
-const view = { mode: "all", label: null, items: [], cut: 0 };
+const view = { mode: "all", label: null, items: [], cut: 0, following: null };
 
 const classRows = {
   width: Infinity,
@@ -33,7 +35,7 @@ const classRows = {
     slider.oninput = () => {
       thresholds.setOwn(label.name, slider.valueAsNumber / 100);
       refresh();
-      if (view.label === label) goToCut();
+      if (view.label === label) followCut();
     };
     function update() {
       name.ariaPressed = view.label === label;
@@ -49,7 +51,7 @@ const cards = {
   width: 290,
   height: 245,
   create(frame) {
-    const { element, picture, caption } = galleryCell(frame, frame, { isSharp: false });
+    const { element, picture, caption } = galleryCell(frame, frame);
     picture.look(wholeView(frame), cards);
     caption.textContent = frameTitle(frame);
     function update() {
@@ -64,7 +66,8 @@ const crops = {
   width: 132,
   height: 152,
   create(object) {
-    const { element, picture, caption } = galleryCell(object, object.frame, { isSharp: true });
+    const { element, picture, caption } = galleryCell(object, object.frame);
+    setTimeout(() => element.isConnected && picture.sharpen(), SHARPEN_DELAY_MS);
     picture.look(viewAround(object, 1.4), crops);
     function update(index) {
       const isFirstDropped = index === view.cut;
@@ -77,8 +80,8 @@ const crops = {
   },
 };
 
-function galleryCell(item, frame, options) {
-  const picture = new Picture(frame, options), caption = html("span", { className: "caption" });
+function galleryCell(item, frame) {
+  const picture = new Picture(frame), caption = html("span", { className: "caption" });
   const element = html("button", { className: "cell", title: frameTitle(frame) }, picture.element, caption);
   element.onclick = () => viewer.open(view.items, view.items.indexOf(item));
   return { element, picture, caption };
@@ -97,6 +100,12 @@ function choose(mode, label = null) {
 
 function goToCut() {
   if (view.mode === "crops") gallery.scrollTo(view.cut);
+}
+
+// Only once the slider rests: a screen of new crops at each step would make a drag stutter.
+function followCut() {
+  clearTimeout(view.following);
+  view.following = setTimeout(goToCut, FOLLOW_DELAY_MS);
 }
 
 function refresh() {
@@ -146,7 +155,7 @@ function html(tag, properties = {}, ...children) {
 byId("conf").oninput = ({ target }) => {
   thresholds.setConf(target.valueAsNumber / 100);
   refresh();
-  if (view.label && !thresholds.own.has(view.label.name)) goToCut();
+  if (view.label && !thresholds.own.has(view.label.name)) followCut();
 };
 byId("reset").onclick = () => {
   thresholds.reset();

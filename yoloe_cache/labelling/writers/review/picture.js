@@ -3,21 +3,27 @@
 class Picture {
   element = svg("svg");
   #boxes = svg("g");
-  #middle;
+  #frame;
+
+  constructor(frame) {
+    this.#frame = frame;
+    this.element.append(this.#boxes);
+    this.#addLayer(frame.thumbnail);
+  }
 
   // The large picture covers the thumbnail once it has loaded, so the page also works without it.
-  constructor(frame, { isSharp }) {
-    for (const href of isSharp ? [frame.thumbnail, frame.large] : [frame.thumbnail]) {
-      const { width, height } = frame;
-      const image = svg("image", { href, width, height, preserveAspectRatio: "none", decoding: "async" });
-      image.addEventListener("error", () => {
-        image.remove();
-        document.getElementById("missing-note").hidden = false;
-      });
-      this.element.append(image);
-    }
-    this.element.append(this.#boxes);
-    this.#middle = frame.width / 2;
+  sharpen() {
+    this.#addLayer(this.#frame.large);
+  }
+
+  #addLayer(href) {
+    const { width, height } = this.#frame;
+    const image = svg("image", { href, width, height, preserveAspectRatio: "none", decoding: "async" });
+    image.addEventListener("error", () => {
+      image.remove();
+      document.getElementById("missing-note").hidden = false;
+    });
+    this.#boxes.before(image);
   }
 
   // `screen` is the element's size, about. It keeps the labels' size the same at any zoom.
@@ -37,7 +43,7 @@ class Picture {
       box.append(svg("rect", { x, y, width, height }));
       if (hasLabels) {
         // A label runs towards the middle, so that the picture's edge doesn't cut it.
-        const anchor = x > this.#middle ? { "x": x + width, "text-anchor": "end" } : { x };
+        const anchor = x > this.#frame.width / 2 ? { "x": x + width, "text-anchor": "end" } : { x };
         const text = svg("text", { ...anchor, y, dy: y > 16 * this.pixel ? "-0.4em" : "1.1em" });
         text.textContent = `${label.name} ${scoreText(score)}`;
         box.append(text);

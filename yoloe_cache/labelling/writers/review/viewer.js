@@ -61,7 +61,8 @@ class Viewer {
     this.#frame = frame;
     document.getElementById("viewer-title").textContent =
       `${frameTitle(frame)} (${index + 1} of ${this.#items.length})`;
-    this.#picture = new Picture(frame, { isSharp: true });
+    this.#picture = new Picture(frame);
+    this.#picture.sharpen();
     this.#stage.replaceChildren(this.#picture.element);
     const close = chosen && viewAround(chosen, 4);
     this.#look(close && close.width < Math.min(frame.width, frame.height) ? close : wholeView(frame));
