@@ -16,10 +16,11 @@ from numpy.typing import NDArray
 
 from cache_core import make_key
 from cache_core.files import user_path
+from yoloe_cache.bit_depth import to_8_bits
 
 MAX_PIXELS = 250_000_000
 MAX_FILE_BYTES = 4 * 10**9
-DECODER = f"1 {cv2.__version__}"  # Changes whenever the same bytes may give other pixels.
+DECODER = f"2 {cv2.__version__}"  # Changes whenever the same bytes may give other pixels.
 _ORIENTATION = 0x0112
 _PNG_METADATA = re.compile(b"eXIf|Raw profile type exif|tiff:Orientation")
 
@@ -49,7 +50,7 @@ class Picture:
                 raise UnreadableImageError(self.name, f"it is over the limit of {MAX_FILE_BYTES:,} bytes")
             self.file_bytes = path.read_bytes()
         else:
-            self._pixels = _as_pixels(image)
+            self._pixels = _as_pixels(image, self.name)
 
     @property
     def pixels(self) -> Pixels:
@@ -68,7 +69,7 @@ class Picture:
 
     @cached_property
     def is_portable(self) -> bool:
-        """Whether `file_bytes` are a JPEG or PNG that any loader reads as `pixels`, so that they can be copied.
+        """Whether `file_bytes` are a JPEG or PNG that any loader reads as `pixels`, and so can be copied.
 
         Loaders differ on EXIF rotation, transparency, CMYK, deep pixels and animation.
         """
@@ -125,10 +126,13 @@ def _decode(data: bytes, name: str) -> Pixels:
         check_size(name, *header.size)
     with suppress(cv2.error, OSError):
         if header and header.format in ("AVIF", "HEIF"):  # As in Ultralytics, whose OpenCV may lack them.
-            return _as_pixels(header)
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+            return _as_pixels(header, name)
+        # OpenCV can't drop a float TIFF's alpha. It turns a TIFF upright with any flags, but no other format.
+        is_tiff = data.startswith((b"II", b"MM"))
+        flags = cv2.IMREAD_UNCHANGED if is_tiff else cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
         if pixels is not None:
-            return _as_pixels(pixels)
+            return _as_pixels(pixels, name)
     raise UnreadableImageError(name, "it is damaged, or not an image that can be read here")
 
 
@@ -150,20 +154,17 @@ def _header(data: bytes, name: str) -> Any:
         return None
 
 
-def _as_pixels(image: Any) -> Pixels:
+def _as_pixels(image: Any, name: str) -> Pixels:
     if not isinstance(image, np.ndarray):
         from PIL import Image, ImageOps
 
         if not isinstance(image, Image.Image):
             raise TypeError(f"An image is a path, a PIL image or a BGR array, not {type(image).__name__}.")
         image = ImageOps.exif_transpose(image)
-        is_deep = image.mode.startswith("I;16")
-        image = np.asarray(image, np.uint16) if is_deep else np.asarray(image.convert("RGB"))[..., ::-1]
+        is_deep = image.mode.startswith(("I", "F"))
+        image = np.asarray(image) if is_deep else np.asarray(image.convert("RGB"))[..., ::-1]
     if image.ndim not in (2, 3) or not image.size or np.atleast_3d(image).shape[2] > 4:
         raise ValueError(f"An image is an array of height x width x 3, not of shape {image.shape}.")
-    if image.dtype == np.uint16:
-        image = (image >> 8).astype(np.uint8)
-    if image.dtype != np.uint8:
-        raise ValueError(f"An image has 8 or 16 bits a channel, and this one is {image.dtype}.")
     image = np.atleast_3d(image)
-    return np.ascontiguousarray(image[..., :3] if image.shape[2] > 2 else image[..., :1].repeat(3, 2))
+    image = to_8_bits(image[..., : 3 if image.shape[2] > 2 else 1], name)  # Without alpha.
+    return np.ascontiguousarray(image if image.shape[2] == 3 else image.repeat(3, 2))

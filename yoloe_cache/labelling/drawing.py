@@ -1,40 +1,81 @@
 """Drawing detections on their picture."""
 
 import colorsys
+import unicodedata
+import warnings
 
 import cv2
 import numpy as np
 
 from yoloe_cache.labelling.detections import Labelled
+from yoloe_cache.labelling.lettering import lettering
+from yoloe_cache.masks import Mask
 from yoloe_cache.pictures import Pixels
 
 MASK_OPACITY = 0.4
-_FONT, _WHITE = cv2.FONT_HERSHEY_SIMPLEX, (255, 255, 255)
+MAX_LABEL_LENGTH = 40
+MIN_FONT_SIZE = 13
+ROWS_AT_ONCE = 256  # A mask may be as large as its photo.
+
+Colour = tuple[int, ...]
 
 
 def annotated(labelled: Labelled) -> Pixels:
-    """A copy. Each mask is blended within its own box, so memory doesn't grow with their number."""
-    canvas = labelled.frame.picture.pixels.copy()
-    for mask, class_id in zip(labelled.found.mask_crops or (), labelled.found.class_ids, strict=False):
-        if not mask.is_empty:
-            region, tint = canvas[mask.region], np.array(_colour(class_id))[:, None] * MASK_OPACITY
-            tinted = cv2.transform(region, np.hstack([np.eye(3) * (1 - MASK_OPACITY), tint]))
-            cv2.copyTo(tinted, mask.pixels.view(np.uint8), region)
-    line = max(round(0.0015 * sum(labelled.size)), 2)
-    font = _FONT, line / 3.5
-    for one in reversed(labelled.record.detections):  # The best end up on top.
-        (left, top, right, bottom), colour = map(round, one.box), _colour(one.id)
-        cv2.rectangle(canvas, (left, top), (right, bottom), colour, line)
-        text = ("" if one.track is None else f"#{one.track} ") + f"{one.name[:60]} {one.confidence:.2f}"
-        (width, height), descent = cv2.getTextSize(text, *font, line // 2)
-        x, y = max(min(left, labelled.size[0] - width), 0), max(top, height + descent + line)
-        cv2.rectangle(canvas, (x, y - height - descent - line), (x + width, y), colour, cv2.FILLED)
-        cv2.putText(canvas, text, (x, y - descent), *font, _WHITE, line // 2, cv2.LINE_AA)
+    """A copy, which is all the memory that it takes."""
+    canvas, found = labelled.frame.picture.pixels.copy(), labelled.found
+    for mask, class_id in zip(found.mask_crops or (), found.class_ids, strict=False):
+        _tint(canvas, mask, _colour(class_id))
+    line = max(round(0.0012 * sum(labelled.size)), 2)
+    size = max(round(0.011 * sum(labelled.size)), MIN_FONT_SIZE)
+    boxes, ids = found.boxes.round().astype(int).tolist(), found.class_ids.tolist()
+    for (left, top, right, bottom), class_id in zip(boxes, ids, strict=True):
+        cv2.rectangle(canvas, (left, top), (right, bottom), _colour(class_id), line)
+    # After all boxes, so that no line crosses a text. The best end up on top.
+    for n in reversed(range(len(found))):
+        left, top, right, _ = boxes[n]
+        # In a large photo, a small object's tag would hide its neighbours.
+        own_size = min(max((right - left) // 6, size // 3, MIN_FONT_SIZE), size)
+        track = "" if found.track_ids is None else f"#{found.track_ids[n]} "
+        parts = [lettering(text, own_size) for text in (track, f" {found.scores[n]:.2f}")]
+        parts.insert(1, _name(found.names[n], ids[n], own_size))
+        ink = np.hstack([part for part in parts if part is not None])
+        _tag(canvas, ink, left - (line + 1) // 2, top, _colour(ids[n]))
     return canvas
 
 
-def _colour(class_id: int) -> tuple[int, ...]:
+def _tint(canvas: Pixels, mask: Mask, colour: Colour) -> None:
+    blend = np.hstack([np.eye(3) * (1 - MASK_OPACITY), np.array(colour)[:, None] * MASK_OPACITY])
+    for start in range(0, len(mask.rows), ROWS_AT_ONCE):
+        band = mask._replace(top=mask.top + start, rows=mask.rows[start : start + ROWS_AT_ONCE])
+        if not band.is_empty:
+            region = canvas[band.region]
+            cv2.copyTo(cv2.transform(region, blend), band.pixels.view(np.uint8), region)
+
+
+def _name(name: str, class_id: int, size: int) -> Pixels | None:
+    text = unicodedata.normalize("NFC", " ".join(name.split()))
+    text = text if len(text) <= MAX_LABEL_LENGTH else f"{text[:MAX_LABEL_LENGTH]}..."
+    if (ink := lettering(text, size)) is not None:
+        return ink
+    warnings.warn(
+        f"No font here has the letters of {name!r}, so pictures show it as class {class_id}. "
+        "Install one that does, such as Noto Sans.",
+        stacklevel=1,
+    )
+    return lettering(f"class {class_id}", size)
+
+
+def _tag(canvas: Pixels, ink: Pixels, left: int, bottom: int, colour: Colour) -> None:
+    """White on the colour, moved into the picture if it would stick out."""
+    margin = len(ink) // 5
+    ink = np.pad(ink, [(0, 0), (margin, margin)])[: canvas.shape[0], : canvas.shape[1]]
+    height, width = ink.shape
+    x, y = max(min(left, canvas.shape[1] - width), 0), max(min(bottom, len(canvas)) - height, 0)
+    shades = np.linspace(colour, 255, 256).astype(np.uint8)
+    canvas[y : y + height, x : x + width] = shades.take(ink, 0)
+
+
+def _colour(class_id: int) -> Colour:
     """BGR, as on the review page. The golden angle keeps neighbouring ids apart."""
-    return tuple(round(255 * part) for part in colorsys.hls_to_rgb(class_id * 137.5 / 360 % 1, 0.32, 0.85))[
-        ::-1
-    ]
+    red, green, blue = colorsys.hls_to_rgb(class_id * 137.5 / 360 % 1, 0.32, 0.85)
+    return round(255 * blue), round(255 * green), round(255 * red)

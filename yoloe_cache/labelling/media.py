@@ -25,7 +25,7 @@ _UNREAD_SUFFIXES = _suffixes(
 
 
 def looks_like_media(path: str) -> bool:
-    """For a file in a folder that is not read: whether its owner would expect it to be, and should be told."""
+    """For a file in a folder that is not read: whether its owner may expect it to be."""
     suffix = Path(path).suffix.lower()
     if suffix not in (".ts", ".mod"):
         return suffix in _UNREAD_SUFFIXES | NAMED_VIDEO_SUFFIXES

@@ -93,7 +93,7 @@ class Video:
         if start and origin is not None and self._format in _COUNTABLE_FORMATS and codec in _COUNTABLE_CODECS:
             packets, number, first = self._skip(packets, origin, origin + start / self._tick)
             zero = origin * self._tick
-        may_jump = self._container.format.flags & av.format.Flags.ts_discont.value
+        may_jump = self._format in ("mpegts", "mpeg")  # Recordings in these are joined end to end.
         for frame in self._decode(packets):
             # These two store only the order of decoding.
             stamp = frame.dts if self._format in ("avi", "asf") else frame.pts

@@ -1,12 +1,13 @@
 """A decoded frame as a player shows it: upright, with square pixels, and without interlacing's combs."""
 
 from fractions import Fraction
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import av
 import av.filter
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from yoloe_cache.pictures import Pixels, check_size
 
@@ -32,12 +33,14 @@ class Display(NamedTuple):
         width, height = max(round(frame.width * self.pixel_aspect), 1), frame.height
         check_size("the video", width, height)
         frame = _top_field(frame) if frame.interlaced_frame else frame
-        image = frame.to_ndarray(width=width, height=height, format="bgr24", interpolation="BICUBIC")
+        image: NDArray[Any] = frame.to_ndarray(
+            width=width, height=height, format="bgr24", interpolation="BICUBIC"
+        )
         if self.is_transposed:
             image = cv2.transpose(image)
         if self.flips_x or self.flips_y:
             image = cv2.flip(image, -1 if self.flips_x and self.flips_y else int(self.flips_x))
-        return np.asarray(image, np.uint8)
+        return image
 
 
 def _top_field(frame: av.VideoFrame) -> av.VideoFrame:
