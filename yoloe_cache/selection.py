@@ -41,8 +41,8 @@ class Candidates(NamedTuple):
 
 
 def candidates(backbone: Backbone, features: Features, vocabulary: Vocabulary, rules: Rules) -> Candidates:
-    """What passes the confidence threshold and the class filter."""
-    floor = logit_floor(float(np.min(rules.conf)))
+    """What passes the lowest threshold and the class filter."""
+    floor = logit_floor(lowest := float(np.min(rules.conf)))
     parts = []
     for first_anchor, block in _logits(backbone, features, vocabulary):
         rows = np.flatnonzero(row_maxima(block) > floor)
@@ -55,20 +55,19 @@ def candidates(backbone: Backbone, features: Features, vocabulary: Vocabulary, r
         parts.append((rows[index] + first_anchor, logits[index, labels], labels))
     anchors, chosen, labels = (np.concatenate(column) for column in zip(*parts, strict=True))
     scores = sigmoid(chosen)
-    passed = np.flatnonzero(
-        scores > (rules.conf[labels] if isinstance(rules.conf, np.ndarray) else rules.conf)
-    )
-    order = passed[np.argsort(-scores[passed], kind="stable")]
+    order = np.argsort(-scores, kind="stable")[: (scores > lowest).sum()]
     found = Candidates(anchors, scores, labels).take(order[: rules.top_k] if backbone.without_nms else order)
     return found if rules.classes is None else found.take(np.isin(found.labels, rules.classes))
 
 
 def suppressed(backbone: Backbone, features: Features, found: Candidates, rules: Rules) -> Candidates:
-    """What is left after NMS and `max_det`."""
+    """What is left after NMS, each label's threshold and `max_det`."""
     if not backbone.without_nms:
         found = found.take(slice(MAX_CANDIDATES))
         groups = None if rules.agnostic_nms else found.labels
         found = found.take(nms(to_numpy(features.boxes[found.anchors]), found.scores, rules.iou, groups))
+    if isinstance(rules.conf, np.ndarray):  # Only now, or a rejected object would return as another class.
+        found = found.take(found.scores > rules.conf[found.labels])
     return found.take(slice(rules.max_det))
 
 

@@ -97,7 +97,7 @@ class UltralyticsDetector:
             else:
                 run = partial(model.predict, cache_images=frame is None and model.cache_images)
             for result in run(pixels, retina_masks=settings.masks, **options):
-                sure = result[result.boxes.conf.cpu().numpy() >= thresholds[result.boxes.cls.int().tolist()]]
+                sure = result[result.boxes.conf.cpu().numpy() > thresholds[result.boxes.cls.int().tolist()]]
                 yield _detections(sure, classes, settings.masks).limited(settings.limit)
 
 
