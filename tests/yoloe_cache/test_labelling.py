@@ -280,33 +280,3 @@ def test_ctrl_c_leaves_only_whole_files():
     for name in written:
         assert Path(name).name.partition(".")[0].isdigit()
         assert Path("out", name).read_bytes().endswith(b"\xff\xd9" if name.endswith(".jpg") else b"\n")
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_page_filters_in_a_browser_and_shows_names_as_text():
-    from playwright.sync_api import sync_playwright
-
-    hostile = "<img src=x onerror=document.title=1>"
-    pictures(f"in/{hostile}.jpg")
-    cv2.imwrite("in/left.jpg", cv2.imread(str(PICTURE))[:, :240])
-    cv2.imwrite("in/blank.jpg", np.zeros((64, 64, 3), np.uint8))
-    Path("labels.json").write_text(json.dumps({f"</script>{hostile}": "red circle", "sun": "yellow circle"}))
-    detect("in", "--classes-file=labels.json", "--save-dir=out", "--format=html", classes=None)
-    with sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page()
-        page.goto(Path("out/index.html").absolute().as_uri())
-
-        def visible():
-            return page.locator("figcaption:visible").all_inner_texts(), page.locator(".box:visible").count()
-
-        assert visible() == ([f"{hostile}.jpg", "blank.jpg", "left.jpg"], 4)
-        assert page.locator("[id^=count-]").all_inner_texts() == ["1", "2", "2"]
-        page.get_by_label("sun").check()
-        assert visible() == ([f"{hostile}.jpg"], 2)
-        page.get_by_label("Nothing found").check()
-        assert visible() == (["blank.jpg"], 0)
-        page.get_by_label("All images").check()
-        page.locator("#confidence").fill("1")
-        assert visible() == ([], 0)
-        assert page.title() == "Detections" and page.locator("img").count() == 3

@@ -32,14 +32,12 @@ def spread(
         import pyarrow  # noqa: F401 (Ray without its "data" extra lacks it)
         import ray
         import ray.data
-    if address.startswith("ray://"):
-        raise ValueError(
-            "Ray Data can't use ray://. Run on a machine of the cluster, with HOST:PORT or auto."
-        )
+    if address == "local" or "://" in address:  # A new cluster, or a client that Ray Data can't use.
+        raise ValueError(f"Run on a machine of the Ray cluster, with HOST:PORT or auto, not {address}.")
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except ConnectionError as error:
-        raise ValueError(f"There is no Ray cluster at {address}. Start one with `ray start`.") from error
+    except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
+        raise ValueError(f"Can't join a Ray cluster at {address}: {error}") from error
     try:
         if ray.cluster_resources().get("GPU", 0) < gpus:
             logging.warning("The Ray cluster has no GPU now, so this job waits for one.")

@@ -79,7 +79,7 @@ class OutputFolder:
         entry = self._entries.get(source) if source else None
         if entry and former and former.source not in (None, entry.id) and self.is_kept_edit(former):
             raise ValueError(f"{target} was edited by hand for another source than {entry.path}. Move it.")
-        file = File(name, entry and entry.id, self._settings, "", self._journal.run)
+        file = File(name, entry.id if entry else None, self._settings, "", self._journal.run)
         with replacing(target) as draft:
             yield draft
             if entry and name.endswith(LABEL_SUFFIXES):

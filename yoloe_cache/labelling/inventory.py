@@ -35,7 +35,8 @@ def take_inventory(journal: Journal, found: Found, keeps_root: bool, resume: boo
             known[path] = known.pop(entry.path)
             entry.path = path
             journal.put(entry)
-        others, gone, taken = [], [], {name: path for path, name in names.items()}
+        others, gone = list[Entry](), list[Entry]()
+        taken = {name: path for path, name in names.items()}
         for entry in (entry for path, entry in known.items() if path not in names):
             if entry.name in taken:
                 _give_way(journal, entry, taken[entry.name])

@@ -120,7 +120,7 @@ class Journal:
                     name, path = fields if isinstance(fields, list) else (fields, None)
                     if path and path not in ids:
                         ids[path] = self.add(path).id
-                    self.put_file(File(str(name), ids.get(path), None, "", 0))
+                    self.put_file(File(str(name), ids.get(path or ""), None, "", 0))
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """Lists of sources, a path a line, in a file or on standard input."""
 
+import codecs
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -30,13 +32,12 @@ def expand_lists(given: Iterable[str], on_skip: OnSkip) -> Iterator[str]:
 def _paths(content: bytes, title: str, folder: Path, on_skip: OnSkip) -> list[str]:
     if len(content) > MAX_LIST_BYTES:
         raise ValueError(f"The list in {title} is over the limit of {MAX_LIST_BYTES // MB} MB.")
-    # Bytes that aren't UTF-8 stay as they are, since a file's name may have them too.
-    text = content.decode("utf-8-sig", "surrogateescape")
-    if text.startswith(("\udcff\udcfe", "\udcfe\udcff")):
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise ValueError(f"The list in {title} is UTF-16. Save it as UTF-8.")
+    text = os.fsdecode(content.replace(codecs.BOM_UTF8, b""))  # As files' names are, which need not be UTF-8.
     paths, missing = [], []
     for number, line in enumerate(re.split(r"\r\n|[\r\n\0]", text), 1):
-        typed = line.strip().strip("\ufeff\x1a")
+        typed = line.strip()
         if not typed:
             continue
         if path := _locate(line, typed, folder, f"{title}, line {number}"):

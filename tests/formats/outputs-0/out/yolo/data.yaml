@@ -1,0 +1,5 @@
+train: images
+val: images
+names:
+  0: red circle
+  1: yellow circle
