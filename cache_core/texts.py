@@ -13,6 +13,7 @@ MAX_TEXT_BYTES = 16 * MB
 MAX_ITEMS = 100_000  # In one list or mapping.
 MAX_VALUES = 600_000  # In one file.
 MAX_DEPTH = 50
+_PLAINER = {"found invalid Unicode character escape code": "it has an escape that is no character"}
 _HASH_AND_WORD = re.compile(r"[ \t]+#[^\s#]\S{0,40}")
 
 
@@ -53,7 +54,8 @@ def load_yaml(text: str, file: Path) -> Any:
         return _Builder(text, yaml.CBaseLoader(data)).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ValueError(f"{file}, line {line}: this YAML can't be read: {error.problem}.") from error
+        problem = _PLAINER.get(str(error.problem), error.problem)
+        raise ValueError(f"{file}, line {line}: this YAML can't be read: {problem}.") from error
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise ValueError(f"{file}, line {line}: YAML allows no control character.") from error

@@ -175,6 +175,8 @@ OTHER_TOOLS = [
     ("a.txt", "1\tcat\n4\tdog\n", WITH_GAP),
     ("a.txt", "cat\t1\t\ndog\t4\t\n", WITH_GAP),
     ("a.tsv", 'Name\tColour\tID\n"cat"\t#ff0000\t1\ndog\t\t4', WITH_GAP),
+    ("a.txt", "id,name\n1,cat\n4,dog", WITH_GAP),
+    ("a.txt", "name; id\ncat; 1\ndog; 4", WITH_GAP),
     ("a.tsv", "name\ncat\ndog", FROM_ZERO),
     ("a.txt", "__ignore__\n_background_\ncat\ndog", FROM_ONE),
     ("a.txt", "???\ncat\n???\nN/A\ndog\nN/A", WITH_GAP),

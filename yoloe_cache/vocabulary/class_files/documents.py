@@ -62,10 +62,9 @@ def _among_settings(settings: dict[str, Any], doubts: list[Doubt], depth: int = 
         entries = _list_entries(value)
     else:
         check_count(value, key)
-        entries = (
-            _among_settings(value, doubts, depth + 1) if _has_only_sections(value) and depth < 3 else None
-        )
-        entries = entries or _map_entries(value, doubts, key)
+        is_nested = _has_only_sections(value) and depth < 3
+        nested = _among_settings(value, doubts, depth + 1) if is_nested else None
+        entries = nested or _map_entries(value, doubts, key)
     if (count := settings.get("nc")) and count != str(len(entries)):
         stated = count if is_whole_number(count) else shown(count)
         raise ClassFileError(count, f"nc is {stated}, but there are {len(entries)} names.")

@@ -2,14 +2,17 @@
 
 import json
 from collections import Counter
+from collections.abc import Sized
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from cache_core.budget import MB
-from cache_core.texts import MAX_TEXT_BYTES
+from cache_core.texts import MAX_TEXT_BYTES, Text
 from yoloe_cache.vocabulary.class_files.entries import ClassFileError, check_count, shown
+from yoloe_cache.vocabulary.names import MAX_CLASSES
 
 MAX_ANNOTATED_BYTES = 500 * MB
 MAX_CATEGORIES_BYTES = 50 * MB
@@ -28,12 +31,21 @@ class _Coco(msgspec.Struct):
 def load_json(text: str, file: Path) -> Any:
     """Of a large file, only the categories."""
     try:
-        wanted = _categories_only(text, file) if len(text) > MAX_TEXT_BYTES else text
+        wanted = _categories_only(text, file) if len(text) > MAX_TEXT_BYTES else _counted(text)
         return json.loads(wanted, parse_int=Number, parse_float=Number, object_pairs_hook=_mapping)
     except json.JSONDecodeError as error:
         raise ValueError(f"{file}, line {error.lineno}: this is not JSON: {error.msg}.") from error
     except RecursionError as error:
         raise ValueError(f"{file} is nested too deeply.") from error
+
+
+def _counted(text: str) -> str:
+    """Refuses too many classes in a fraction of the time that json takes to build them."""
+    if text.count(",") >= MAX_CLASSES:
+        with suppress(msgspec.DecodeError):  # json will say what is wrong.
+            top: Sized = msgspec.json.decode(text, type=list[msgspec.Raw] | dict[str, msgspec.Raw])
+            check_count(top, Text("", 1))
+    return text
 
 
 def _categories_only(text: str, file: Path) -> str:

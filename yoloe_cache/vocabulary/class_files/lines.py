@@ -37,10 +37,10 @@ def line_entries(text: str, is_table: bool) -> list[Entry]:
         raise ClassFileError(lines[0], "this looks like YAML, JSON or XML. Give the file that suffix.")
     if entries := colour_map_entries(lines):
         return entries
-    if any("\t" in line for line in lines) or (is_table and _heading(lines[0]) == "name"):
-        if text.count("\t") > MAX_VALUES:
+    if delimiter := _delimiter(lines, is_table):
+        if text.count(delimiter) > MAX_VALUES:
             raise ClassFileError(lines[0], f"there are more than {MAX_VALUES:,} cells, which is the limit.")
-        return _table_entries([_cells(line) for line in lines])
+        return _table_entries([_cells(line, delimiter) for line in lines])
     if len(lines) == 1 and re.search("[,;]", lines[0]):
         raise ClassFileError(lines[0], "this may be one name or several. Put each name on a line of its own.")
     if _look_numbered(lines):
@@ -79,9 +79,20 @@ def _look_numbered(lines: list[Text]) -> bool:
     )
 
 
-def _cells(line: Text) -> Row:
+def _delimiter(lines: list[Text], is_table: bool) -> str | None:
+    """Names may hold commas and semicolons, so those part columns only under headings."""
+    if any("\t" in line for line in lines) or (is_table and _heading(lines[0]) == "name"):
+        return "\t"
+    for delimiter in ",;":
+        fields = {_heading(cell.strip(' "')) for cell in lines[0].split(delimiter, 100)}
+        if "name" in fields and len(fields - {None}) > 1:
+            return delimiter
+    return None
+
+
+def _cells(line: Text, delimiter: str) -> Row:
     try:
-        return [Text(tidy(cell), line.line) for cell in next(csv.reader([line], "excel-tab"))]
+        return [Text(tidy(cell), line.line) for cell in next(csv.reader([line], delimiter=delimiter))]
     except csv.Error as error:
         raise ClassFileError(line, f"this row can't be read: {error}.") from error
 
