@@ -79,7 +79,7 @@ class Picture:
             return False
         if header.format == "PNG":  # PIL would decode it to look for EXIF. Byte 24 is the bit depth.
             return data[24] == 8 and not header.is_animated and not _PNG_METADATA.search(data)
-        return header.format in ("JPEG", "MPO") and header.getexif().get(_ORIENTATION, 1) in (0, 1)
+        return header.format in ("JPEG", "MPO") and not _is_turned(header)
 
     def batch_key(self) -> Hashable:
         """Images of different shapes would be padded differently than alone, and get other boxes."""
@@ -125,7 +125,8 @@ def _decode(data: bytes, name: str) -> Pixels:
     if header:
         check_size(name, *header.size)
     with suppress(cv2.error, OSError):
-        if header and header.format in ("AVIF", "HEIF"):  # As in Ultralytics, whose OpenCV may lack them.
+        # OpenCV may lack the first two, and version 4 doesn't turn a WebP upright.
+        if header and (header.format in ("AVIF", "HEIF") or (header.format == "WEBP" and _is_turned(header))):
             return _as_pixels(header, name)
         # OpenCV can't drop a float TIFF's alpha. It turns a TIFF upright with any flags, but no other format.
         is_tiff = data.startswith((b"II", b"MM"))
@@ -152,6 +153,10 @@ def _header(data: bytes, name: str) -> Any:
         raise UnreadableImageError(name, f"it is over PIL.Image.MAX_IMAGE_PIXELS ({error})") from error
     except Exception:  # Ultralytics patches `open` to try a plug-in, which may be absent.
         return None
+
+
+def _is_turned(image: Any) -> bool:
+    return image.getexif().get(_ORIENTATION, 1) not in (0, 1)
 
 
 def _as_pixels(image: Any, name: str) -> Pixels:

@@ -27,8 +27,8 @@ def numbered(count, width=64, height=48):
     return list(images)
 
 
-def encode(path, images, codec="libx264", rate=10, times=None, options=(), muxing=(), prepare=None, **fields):
-    """`times` are in seconds, `fields` are the encoder's, and `prepare` gets the stream before it is used."""
+def encode(path, images, codec="libx264", rate=10, times=None, options=(), muxing=(), **fields):
+    """`times` are in seconds, and `fields` are the encoder's."""
     tick = Fraction(1, 1000) if times else 1 / Fraction(rate)
     with av.open(str(Path(path).absolute()), "w", container_options=dict(muxing)) as file:
         stream = file.add_stream(codec, rate, dict(options))
@@ -36,8 +36,6 @@ def encode(path, images, codec="libx264", rate=10, times=None, options=(), muxin
         fields = {"width": width, "height": height, "pix_fmt": "yuv420p", "time_base": tick} | fields
         for name, value in fields.items():
             setattr(stream.codec_context, name, value)
-        if prepare:
-            prepare(stream)
         for number, image in enumerate(images):
             frame = av.VideoFrame.from_ndarray(image, "bgr24")
             frame.pts, frame.time_base = round(times[number] / tick) if times else number, tick

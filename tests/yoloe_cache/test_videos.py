@@ -2,6 +2,7 @@
 
 import shutil
 import socket
+import struct
 from fractions import Fraction
 from pathlib import Path
 
@@ -93,7 +94,10 @@ def test_frames_long_before_the_start_are_not_decoded(monkeypatch):
 @pytest.mark.parametrize("turns", range(4))
 def test_a_phones_video_is_upright(turns, mirrored):
     (image,) = numbered(1)
-    encode("a.mp4", [image] * 2, prepare=lambda stream: stream.set_display_rotation(90 * turns, mirrored))
+    data = bytearray(Path(encode("a.mp4", [image] * 2)).read_bytes())
+    (a, b), (c, d) = np.linalg.matrix_power([[0, -1], [1, 0]], turns) * [-1 if mirrored else 1, 1] * 2**16
+    struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, a, b, 0, c, d)  # The track's display matrix.
+    Path("a.mp4").write_bytes(data)
     expected = np.rot90(image, turns)
     assert_alike(read("a.mp4")[1].picture.pixels, expected[:, ::-1] if mirrored else expected)
 
