@@ -183,6 +183,10 @@ class PromptedYOLOE(YOLOE):  # type: ignore[misc]
             warnings.warn(
                 "Ultralytics numbers classes from 0 without gaps. Detector keeps a file's ids.", stacklevel=3
             )
+        if vocabulary.thresholds:
+            warnings.warn(
+                "Ultralytics has one conf for all classes. Detector keeps a file's own.", stacklevel=3
+            )
         self._classes.write(self.model, vocabulary)
         if not isinstance(self.predictor, Predictor):  # Others have a copy of the former classes.
             self.predictor = None
