@@ -9,15 +9,17 @@ if TYPE_CHECKING:
     from yoloe_cache.adapter.model import CachedYOLOE
     from yoloe_cache.detections import Detections
     from yoloe_cache.detector import Detector
+    from yoloe_cache.search.index import PhotoIndex
     from yoloe_cache.vocabulary.class_files import read_classes
 
-__all__ = ["CachedYOLOE", "Detections", "Detector", "load_prompt_embeddings", "read_classes"]
+__all__ = ["CachedYOLOE", "Detections", "Detector", "PhotoIndex", "load_prompt_embeddings", "read_classes"]
 
 # Imported on demand, so that reading an NPZ needs only numpy.
 _MODULES = {
     "CachedYOLOE": "adapter.model",
     "Detections": "detections",
     "Detector": "detector",
+    "PhotoIndex": "search.index",
     "read_classes": "vocabulary.class_files",
 }
 

@@ -20,7 +20,7 @@ from yoloe_cache.image_cache import ImageCache
 from yoloe_cache.letterbox import Size, boxes_in_image, input_size, letterbox
 from yoloe_cache.masks import masks_in_boxes
 from yoloe_cache.network.backbone import Features, to_numpy
-from yoloe_cache.network.loading import open_model
+from yoloe_cache.network.loading import Model, open_model
 from yoloe_cache.pictures import Picture
 from yoloe_cache.settings import Settings
 from yoloe_cache.streams import batches, read_ahead
@@ -29,6 +29,7 @@ from yoloe_cache.vocabulary.embedder import AnyClasses, Embedder
 from yoloe_cache.vocabulary.npz import save_prompt_embeddings
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
+DEFAULT_MODEL = "yoloe-11s-seg.pt"
 IMAGES_AHEAD = 2
 
 
@@ -64,7 +65,7 @@ class Detector:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] = "yoloe-11s-seg.pt",
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
         runtime: str = "auto",
         encoder: str | os.PathLike[str] | None = None,
         cache: Location = None,
@@ -218,3 +219,8 @@ class Detector:
         kept = anchors[: len(detections)], detections.boxes
         crops = list(masks_in_boxes(backbone, parts, *kept, shape)) if parts else []
         return replace(detections, mask_crops=crops)[np.flatnonzero([not crop.is_empty for crop in crops])]
+
+
+def model_of(detector: Detector) -> Model:
+    """For the search index, which stores features. It is no part of the public interface."""
+    return detector._model

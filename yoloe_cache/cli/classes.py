@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from cache_core.console import option_group
+from yoloe_cache.vocabulary import npz
 from yoloe_cache.vocabulary.class_files import read_classes, tidy
 from yoloe_cache.vocabulary.prompts import Classes, read_prompts
 
@@ -16,6 +17,15 @@ class ClassOptions:
     classes_file: Path | None
     template: str | None
     imgsz: int | None
+
+    def read_unless(self, embeddings: Path | None) -> Classes | None:
+        """For a command that takes an NPZ file in their place. A damaged one is refused at once."""
+        classes = self.read()
+        if embeddings:
+            if classes:
+                raise click.UsageError("Give classes or --embeddings, not both.")
+            npz.load_prompt_embeddings(embeddings)
+        return classes
 
     def read(self) -> Classes | None:
         if self.classes_file and self.classes is not None:
@@ -31,16 +41,21 @@ class ClassOptions:
         return Classes({name: [name] for name in names}, list(range(len(names))))
 
 
+classes_file_option = click.option(
+    "--classes-file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A name a line, labels with prompts in YAML, or another tool's classes (YOLO, COCO, CVAT...).",
+)
+embeddings_option = click.option(
+    "--embeddings", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="An NPZ file."
+)
+template_option = click.option("--template", help='Wraps each text: "a photo of a {}".')
 class_options = option_group(
     "wanted",
     ClassOptions,
     click.option("--classes", metavar="NAMES", help='Names between commas: "person,fire truck".'),
-    click.option(
-        "--classes-file",
-        type=click.Path(exists=True, dir_okay=False, path_type=Path),
-        help="A name a line, labels with prompts in YAML, or another tool's classes (YOLO, COCO, CVAT...).",
-    ),
-    click.option("--template", help='Wraps each text: "a photo of a {}".'),
+    classes_file_option,
+    template_option,
     click.option(
         "--imgsz", type=click.IntRange(32, 8192), help="The network's input size. [default: the model's]"
     ),

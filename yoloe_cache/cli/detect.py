@@ -6,23 +6,20 @@ import click
 
 from cache_core import Budget
 from cache_core.console import ModelCommand, json_option, size_option
-from yoloe_cache.cli.classes import ClassOptions, class_options
+from yoloe_cache.cli.classes import ClassOptions, class_options, embeddings_option
 from yoloe_cache.cli.detector import DetectorOptions, detector_options
-from yoloe_cache.cli.media import media_options
+from yoloe_cache.cli.media import media_options, ray_option
 from yoloe_cache.cli.outputs import OutputOptions, output_options
 from yoloe_cache.cli.request import Request
 from yoloe_cache.cli.run import Run
 from yoloe_cache.cli.thresholds import ThresholdOptions, threshold_options
 from yoloe_cache.labelling.media import Clip
-from yoloe_cache.vocabulary import npz
 
 
 @click.command(cls=ModelCommand)
 @click.argument("given", metavar="SOURCE...", nargs=-1, required=True)
 @class_options
-@click.option(
-    "--embeddings", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="An NPZ file."
-)
+@embeddings_option
 @detector_options
 @threshold_options
 @media_options
@@ -33,7 +30,7 @@ from yoloe_cache.vocabulary import npz
 @size_option("--image-budget", "Disk space for them; the folder remembers it. [default: 8GB]")
 @json_option
 @output_options
-@click.option("--ray", metavar="ADDRESS", help="Detect on a Ray cluster: HOST:PORT, or auto.")
+@ray_option
 def detect(
     given: tuple[str, ...],
     wanted: ClassOptions,
@@ -53,11 +50,7 @@ def detect(
     A .txt file, or - for standard input, lists a source a line. An unreadable file or folder is reported and
     skipped, and the exit status is then 1.
     """
-    classes, settings = wanted.read(), thresholds.settings(track) | {"imgsz": wanted.imgsz}
-    if embeddings:
-        if classes:
-            raise click.UsageError("Give classes or --embeddings, not both.")
-        npz.load_prompt_embeddings(embeddings)
+    classes, settings = wanted.read_unless(embeddings), thresholds.settings(track) | {"imgsz": wanted.imgsz}
     # One pass never sees an image twice, so none is kept in memory.
     budget = Budget(0, image_budget) if cache_images else None
     request = Request(detector, classes, embeddings, wanted.template, settings, clip, track, budget)

@@ -17,13 +17,13 @@ from yoloe_cache.network.errors import NeedsUltralyticsError
 if TYPE_CHECKING:
     from yoloe_cache.labelling.detections import AnyDetector
 
-_OPTIONS = (
-    click.option(
-        "--model",
-        default="yoloe-11s-seg.pt",
-        show_default=True,
-        help="A YOLOE checkpoint or an exported folder. Published ones are downloaded; 'shapes' is the toy.",
-    ),
+_MODEL = click.option(
+    "--model",
+    default="yoloe-11s-seg.pt",
+    show_default=True,
+    help="A YOLOE checkpoint or an exported folder. Published ones are downloaded; 'shapes' is the toy.",
+)
+RUNTIME_OPTIONS = (
     click.option(
         "--runtime",
         type=click.Choice(["auto", "torch", "onnx", "openvino"]),
@@ -87,7 +87,7 @@ class DetectorOptions:
         return UltralyticsDetector(model, track, self.device, nms)
 
 
-detector_options = option_group("detector", DetectorOptions, *_OPTIONS)
+detector_options = option_group("detector", DetectorOptions, _MODEL, *RUNTIME_OPTIONS)
 
 
 def lookup_summary(cache: Cache[Any], start: float) -> str:

@@ -27,3 +27,4 @@ media_options = option_group(
     ),
     click.option("--end", type=_seconds, metavar="TIME", help="Stop videos here."),
 )
+ray_option = click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT, or auto.")

@@ -33,17 +33,21 @@ class OutputOptions:
         return tuple(dict.fromkeys(self.chosen_formats or ["images"])) if self.save_dir else ()
 
 
+save_dir_option = click.option(
+    "--save-dir", type=click.Path(file_okay=False, path_type=Path), help="Where outputs go."
+)
+format_option = click.option(
+    "--format",
+    "chosen_formats",
+    type=click.Choice(list(FORMATS)),
+    multiple=True,
+    help="Repeatable. [default: images]",
+)
 output_options = option_group(
     "outputs",
     OutputOptions,
-    click.option("--save-dir", type=click.Path(file_okay=False, path_type=Path), help="Where outputs go."),
-    click.option(
-        "--format",
-        "chosen_formats",
-        type=click.Choice(list(FORMATS)),
-        multiple=True,
-        help="Repeatable. [default: images]",
-    ),
+    save_dir_option,
+    format_option,
     click.option("--split", type=float, metavar="SHARE", help="Set this share aside for validation: 0.2."),
     click.option(
         "--root",

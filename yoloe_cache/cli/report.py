@@ -1,4 +1,4 @@
-"""What `detect` prints: a line for each frame, and a progress bar."""
+"""What `detect` and `search` print: a line for each frame, and a progress bar."""
 
 import json
 import sys
@@ -41,7 +41,7 @@ def print_passed_over(files: list[str]) -> None:
         print(printable(f"Passed over {file}: folders aren't searched for this kind."), file=sys.stderr)
 
 
-def print_frame(record: Record, as_json: bool) -> None:
+def print_frame(record: Record, as_json: bool, prefix: str = "") -> None:
     source, number = record.source.path, record.number
     if record.is_truncated:
         warnings.warn(
@@ -52,7 +52,7 @@ def print_frame(record: Record, as_json: bool) -> None:
             f"{n} {name}" for name, n in Counter(one.name for one in record.detections).items()
         )
         where = source if number is None else f"{source}, frame {number}"
-        _print(printable(f"{where}: {counts or 'nothing found'}"))
+        _print(printable(f"{prefix}{where}: {counts or 'nothing found'}"))
         return
     detections = [
         {"name": one.name, "class": one.id, "confidence": one.confidence, "box": one.box}

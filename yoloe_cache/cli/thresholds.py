@@ -39,19 +39,29 @@ class ThresholdOptions:
         return {name: value for name, value in chosen.items() if value is not None}
 
 
+class_conf_option = click.option(
+    "--class-conf",
+    type=_label_and_conf,
+    metavar="LABEL=CONF",
+    multiple=True,
+    help="The same for one class. Repeatable.",
+)
+tile_option = click.option(
+    "--tile",
+    type=click.IntRange(32),
+    metavar="SIZE",
+    help="Also look at tiles of this size, for small objects.",
+)
+overlap_option = click.option(
+    "--overlap", type=click.FloatRange(0.05, 0.9), help="The share that tiles overlap. [default: 0.2]"
+)
 threshold_options = option_group(
     "thresholds",
     ThresholdOptions,
     click.option(
         "--conf", type=click.FloatRange(0, 1), help="Least confidence. [default: 0.25; 0.1 to track]"
     ),
-    click.option(
-        "--class-conf",
-        type=_label_and_conf,
-        metavar="LABEL=CONF",
-        multiple=True,
-        help="The same for one class. Repeatable.",
-    ),
+    class_conf_option,
     click.option(
         "--iou",
         type=click.FloatRange(0, 1),
@@ -62,13 +72,6 @@ threshold_options = option_group(
     click.option(
         "--max-det", type=click.IntRange(1), help="Most objects in an image. [default: 300, in each tile]"
     ),
-    click.option(
-        "--tile",
-        type=click.IntRange(32),
-        metavar="SIZE",
-        help="Also look at tiles of this size, for small objects.",
-    ),
-    click.option(
-        "--overlap", type=click.FloatRange(0.05, 0.9), help="The share that tiles overlap. [default: 0.2]"
-    ),
+    tile_option,
+    overlap_option,
 )

@@ -35,12 +35,16 @@ class Labelled:
 
     @cached_property
     def record(self) -> Record:
-        frame, found, nothing = self.frame, self.found, [None] * len(self.found)
-        tracks = nothing if found.track_ids is None else found.track_ids.tolist()
-        polygons = nothing if found.mask_crops is None else map(outline, found.mask_crops)
-        columns = found.names, found.class_ids.tolist(), found.scores.tolist(), found.boxes.tolist()
-        detections = [Detection(*row) for row in zip(*columns, tracks, polygons, strict=True)]
-        return Record(frame.source, frame.number, frame.seconds, *self.size, detections, found.is_truncated)
+        return record_of(self.frame.source, self.frame.number, self.frame.seconds, self.found)
+
+
+def record_of(source: Source, number: int | None, seconds: float | None, found: Detections) -> Record:
+    nothing, (height, width) = [None] * len(found), found.image_shape
+    tracks = nothing if found.track_ids is None else found.track_ids.tolist()
+    polygons = nothing if found.mask_crops is None else map(outline, found.mask_crops)
+    columns = found.names, found.class_ids.tolist(), found.scores.tolist(), found.boxes.tolist()
+    detections = [Detection(*row) for row in zip(*columns, tracks, polygons, strict=True)]
+    return Record(source, number, seconds, width, height, detections, found.is_truncated)
 
 
 Outcome = Labelled | Record | Fault  # A record alone will do if no writer needs the frame.

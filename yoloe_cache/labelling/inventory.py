@@ -41,7 +41,7 @@ def take_inventory(journal: Journal, found: Found, keeps_root: bool, resume: boo
             if entry.name in taken:
                 _give_way(journal, entry, taken[entry.name])
             else:
-                (gone if found.covers(entry.path) and _is_gone(entry.path) else others).append(entry)
+                (gone if found.covers(entry.path) and is_gone(entry.path) else others).append(entry)
         staying = [*others, *(entry for path, entry in known.items() if names.get(path) == entry.name)]
         sources = named(found.files.values(), names.values(), {one.name: one.stem for one in staying})
         entries = {
@@ -66,7 +66,7 @@ def _moves(missed: list[Entry], new: dict[str, str], resume: bool) -> list[tuple
         for entry in namesakes:
             if entry in copies:
                 entry.state = state_of(new[entry.name])
-            if is_copied_tree or entry in copies or _is_gone(entry.path):
+            if is_copied_tree or entry in copies or is_gone(entry.path):
                 moves.append((entry, new.pop(entry.name)))
     return moves
 
@@ -114,7 +114,7 @@ def _root(entry: Entry) -> str:
     return absolute(entry.path[: -len(entry.name)])
 
 
-def _is_gone(file: str) -> bool:
+def is_gone(file: str) -> bool:
     """One in an unreadable folder is not."""
     try:
         os.lstat(file)

@@ -147,8 +147,11 @@ class Job:
         if last:  # An image is reported only now, so a resumed job never does a reported one again.
             yield last
 
-    def finish(self) -> int:
-        """Write the files about all sources. Returns the number of edited label files that were kept."""
+    def finish(self, keeps_order: bool = False) -> int:
+        """Write the files about all sources, which list them by name unless it `keeps_order`.
+
+        Returns the number of edited label files that were kept.
+        """
         journal, folder, (entries, others, gone) = self._journal, self._folder, self._inventory
         for entry in gone:
             entry.settings = entry.digest = None
@@ -157,7 +160,8 @@ class Job:
             if not any(journal.files_of(entry)):
                 journal.forget(entry)
         everyone = [*entries.items(), *((Source(one.path, one.name, one.stem), one) for one in others)]
-        everyone.sort(key=lambda pair: pair[0].name.split("/"))  # The same, whichever run did each.
+        if not keeps_order:
+            everyone.sort(key=lambda pair: pair[0].name.split("/"))  # The same, whichever run did each.
         for name in self._writers:
             self._finish_format(name, everyone)
         kept = doubtful = 0

@@ -1,0 +1,141 @@
+"""`search`: ask an index for any text."""
+
+import json
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cache_core.console import ModelCommand, json_option, one_line, print_result, printable
+from yoloe_cache.cli.classes import ClassOptions, classes_file_option, embeddings_option, template_option
+from yoloe_cache.cli.index import IndexOptions, index_options
+from yoloe_cache.cli.outputs import OutputOptions, format_option, save_dir_option
+from yoloe_cache.cli.request import Request
+from yoloe_cache.cli.thresholds import class_conf_option
+from yoloe_cache.labelling.formats import FORMATS
+from yoloe_cache.labelling.media import WHOLE
+
+if TYPE_CHECKING:
+    from yoloe_cache.search.ranking import Match
+    from yoloe_cache.search.verifying import Recall
+
+
+@click.command(cls=ModelCommand)
+@click.argument("texts", metavar="[TEXT]...", nargs=-1)
+@classes_file_option
+@embeddings_option
+@template_option
+@click.option("--top", type=click.IntRange(1), metavar="N", help="How many images to give. [default: 20]")
+@click.option("--all", "wants_all", is_flag=True, help="Give every image that matches.")
+@click.option(
+    "--conf", type=click.FloatRange(0, 1), default=0.25, show_default=True, help="Least confidence."
+)
+@class_conf_option
+@click.option("--verify", is_flag=True, help="Run the detector on a shortlist, and report what it finds.")
+@click.option(
+    "--recall",
+    "sample",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Instead, run the detector on N indexed images, and say what share of its finds a search has.",
+)
+@json_option
+@save_dir_option
+@format_option
+@index_options
+def search(
+    texts: tuple[str, ...],
+    classes_file: Path | None,
+    embeddings: Path | None,
+    template: str | None,
+    top: int | None,
+    wants_all: bool,
+    conf: float,
+    class_conf: tuple[tuple[str, float], ...],
+    verify: bool,
+    sample: int | None,
+    as_json: bool,
+    save_dir: Path | None,
+    chosen_formats: tuple[str, ...],
+    archive: IndexOptions,
+) -> None:
+    """Find the indexed images that show any of the texts, best first.
+
+    Results are approximate unless you --verify. If a part of the index is damaged, the rest is searched, and
+    the exit status is 1.
+    """
+    if sum(map(bool, [texts, classes_file, embeddings])) != 1:
+        raise click.UsageError("Say what to look for, with one of: texts, --classes-file, --embeddings.")
+    if top and wants_all:
+        raise click.UsageError("Give --top or --all, not both.")
+    if sample and (top or wants_all or save_dir):
+        raise click.UsageError("--recall only measures, so it takes no --top, --all or --save-dir.")
+    formats = OutputOptions(save_dir, chosen_formats, None, None, False).formats
+    if not verify and (masked := [name for name in formats if FORMATS[name].needs_masks]):
+        raise click.UsageError(f"An index has no masks, so {masked[0]} needs --verify.")
+    names = ",".join(text.strip().removesuffix(",") for text in texts) if texts else None
+    classes = ClassOptions(names, classes_file, template, None).read()
+    wanted, index = classes or embeddings, archive.open()
+    assert wanted
+    settings: dict[str, Any] = {"conf": conf, "class_conf": dict(class_conf)}
+    top = None if wants_all else top or 20
+    with _failing_on_damage():
+        if sample:
+            _print_recall(index.recall(wanted, sample, template=template, **settings), as_json)
+            return
+        if save_dir:
+            from yoloe_cache.cli.search_outputs import search_into
+
+            request = Request(archive, classes, embeddings, template, settings, WHOLE, False, None)
+            inputs = filter(None, [classes_file, embeddings, *(classes.images if classes else ())])
+            matches = search_into(save_dir, formats, index, request, top, verify, inputs)
+        else:
+            matches = index.search(wanted, top, verify=verify, template=template, **settings)
+        _print_matches(matches, as_json)
+        if not matches:
+            click.echo(f"Nothing matches with a confidence above {conf:g}.", err=True)
+        elif len(matches) == top:
+            click.echo(f"These are the best {top:,}. For more, give --top or --all.", err=True)
+
+
+@contextmanager
+def _failing_on_damage() -> Iterator[None]:
+    """Once the results from the rest of the index are out."""
+    from yoloe_cache.search.folder import DamagedIndexWarning
+
+    damage, show = list[object](), warnings.showwarning
+    with warnings.catch_warnings(action="always", category=DamagedIndexWarning):
+        warnings.showwarning = lambda message, kind, *rest: (  # type: ignore[assignment]
+            damage.append(message) if kind is DamagedIndexWarning else show(message, kind, *rest)
+        )
+        yield
+    for message in damage:
+        click.echo(printable(f"Error: {one_line(message)}"), err=True)
+    if damage:
+        raise click.exceptions.Exit(1)
+
+
+def _print_matches(matches: list["Match"], as_json: bool) -> None:
+    from yoloe_cache.cli import report
+    from yoloe_cache.labelling.detections import record_of
+    from yoloe_cache.labelling.sources import Source
+
+    for match in matches:
+        record = record_of(Source(match.path, "", ""), match.frame, match.seconds, match.detections)
+        report.print_frame(record, as_json, prefix=f"{match.score:.2f}  ")
+
+
+def _print_recall(recall: "Recall", as_json: bool) -> None:
+    sampled, detected, found, shortlisted = recall
+    if as_json:
+        print_result(json.dumps(recall._asdict()))
+    elif not detected:
+        print_result(f"detect finds nothing in {sampled:,} images. Try more images, or something commoner.")
+    else:
+        print_result(
+            f"detect finds something in {detected:,} of {sampled:,} images. Of those, search finds {found:,} "
+            f"({found / detected:.1%}), and with --verify {shortlisted:,} ({shortlisted / detected:.1%})."
+        )

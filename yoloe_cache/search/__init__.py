@@ -1,0 +1,1 @@
+"""Searching a photo archive by any text, from an index of each image's likeliest objects."""

@@ -1,0 +1,136 @@
+"""From sources to each frame's objects: the part of indexing that runs the network, here or on a cluster."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from itertools import chain, pairwise
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yoloe_cache.detector import IMAGES_AHEAD, Detector, model_of
+from yoloe_cache.labelling.frames import Fault, Frame, read_frames
+from yoloe_cache.labelling.inventory import digest_of, state_of
+from yoloe_cache.labelling.media import Clip
+from yoloe_cache.labelling.sources import Source, absolute
+from yoloe_cache.letterbox import Size, input_size, letterbox
+from yoloe_cache.pictures import Picture
+from yoloe_cache.search.objects import ObjectChooser, Objects
+from yoloe_cache.search.segments import Entry
+from yoloe_cache.settings import Settings
+from yoloe_cache.streams import batches, read_ahead
+from yoloe_cache.tiling import EDGE, tile_grid
+
+MAX_OBJECTS = 4096
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides which objects are kept, but for the weights."""
+
+    objects: int = 64
+    classes: str = ""  # A digest of those that the user named.
+    imgsz: int | None = None
+    tile: int | None = None
+    overlap: float = Settings.overlap
+    stride: int = 1
+    start: float = 0.0
+    end: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.objects, Integral) or not 1 <= self.objects <= MAX_OBJECTS:
+            raise ValueError(f"objects is a whole number from 1 to {MAX_OBJECTS:,}, not {self.objects!r}.")
+        if not isinstance(self.stride, Integral) or self.stride < 1:
+            raise ValueError(f"stride is a whole number from 1 up, not {self.stride!r}.")
+        Settings(**self.views)
+        Clip(self.stride, self.start, self.end)
+
+    @property
+    def views(self) -> dict[str, Any]:
+        """The settings with which `Detector.detect` sees a picture as the index did."""
+        return {"imgsz": self.imgsz, "tile": self.tile, "overlap": self.overlap}
+
+    def stored(self, is_video: bool) -> dict[str, Any]:
+        """Without the defaults, and without what can't matter to that kind of source."""
+        ignored = () if is_video else ("stride", "start", "end")
+        chosen = asdict(self).items()
+        return {name: one for name, one in chosen if one != getattr(Recipe, name) and name not in ignored}
+
+
+class Extracted(NamedTuple):
+    entry: Entry  # Of this frame alone.
+    number: int | None
+    objects: Objects
+
+
+class _Read(NamedTuple):
+    entry: Entry
+    frame: Frame
+    grid: NDArray[np.int64]  # Its tiles, if it has several.
+
+
+class Extractor:
+    def __init__(self, detector: Detector, chooser: ObjectChooser, recipe: Recipe) -> None:
+        model = model_of(detector)
+        self._detector, self._chooser, self._recipe = detector, chooser, recipe
+        self._backbone, self._stride = model.backbone, model.head.stride
+        self._size = input_size(recipe.imgsz or model.head.imgsz, self._stride)
+
+    def __call__(self, sources: list[Source]) -> Generator[Extracted | Fault, None, None]:
+        size = self._backbone.batch_size
+        with closing(read_ahead(chain.from_iterable(map(self._read, sources)), IMAGES_AHEAD * size)) as read:
+            for batch in batches(read, size, lambda one: isinstance(one, _Read) and one.frame.picture.shape):
+                yield from (one for one in batch if isinstance(one, Fault))
+                frames = [one for one in batch if isinstance(one, _Read)]
+                wholes = self._objects(one.frame.picture for one in frames)
+                for (entry, frame, grid), whole in zip(frames, wholes, strict=True):
+                    objects = self._with_tiles(whole, frame.picture, grid) if len(grid) > 1 else whole
+                    yield Extracted(entry, frame.number, objects)
+
+    def _read(self, source: Source) -> Iterator[_Read | Fault]:
+        recipe, path = self._recipe, source.path
+        try:
+            # Before the pixels, so that a file that changes meanwhile counts as changed.
+            facts = absolute(path), Path(path).stat().st_size, state_of(path) or "", digest_of(path) or ""
+            frames = read_frames([source], self._detector.read, Clip(recipe.stride, recipe.start, recipe.end))
+            for offset, (frame, following) in enumerate(pairwise(chain(frames, [None]))):
+                if isinstance(frame, Frame):
+                    shape, seconds = frame.picture.shape, [] if frame.seconds is None else [frame.seconds]
+                    entry = Entry(
+                        *facts, recipe.stored(source.is_video), offset, not following, 0, 1, seconds
+                    )
+                    yield _Read(entry, frame, tile_grid(shape, recipe.tile or max(shape), recipe.overlap))
+                elif frame:
+                    yield frame
+        except OSError as error:
+            yield Fault(source, error.strerror or str(error))
+        except ValueError as error:  # It has too many tiles.
+            yield Fault(source, str(error))
+
+    def _objects(self, pictures: Iterable[Picture]) -> Iterator[Objects]:
+        for batch in batches(pictures, self._backbone.batch_size, lambda picture: picture.shape):
+            images = np.stack([letterbox(picture.pixels, self._size, self._stride) for picture in batch])
+            for features in self._backbone.features(images):
+                yield self._chooser(self._backbone, features, batch[0].shape)
+
+    def _with_tiles(self, whole: Objects, picture: Picture, grid: NDArray[np.int64]) -> Objects:
+        # As in `detect`: some tile has seen all of any smaller object, and in more detail.
+        sides = whole.boxes[:, 2:] - whole.boxes[:, :2]
+        parts = [whole.take(sides.max(1) > (self._recipe.tile or 0) * self._recipe.overlap)]
+        clear = _clear_of_seams(grid, picture.shape)
+        views = self._objects(picture.crop(*tile) for tile in grid.tolist())
+        for number, objects in enumerate(views):
+            boxes = objects.boxes + np.tile(grid[number, :2], 2).astype(np.float32)
+            fits = ((boxes[:, None, :2] >= clear[:, :2]) & (boxes[:, None, 2:] <= clear[:, 2:])).all(2)
+            # A box on a seam goes if another tile sees it with room to spare.
+            parts.append(objects._replace(boxes=boxes).take(fits[:, number] | ~fits.any(1)))
+        return Objects.join(parts, picture.shape)
+
+
+def _clear_of_seams(grid: NDArray[np.int64], shape: Size) -> NDArray[np.float64]:
+    """Each tile, less a margin on those sides where the image goes on."""
+    margins = EDGE * (grid[0, 2:] - grid[0, :2]).max() * np.array([1, 1, -1, -1])
+    return np.asarray(grid + margins * (grid != [0, 0, shape[1], shape[0]]))

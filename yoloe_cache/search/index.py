@@ -1,0 +1,301 @@
+"""`PhotoIndex`: an index's folder, with the model that it belongs to."""
+
+import os
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import asdict, fields, replace
+from functools import partial
+from itertools import islice
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cache_core import make_key
+from cache_core.files import user_path
+from cache_core.stores.locations import resolve_location
+from yoloe_cache import bundled
+from yoloe_cache.detector import DEFAULT_MODEL, Detector, model_of
+from yoloe_cache.labelling import sources
+from yoloe_cache.labelling.cluster import spread
+from yoloe_cache.labelling.frames import Fault, count_frames
+from yoloe_cache.labelling.media import Clip
+from yoloe_cache.labelling.sources import Source
+from yoloe_cache.network.backbone import Classifier, to_numpy
+from yoloe_cache.search import verifying
+from yoloe_cache.search.extraction import Extracted, Extractor, Recipe
+from yoloe_cache.search.folder import DamagedManifestError, IndexFolder, Manifest
+from yoloe_cache.search.objects import ObjectChooser, broad_names
+from yoloe_cache.search.ranking import Match, Ranking
+from yoloe_cache.search.scan import Query
+from yoloe_cache.search.verifying import Recall
+from yoloe_cache.search.writing import IndexWriter, Update
+from yoloe_cache.settings import Settings
+from yoloe_cache.vocabulary.embedder import AnyClasses
+from yoloe_cache.vocabulary.vocabulary import Vocabulary
+
+AnyPath = str | os.PathLike[str]
+
+
+class PhotoIndex:
+    """Each photo's likeliest objects, which any text can search without the network. It is approximate.
+
+    Args:
+        folder: Where the index is, or a new or empty folder.
+        model: As for `Detector`. By default the one that made the index. Other weights are refused.
+        options: `Detector`'s other arguments, such as `cache` and `device`.
+    """
+
+    def __init__(self, folder: AnyPath, model: AnyPath | None = None, **options: Any) -> None:
+        self._folder, self._model, self._options = IndexFolder(user_path(folder).absolute()), model, options
+        self._detectors: dict[bool, Detector] = {}
+
+    def update(
+        self,
+        photos: AnyPath | Iterable[AnyPath],
+        classes: AnyClasses | None = None,
+        *,
+        template: str | None = None,
+        ray: str | None = None,
+        progress: Callable[[int, int], None] | None = None,
+        **settings: Any,
+    ) -> Update:
+        """Index what is new or changed, and follow what was moved or deleted.
+
+        Args:
+            photos: Images, videos, folders, globs or lists, as `yoloe-cache detect` takes them.
+            classes: Kinds of object that should be kept, besides everyday ones.
+            template: Wraps each of their texts.
+            ray: The address of a Ray cluster that does the work.
+            progress: Gets the number of frames that are done, and an estimate of all.
+            settings: `objects` (how many to keep of an image or tile), `imgsz`, `tile`, `overlap`, and for
+                videos `stride`, `start` and `end`. All but the last two are remembered, as `classes` are.
+        """
+        given = [photos] if isinstance(photos, str | os.PathLike) else photos
+        self._surviving_manifest()  # A wrong folder is refused before any work.
+        found = sources.search([os.fspath(one) for one in given], lambda _: False)
+        detector = self._detector(runs_network=not ray)
+        named = None if classes is None else detector.vocabulary(classes, template, settings.get("imgsz"))
+        Recipe(**settings)
+        with self._folder.locked():
+            manifest = self._manifest_for(detector)
+            recipe = replace(_remembered(manifest), **settings)
+            self._folder.write(manifest)
+            named, digest = self._named(detector, named, recipe.classes)
+            recipe = replace(recipe, classes=digest)
+            manifest.settings = asdict(replace(recipe, start=0.0, end=None))
+            writer = IndexWriter(self._folder, manifest, len(model_of(detector).backbone.projections))
+            update = Update(skipped=dict(found.unreadable))
+            for path in found.passed_over:
+                warnings.warn(f"Passed over {path}: folders aren't searched for this kind.", stacklevel=2)
+            if todo := writer.follow(found, recipe, update):
+                clip = Clip(recipe.stride, recipe.start, recipe.end)
+                total = sum(count_frames(source, clip) for source in todo) if progress else 0
+                with closing(self._extract(todo, _chooser(detector, named, recipe), recipe, ray)) as outcomes:
+                    writer.add(_counted(outcomes, update, progress, total))
+            writer.merge()
+        if detector.runtime == "torch":  # Convert the model and its encoder now, so that no search has to.
+            self._detector(runs_network=False).vocabulary([f"index {manifest.weights[:8]}"])
+        return update
+
+    def search(
+        self, classes: AnyClasses, top: int | None = 20, *, verify: bool = False, **settings: Any
+    ) -> list[Match]:
+        """The images that show any of the classes, best first.
+
+        Changed files and damaged parts of the index are left out, with a warning.
+
+        Args:
+            classes: As for `Detector.detect`.
+            top: How many at most, or None for all.
+            verify: Run the detector on a shortlist, and report its results.
+            settings: `conf`, `class_conf`, `iou`, `max_det` and `template`; with `verify`, also `masks`.
+        """
+        if top is not None:
+            _check_count("top", top)
+        if settings.get("masks") and not verify:
+            raise ValueError("An index has no masks. Verify the matches to get them.")
+        detector, vocabulary, ranking = self._prepared(classes, settings, verify)
+        if verify:
+            shortlist = ranking.best_first(top and verifying.SHORTLIST_FACTOR * top)
+            matches = verifying.verified(
+                verifying.detected_again(shortlist, detector, vocabulary, settings), top
+            )
+        else:
+            limit, best = settings.get("max_det"), islice(ranking.best_first(top), top)
+            matches = [replace(match, detections=match.detections.limited(limit)) for match in best]
+        ranking.warn()
+        return matches
+
+    def recall(self, classes: AnyClasses, sample: int = 200, **settings: Any) -> Recall:
+        """Run the detector on a sample of the indexed images, and count those that a search finds too."""
+        _check_count("sample", sample)
+        detector, vocabulary, ranking = self._prepared(classes, settings, verify=True)
+        conf = np.broadcast_to(Settings(**settings).rules(vocabulary).conf, len(vocabulary.labels))
+        thresholds = dict(zip(vocabulary.ids.tolist(), conf.tolist(), strict=True))
+        pairs = list(verifying.detected_again(ranking.sample(sample), detector, vocabulary, settings))
+        ours = [stored.detections for stored, real in pairs if len(real.detections)]
+        found = sum((one.scores > [thresholds[id_] for id_ in one.class_ids]).any() for one in ours)
+        ranking.warn()
+        return Recall(len(pairs), len(ours), int(found), sum(len(one) > 0 for one in ours))
+
+    def _prepared(
+        self, classes: AnyClasses, settings: dict[str, Any], verify: bool
+    ) -> tuple[Detector, Vocabulary, Ranking]:
+        """It takes the template out of the settings."""
+        if fixed := sorted(settings.keys() & Recipe().views.keys()):
+            raise ValueError(f"{fixed[0]} is chosen when indexing, not when searching.")
+        chosen, manifest = Settings(**settings), self._manifest()
+        detector = self._detector(runs_network=verify)
+        self._check_weights(detector, manifest)
+        vocabulary = detector.vocabulary(classes, settings.pop("template", None), _remembered(manifest).imgsz)
+        rules = chosen.rules(vocabulary)
+        if verify:
+            rules = rules._replace(conf=rules.conf * verifying.SHORTLIST_CONF_SHARE)
+        classifiers = model_of(detector).backbone.classifiers(vocabulary)
+        query = Query(vocabulary, [Classifier(*map(to_numpy, one)) for one in classifiers], rules)
+        return detector, vocabulary, Ranking(self._folder, manifest, query)
+
+    def _manifest(self) -> Manifest:
+        if manifest := self._folder.read():
+            return manifest
+        raise ValueError(f"There is no index in {self._folder.path}. Make one with `yoloe-cache index`.")
+
+    def _surviving_manifest(self) -> Manifest | None:
+        with suppress(DamagedManifestError):
+            return self._folder.read()
+        return None
+
+    def _manifest_for(self, detector: Detector) -> Manifest:
+        """The stored one or a new one, which says where this model is."""
+        model, known = model_of(detector), self._surviving_manifest()
+        self._check_weights(detector, known)
+        manifest = known or Manifest(_weights(detector), "")
+        manifest.model = (
+            bundled.MODEL_NAME if model.path == bundled.CHECKPOINT else str(model.path.absolute())
+        )
+        manifest.without_nms = model.backbone.without_nms
+        if encoder := self._options.get("encoder"):
+            file = user_path(encoder)
+            manifest.encoder = str(file.absolute() if file.exists() else encoder)
+        return manifest
+
+    def _check_weights(self, detector: Detector, manifest: Manifest | None) -> None:
+        weights = _weights(detector)
+        if not self._folder.is_for(weights) or (manifest and manifest.weights != weights):
+            raise ValueError(
+                f"{self._folder.path} was made with other weights than those in {model_of(detector).path}, "
+                "or with the other NMS branch. Give the model that made it, or index into another folder."
+            )
+
+    def _opener(self, runs_network: bool) -> Callable[[], Detector]:
+        model, options = self._model, dict(self._options)
+        if known := self._surviving_manifest():
+            if not model and known.model != bundled.MODEL_NAME and not user_path(known.model).exists():
+                raise ValueError(
+                    f"The index's model was {known.model}, which is gone. Say where with --model."
+                )
+            model = model or known.model
+            options["encoder"] = options.get("encoder") or known.encoder or None
+            if known.without_nms and options.get("nms") is None:
+                options["nms"] = False
+        if not runs_network:  # Texts are quicker on the CPU than torch is to import.
+            options |= {"device": "cpu", "runtime": "auto"}
+        options["cache"] = resolve_location(options.get("cache"))  # A worker has its own environment.
+        return partial(Detector, model or DEFAULT_MODEL, **options)
+
+    def _detector(self, runs_network: bool) -> Detector:
+        if runs_network not in self._detectors:
+            self._detectors[runs_network] = self._opener(runs_network)()
+        return self._detectors[runs_network]
+
+    def _named(
+        self, detector: Detector, given: Vocabulary | None, digest: str
+    ) -> tuple[Vocabulary | None, str]:
+        """The classes that were given or else the remembered ones, and their digest."""
+        file, known = self._folder.classes_file, None
+        if file.exists() or digest:
+            try:
+                known = detector.vocabulary(file)
+            except (ValueError, OSError) as error:
+                if not given:
+                    raise ValueError(f"{file} is missing or damaged. Give the classes again.") from error
+        if given and not (known and _are_alike(known, given)):
+            known = detector.vocabulary(detector.save_prompt_embeddings(file, given))
+        return known, make_key(known.embeddings.tobytes())[:16] if known else ""
+
+    def _extract(
+        self, todo: list[Source], chooser: ObjectChooser, recipe: Recipe, ray: str | None
+    ) -> Generator[Extracted | Fault, None, None]:
+        if not ray:
+            return Extractor(self._detector(runs_network=True), chooser, recipe)(todo)
+        gpus = int(str(self._options.get("device", None)).lower() not in ("none", "cpu"))
+        return spread(ray, todo, partial(_start_worker, self._opener(True), chooser, recipe), gpus)
+
+
+class Facts(NamedTuple):
+    vocabulary: Vocabulary
+    model: str
+    has_masks: bool
+    root: str
+
+
+def facts_of(index: PhotoIndex, classes: AnyClasses, template: str | None, verify: bool) -> Facts:
+    """What the writers of label files need to know. It is no part of the public interface."""
+    detector, vocabulary, _ = index._prepared(classes, {"template": template}, verify)
+    return Facts(vocabulary, str(model_of(detector).path), detector.has_masks, index._manifest().root)
+
+
+def _start_worker(open_detector: Callable[[], Detector], chooser: ObjectChooser, recipe: Recipe) -> Extractor:
+    return Extractor(open_detector(), chooser, recipe)
+
+
+def _weights(detector: Detector) -> str:
+    """The mask branch doesn't count."""
+    model = model_of(detector)
+    return make_key(model.head.fingerprint.detector, str(model.backbone.without_nms))
+
+
+def _remembered(manifest: Manifest) -> Recipe:
+    names = {one.name for one in fields(Recipe)}
+    return Recipe(**{name: value for name, value in manifest.settings.items() if name in names})
+
+
+def _are_alike(one: Vocabulary, other: Vocabulary) -> bool:
+    """Up to rounding, because another runtime is no reason to index again."""
+    ours, theirs = one.embeddings, other.embeddings
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, atol=1e-3)
+
+
+def _chooser(detector: Detector, named: Vocabulary | None, recipe: Recipe) -> ObjectChooser:
+    none = np.empty((0, model_of(detector).head.width), np.float32)
+    names = broad_names()
+    if not names and not named:
+        raise ValueError(
+            "Without Ultralytics there is no list of everyday objects. Name the kinds to keep, as many as "
+            "you can, with --classes, --classes-file or --embeddings."
+        )
+    broad = detector.vocabulary(names).embeddings if names else none
+    return ObjectChooser(broad, named.embeddings if named else none, recipe.objects)
+
+
+def _counted(
+    outcomes: Iterable[Extracted | Fault],
+    update: Update,
+    progress: Callable[[int, int], None] | None,
+    total: int,
+) -> Iterator[Extracted]:
+    for done, outcome in enumerate(outcomes, 1):
+        if isinstance(outcome, Fault):
+            update.skipped[outcome.source.path] = outcome.cause
+        else:
+            update.indexed += outcome.entry.is_last
+            yield outcome
+        if progress:
+            progress(done, total)
+
+
+def _check_count(name: str, value: object) -> None:
+    if not isinstance(value, Integral) or value < 1:
+        raise ValueError(f"{name} is a whole number from 1 up, not {value!r}.")

@@ -1,0 +1,142 @@
+"""The frames of an index that match a query, best first, without those whose files have changed."""
+
+import heapq
+import random
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from yoloe_cache.detections import Detections
+from yoloe_cache.labelling.inventory import digest_of, state_of
+from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder, Manifest
+from yoloe_cache.search.scan import Query
+from yoloe_cache.search.segments import DamagedSegmentError, Entry, Segment
+
+MAX_BATCH = 2**14
+_CANDIDATE = np.dtype([("score", np.float32), ("segment", np.uint32), ("place", np.uint32)])
+
+
+@dataclass(frozen=True)
+class Match:
+    """An image, or a video's frame, and what was found in it."""
+
+    path: str  # Absolute.
+    frame: int | None  # In a video, from 0.
+    seconds: float | None
+    detections: Detections
+    settings: dict[str, Any] = field(default_factory=dict, repr=False)  # Those it was indexed with.
+
+    @property
+    def score(self) -> float:
+        """Its best object's."""
+        return float(self.detections.scores.max(initial=0))
+
+
+class _Merged(Exception):
+    """A writer has moved a segment's frames to one that this search hasn't seen."""
+
+
+class Ranking:
+    """One segment is mapped at a time. Beyond that, it keeps a few bytes for each frame that matches."""
+
+    def __init__(self, folder: IndexFolder, manifest: Manifest, query: Query) -> None:
+        self._folder, self._manifest, self._query = folder, manifest, query
+        self._damage: dict[str, str] = {}  # By segment.
+        self._is_current: dict[tuple[str, str], bool] = {}
+
+    def best_first(self, expected: int | None) -> Iterator[Match]:
+        """Files are looked at only as far as the caller goes, which is likely to be `expected` matches."""
+        seen = set()
+        while True:
+            try:
+                for entry, match in self._one_pass(expected or MAX_BATCH):
+                    # After a kill in a merge, two segments may have the frame.
+                    if (match.path, match.frame) not in seen and self._holds(entry):
+                        seen.add((match.path, match.frame))
+                        yield match
+                return
+            except _Merged:
+                continue
+
+    def sample(self, count: int) -> list[Match]:
+        """Frames drawn at random, whether they match or not. The same index gives the same ones."""
+        draw = random.Random(0)
+        while True:
+            try:
+                segments = self._folder.segments(self._manifest)
+                chosen = heapq.nsmallest(count, self._live(segments), lambda _: draw.random())
+                return [match for entry, match in self._resolved(segments, chosen) if self._holds(entry)]
+            except _Merged:
+                continue
+
+    def warn(self) -> None:
+        """Of what was left out."""
+        for cause in self._damage.values():
+            message = f"{cause}, so its photos were not searched. Index them again to mend it."
+            warnings.warn(message, DamagedIndexWarning, stacklevel=3)
+        if stale := [path for (path, _), is_current in self._is_current.items() if not is_current]:
+            which = stale[0] + (f" and {len(stale) - 1:,} more" if len(stale) > 1 else "")
+            warnings.warn(f"Left out {which}: changed, moved or deleted. Index again.", stacklevel=3)
+
+    def _one_pass(self, size: int) -> Iterator[tuple[Entry, Match]]:
+        segments, parts = self._folder.segments(self._manifest), [np.empty(0, _CANDIDATE)]
+        for number, segment in enumerate(segments):
+            with self._reading(segment):
+                scores = self._query.best_scores(segment.table())
+                places = np.flatnonzero(scores)
+                part = np.empty(len(places), _CANDIDATE)
+                part["score"], part["segment"], part["place"] = scores[places], number, places
+                parts.append(part)
+        rest = np.concatenate(parts)
+        rest = rest[np.argsort(-rest["score"], kind="stable")]
+        while len(rest):
+            found = self._resolved(segments, rest[:size][["segment", "place"]].tolist())
+            matching = (pair for pair in found if len(pair[1].detections))
+            yield from sorted(matching, key=lambda pair: (-pair[1].score, pair[1].path, pair[1].frame))
+            rest, size = rest[size:], min(2 * size, MAX_BATCH)
+
+    def _live(self, segments: list[Segment]) -> Iterator[tuple[int, int]]:
+        for number, segment in enumerate(segments):
+            with self._reading(segment):
+                places = {place for entry in segment.entries() for place in entry.places}
+                yield from ((number, place) for place in sorted(places))
+
+    def _resolved(
+        self, segments: list[Segment], frames: Iterable[tuple[int, int]]
+    ) -> Iterator[tuple[Entry, Match]]:
+        """A deleted file's frame has no entry, and a copied file's has several."""
+        wanted = defaultdict[int, set[int]](set)
+        for number, place in frames:
+            wanted[number].add(place)
+        for number, places in wanted.items():
+            with self._reading(segments[number]):
+                table = segments[number].table()
+                for entry in segments[number].entries():
+                    for place in places.intersection(entry.places):
+                        frame, objects = table.frame(place)
+                        seconds = entry.seconds[place - entry.first] if entry.seconds else None
+                        found = self._query.detections(objects)
+                        yield entry, Match(entry.path, frame, seconds, found, entry.settings)
+
+    @contextmanager
+    def _reading(self, segment: Segment) -> Iterator[None]:
+        try:
+            yield
+        except DamagedSegmentError as error:
+            self._manifest = self._folder.read() or self._manifest
+            if segment.name not in {one.name for one in self._folder.segments(self._manifest)}:
+                raise _Merged from error
+            self._damage[segment.name] = str(error)
+
+    def _holds(self, entry: Entry) -> bool:
+        """Whether the file is as it was indexed."""
+        if (key := (entry.path, entry.digest)) not in self._is_current:
+            self._is_current[key] = (
+                state_of(entry.path) == entry.state or digest_of(entry.path) == entry.digest
+            )
+        return self._is_current[key]

@@ -1,0 +1,66 @@
+"""Scoring stored objects against a query. docs/benchmarks.md says why this is numpy and not a library."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yoloe_cache.detections import Detections
+from yoloe_cache.network.backbone import Classifier
+from yoloe_cache.search.objects import Objects
+from yoloe_cache.search.segments import Table
+from yoloe_cache.selection import Rules, logit_floor, nms, sigmoid
+from yoloe_cache.vocabulary.vocabulary import Vocabulary
+
+ROWS_AT_ONCE = 2048  # As floats, they stay in the processor's cache.
+
+
+def logits_of(
+    codes: NDArray[np.int8], scales: NDArray[np.float32], classifier: Classifier
+) -> NDArray[np.float32]:
+    """(objects, prompts). It is laid out by columns, in which numpy finds the rows' maxima far faster."""
+    logits: NDArray[np.float32] = np.dot(classifier.weight, codes.astype(np.float32).T)
+    logits *= scales
+    logits += classifier.bias[:, None]
+    return logits.T
+
+
+class Query:
+    def __init__(self, vocabulary: Vocabulary, classifiers: Sequence[Classifier], rules: Rules) -> None:
+        self._vocabulary, self._classifiers, self._rules = vocabulary, classifiers, rules
+        self._thresholds = np.broadcast_to(rules.conf, len(vocabulary.labels))
+        self._floor = logit_floor(float(self._thresholds.min()))
+
+    def best_scores(self, table: Table) -> NDArray[np.float32]:
+        """For each frame, that of its best object that passes its threshold, or 0."""
+        best = np.zeros(len(table.frames), np.float32)
+        for level, classifier in zip(table.levels, self._classifiers, strict=True):
+            for start in range(0, len(level.codes), ROWS_AT_ONCE):
+                block = slice(start, start + ROWS_AT_ONCE)
+                logits = logits_of(level.codes[block], level.scales[block], classifier)
+                if logits.max() > self._floor:
+                    rows, scores, _ = self._passing(logits)
+                    np.maximum.at(best, level.frames[block][rows], scores)
+        return best
+
+    def detections(self, objects: Objects) -> Detections:
+        logits = np.empty((len(objects.codes), len(self._vocabulary.prompt_names)), np.float32)
+        for level, classifier in enumerate(self._classifiers):
+            rows = objects.levels == level
+            logits[rows] = logits_of(objects.codes[rows], objects.scales[rows], classifier)
+        passing, scores, labels = self._passing(logits)
+        order, rules = np.argsort(-scores, kind="stable"), self._rules
+        boxes, scores, labels = objects.boxes[passing][order], scores[order], labels[order]
+        names = np.array([self._vocabulary.labels[label] for label in labels], object)
+        found = Detections(boxes, scores, self._vocabulary.ids[labels], names, objects.shape)
+        return found[nms(boxes, scores, rules.iou, None if rules.agnostic_nms else labels)]
+
+    def _passing(
+        self, logits: NDArray[np.float32]
+    ) -> tuple[NDArray[np.intp], NDArray[np.float32], NDArray[np.intp]]:
+        """The rows whose best label passes its threshold, with their scores and labels."""
+        maxima = logits.max(1)
+        rows = np.flatnonzero(maxima > self._floor)
+        scores, labels = sigmoid(maxima[rows]), self._vocabulary.by_label(logits[rows]).argmax(1)
+        passes = scores > self._thresholds[labels]
+        return rows[passes], scores[passes], labels[passes]

@@ -1,0 +1,203 @@
+"""Changing an index, in steps after any of which a kill loses only work that the next run does again."""
+
+import os
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from yoloe_cache.labelling.inventory import digest_of, is_gone, state_of
+from yoloe_cache.labelling.sources import Found, Source
+from yoloe_cache.search.extraction import Extracted, Recipe
+from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder, Manifest
+from yoloe_cache.search.objects import Objects
+from yoloe_cache.search.segments import DamagedSegmentError, Entry, Segment, Table, frames_of
+
+COMMIT_SECONDS = 30
+SEGMENT_OBJECTS = 2**16  # About a thousand photos.
+
+Placed = list[tuple[Segment, Entry]]  # One source's entries, in order.
+
+
+@dataclass
+class Update:
+    """What a run did, in files."""
+
+    indexed: int = 0
+    unchanged: int = 0
+    moved: int = 0  # Or copied: the index knew their content under another path.
+    removed: int = 0
+    skipped: dict[str, str] = field(default_factory=dict)  # The cause, by path.
+
+
+class IndexWriter:
+    """For a folder that is locked."""
+
+    def __init__(self, folder: IndexFolder, manifest: Manifest, levels: int) -> None:
+        self._folder, self._manifest, self._levels = folder, manifest, levels
+        self._place = folder.segments_folder(manifest.weights)
+        self._entries: dict[Segment, list[Entry]] = {}
+        self._sizes: dict[Segment, tuple[int, int]] = {}  # Frames and objects, dead ones included.
+        self._by_path = defaultdict[str, Placed](list)
+        damaged = []
+        for segment in folder.segments(manifest):
+            try:
+                self._admit(segment, segment.table(), segment.entries())
+            except DamagedSegmentError as error:
+                damaged.append(segment)
+                message = f"{error}. Those of its photos that are among these sources are indexed again."
+                warnings.warn(message, DamagedIndexWarning, stacklevel=1)
+        self._delete(damaged)
+        Segment.sweep(self._place)
+        self._drop_duplicates()
+
+    def follow(self, found: Found, recipe: Recipe, update: Update) -> list[Source]:
+        """Take in changed, moved and deleted files. Returns the sources that need the network."""
+        whole = {path: placed for path, placed in self._by_path.items() if _is_whole(placed)}
+        by_digest = defaultdict[str, list[Placed]](list)
+        for placed in whole.values():
+            by_digest[placed[0][1].digest].append(placed)
+        sizes = {placed[0][1].size for placed in whole.values()}
+        settings = {is_video: recipe.stored(is_video) for is_video in (False, True)}
+        changes: dict[str, Placed] = {}
+        todo, arrived = [], set()
+        for path, source in zip(found.files, found.sources(), strict=True):
+            own, state, wanted = whole.get(path), state_of(path), settings[source.is_video]
+            if own and (own[0][1].state, own[0][1].settings) == (state, wanted):
+                update.unchanged += 1
+                continue
+            digest = digest_of(path) if state and _size(path) in sizes else None
+            is_same = bool(own and own[0][1].digest == digest)
+            alike = [own] if own and is_same else by_digest.get(digest or "", [])
+            if known := next((placed for placed in alike if placed[0][1].settings == wanted), None):
+                changes[path] = [(where, replace(one, path=path, state=state or "")) for where, one in known]
+                update.unchanged += is_same
+                update.moved += not is_same
+            else:
+                todo.append(source)
+                # Objects from other settings serve until they are replaced, and so do an unreadable file's.
+                if path in self._by_path and not is_same and os.access(path, os.R_OK):
+                    changes[path] = []
+            if not is_same:
+                arrived.add(digest)
+        for path in self._by_path.keys() - found.files.keys():
+            has_moved = self._by_path[path][0][1].digest in arrived
+            if (has_moved or found.covers(path)) and is_gone(path):
+                changes[path] = []
+                update.removed += not has_moved
+        self._reassign(changes)
+        self._manifest.root = os.path.commonpath(list({found.root, *map(os.path.dirname, self._by_path)}))
+        self._save()
+        return todo
+
+    def add(self, extracted: Iterable[Extracted]) -> None:
+        """What has come is committed even if an error or Ctrl-C ends the rest."""
+        waiting, objects, since = list[Extracted](), 0, time.monotonic()
+        try:
+            for one in extracted:
+                waiting.append(one)
+                objects += len(one.objects.boxes)
+                if objects >= SEGMENT_OBJECTS or time.monotonic() - since > COMMIT_SECONDS:
+                    self._commit(waiting)
+                    waiting, objects, since = [], 0, time.monotonic()
+        finally:
+            self._commit(waiting)
+
+    def merge(self) -> None:
+        """Rewrite segments that are small or mostly dead. The old ones go only once the new one is whole."""
+        for group in list(self._groups()):
+            frames, entries = list[tuple[int | None, Objects]](), []
+            for segment in group:
+                table = segment.table()
+                for entry in self._entries[segment]:
+                    entries.append(replace(entry, first=len(frames)))
+                    frames += frames_of(table, entry)
+                    self._by_path[entry.path].remove((segment, entry))
+            if frames:
+                self._write(frames, entries)
+            self._delete(group)
+
+    def _groups(self) -> Iterator[list[Segment]]:
+        group, total, has_dead = list[Segment](), 0.0, False
+        for segment, (frames, objects) in self._sizes.items():
+            share = sum(entry.count for entry in self._entries[segment]) / frames
+            if share <= 0.5 or share * objects < SEGMENT_OBJECTS / 2:
+                group.append(segment)
+                total, has_dead = total + share * objects, has_dead or share <= 0.5
+            if total >= SEGMENT_OBJECTS:
+                yield group
+                group, total, has_dead = [], 0.0, False
+        if len(group) > 1 or has_dead:
+            yield group
+
+    def _commit(self, waiting: list[Extracted]) -> None:
+        if not waiting:
+            return
+        entries = list[Entry]()
+        for place, (entry, _, _) in enumerate(waiting):
+            if entry.offset and entries:  # A video goes on.
+                entries[-1].count += 1
+                entries[-1].seconds += entry.seconds
+                entries[-1].is_last = entry.is_last
+            else:
+                entries.append(replace(entry, first=place, seconds=list(entry.seconds)))
+        self._reassign({entry.path: [] for entry in entries if not entry.offset})
+        self._write([(one.number, one.objects) for one in waiting], entries)
+
+    def _write(self, frames: list[tuple[int | None, Objects]], entries: list[Entry]) -> None:
+        table = Table.of(frames, self._levels)
+        self._admit(Segment.write(self._place, table, entries), table, entries)
+        self._save()
+
+    def _admit(self, segment: Segment, table: Table, entries: list[Entry]) -> None:
+        self._entries[segment] = entries
+        self._sizes[segment] = len(table.frames), sum(len(level.scales) for level in table.levels)
+        for entry in entries:
+            self._by_path[entry.path].append((segment, entry))
+
+    def _drop_duplicates(self) -> None:
+        """A kill in the middle of a merge leaves entries in two segments. The newer one keeps them."""
+        changes = {}
+        for path, placed in self._by_path.items():
+            newest = {entry.offset: (segment, entry) for segment, entry in placed}
+            if (ordered := [newest[offset] for offset in sorted(newest)]) != placed:
+                changes[path] = ordered
+        self._reassign(changes)
+
+    def _reassign(self, changes: dict[str, Placed]) -> None:
+        """Give these paths exactly these entries."""
+        added = defaultdict[Segment, list[Entry]](list)
+        touched = {segment for path in changes for segment, _ in self._by_path.pop(path, [])}
+        for path, placed in changes.items():
+            for segment, entry in placed:
+                added[segment].append(entry)
+                self._by_path[path].append((segment, entry))
+        for segment in touched | added.keys():
+            kept = [entry for entry in self._entries[segment] if entry.path not in changes]
+            self._entries[segment] = kept + added[segment]
+            segment.set_entries(self._entries[segment])
+
+    def _delete(self, segments: list[Segment]) -> None:
+        for segment in segments:
+            self._entries.pop(segment, None)
+            self._sizes.pop(segment, None)
+        self._save()  # First, or a search would take them for lost.
+        for segment in segments:
+            segment.delete()
+
+    def _save(self) -> None:
+        self._manifest.segments = [segment.name for segment in self._entries]
+        self._folder.write(self._manifest)
+
+
+def _is_whole(placed: Placed) -> bool:
+    """A video may lack its end after a kill, or any part after damage."""
+    last = placed[-1][1]
+    is_one_file = len({entry.digest for _, entry in placed}) == 1
+    return is_one_file and last.is_last and last.offset == sum(entry.count for _, entry in placed[:-1])
+
+
+def _size(path: str) -> int:
+    return Path(path).stat().st_size
