@@ -143,6 +143,12 @@ class CachedLM:
         """Lay a schema out for this model, to prompt with any of its modules. The results are approximate."""
         return PromptModules(self._engine, self.tokenizer, schema)
 
+    def documents(self, system: str = "", **options: Any) -> Any:
+        """Prompt with any texts in any order, each computed once. The results are approximate."""
+        from text_cache.modules.documents import Documents
+
+        return Documents(self._engine, self.tokenizer, system, **options)
+
     def refresh(self) -> None:
         """Hash the model again. Call it after editing the config, or a few weights through `.data`."""
         self._engine.fingerprinter.forget()
