@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import Figures, duration, medians, process, report, timed, workplace
+from benchmarks import chart
+from benchmarks.measure import ROOT, Figures, duration, medians, process, report, timed, workplace
 
 MODEL = "yoloe-11s-seg.pt"
 FROZEN_MODEL = "yoloe-26s-seg.pt"  # Its encoder is frozen TorchScript.
@@ -111,34 +112,47 @@ def compare_unseen(checkpoint: str, encoder: str) -> None:
     print(f"  largest difference from stock's embeddings: {unseen['difference']:.1e}")
 
 
-def main(only_frozen: bool) -> None:
-    child(write_models)()
+def set_classes() -> None:
     compare_unseen(FROZEN_MODEL, "YOLOE-26's frozen encoder")
-    if only_frozen:
-        return
-    print(f"The very first call, which hashes and converts the encoder: {duration(child(prepare)()['call'])}")
     compare_unseen(MODEL, "encoder")
     first = medians({side: child(first_call, side) for side in ("stock", "ours")}, REPEATS)
     report(
         "set_classes, 80 cached names, first call in a process", first["stock"]["call"], first["ours"]["call"]
     )
+
+
+def processes() -> None:
     detect = partial(
         process, "-m", "yoloe_cache.cli", "detect", "bus.jpg", "--json", "--classes", ",".join(coco())
     )
     print(f"The first detect process, which converts the network: {duration(detect()['seconds'])}")
-    whole = medians({"ours": detect} | {how: child(stock_script, how) for how in ("encode", "npz")}, REPEATS)
-    for how, title in (("encode", "encodes"), ("npz", "loads an NPZ")):
-        report(f"warm detect process; the peer {title}", whole[how]["seconds"], whole["ours"]["seconds"])
-        report("  peak memory", whole[how]["megabytes"], whole["ours"]["megabytes"], "{:.0f} MB".format)
-    for count, figures in medians(
-        {"1,203": child(many_names, "1"), "12,030": child(many_names, "10")}, 3
-    ).items():
+    peers = {"Ultralytics": "encode", "Ultralytics with an NPZ file": "npz"}
+    runs = medians(
+        {name: child(stock_script, how) for name, how in peers.items()} | {"ours": detect}, REPEATS
+    )
+    ours = runs["yoloe-cache, warm"] = runs.pop("ours")
+    for name in peers:
+        report(f"warm detect process; the peer is {name}", runs[name]["seconds"], ours["seconds"])
+        report("  peak memory", runs[name]["megabytes"], ours["megabytes"], "{:.0f} MB".format)
+    chart.draw(
+        "One process: 80 classes in one photo, with a seeded YOLOE-11s", runs, ROOT / "docs/warm-start.png"
+    )
+
+
+def long_lists() -> None:
+    sizes = {"1,203": child(many_names, "1"), "12,030": child(many_names, "10")}
+    for count, figures in medians(sizes, 3).items():
         print(f"{count} unseen names: {duration(figures['call'])}, peak memory +{figures['added']:.0f} MB")
 
 
+PARTS = {part.__name__: part for part in (set_classes, processes, long_lists)}
+
 if __name__ == "__main__":
-    if sys.argv[1:] in ([], ["frozen"]):
+    if set(sys.argv[1:]) <= PARTS.keys():
         with workplace():
-            main(only_frozen=len(sys.argv) > 1)
+            child(write_models)()
+            print(f"The very first call, which converts the encoder: {duration(child(prepare)()['call'])}")
+            for name in sys.argv[1:] or PARTS:
+                PARTS[name]()
     else:
         print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
