@@ -210,3 +210,18 @@ def plain_positions(model: Model) -> int:
     threshold = rope_threshold(model)
     chunk = getattr(config, "attention_chunk_size", None)
     return min(filter(None, [context_length(model), window, chunk, threshold and threshold - 1, 2**30]))
+
+
+def changes_with_length(model: Model) -> bool:
+    """Whether a window, a chunk or a change of frequencies comes into play within the context."""
+    return plain_positions(model) < (context_length(model) or 2**30)
+
+
+def rotary_frequencies(model: Model) -> dict[str, Tensor]:
+    """RoPE's angles for one step, by the name of their buffer."""
+    return {name: buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
+
+
+def is_eager(model: Model) -> bool:
+    """Eager attention adds its mask to the scores, and can return its weights."""
+    return bool(text_config(model)._attn_implementation == "eager")
