@@ -10,6 +10,7 @@ from transformers.utils import cached_file
 
 from cache_core.digests import file_state
 from text_cache import upstream
+from text_cache.kv.linear import speed_up_linear_layers
 
 _HUB_OPTIONS = {"revision", "token", "cache_dir", "subfolder", "local_files_only"}
 # With any other option, the files alone might not decide the weights.
@@ -38,6 +39,7 @@ def load(name: str | os.PathLike[str], options: dict[str, Any]) -> tuple[upstrea
             f"Can't load the model {name!r}. Give a Hugging Face name, such as openai-community/gpt2, or a "
             f"folder. {str(error).strip().splitlines()[0]}"
         ) from error
+    speed_up_linear_layers(model)
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, **hub, **code)
     except (OSError, ValueError):  # Ids are all that the cache needs.

@@ -73,6 +73,16 @@ def leave_thread_pool() -> None:
     torch.set_num_threads(1)
 
 
+def has_onednn() -> bool:
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` on oneDNN's kernels, which torch otherwise keeps for compiled models. It has no gradient."""
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+    return product
+
+
 def contents(module: nn.Module) -> tuple[list[nn.Module], list[tuple[str, Tensor | None]]]:
     """A module's children, and its own parameters and buffers."""
     children = [child for child in module._modules.values() if child is not None]

@@ -40,7 +40,7 @@ def _is_causal(mask: Tensor) -> bool:
     return bool((mask == torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)).all())
 
 
-MOST_FOLDED_QUERIES = 64
+MAX_FOLDED_QUERIES = 64
 
 _masks: ContextVar[_Masks | None] = ContextVar("masks", default=None)
 _stock = AttentionInterface()["sdpa"]
@@ -53,7 +53,7 @@ def _attention(
     if masks is None or rest or not _is_plain(query, key, value, attention_mask, options):
         return _stock(module, query, key, value, attention_mask, *rest, **options)
     rows, heads, queries, width = query.shape
-    groups = heads // key.shape[1] if queries <= MOST_FOLDED_QUERIES else 1
+    groups = heads // key.shape[1] if queries <= MAX_FOLDED_QUERIES else 1
     mask = None if attention_mask is None else masks.prepared(attention_mask, groups, query.dtype)
     scale = options.get("scaling")
     if mask is None and queries > 1:
@@ -82,6 +82,10 @@ def _is_plain(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dic
 # Models pick their attention by a name in their config, which all threads share. So the name stays, and the
 # function behind it defers to stock outside `reusing_prefixes`.
 AttentionInterface.register("sdpa", _attention)
+
+
+def is_reusing_prefixes() -> bool:
+    return not torch.compiler.is_compiling() and _masks.get() is not None
 
 
 @contextmanager

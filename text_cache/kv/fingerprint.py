@@ -1,6 +1,6 @@
 """Identifying a model by content, and noticing within milliseconds that it has changed.
 
-Each request takes a `Snapshot`: every tensor's pointer, version and a few of its values, and the state of
+Each request reads a `ModelState`: every tensor's pointer, version and a few of its values, and the state of
 every adapter. Only tensors that differ there are hashed again. The values are needed because `weight.data +=`
 and fused optimisers change neither pointer nor version, and inference tensors have no version.
 """
@@ -30,10 +30,10 @@ class Identity(NamedTuple):
     structure: str  # Of all but the numbers, with the devices. Equal structures need one self-check.
 
 
-class Snapshot(NamedTuple):
+class ModelState(NamedTuple):
     modules: list[type]
     adapters: list[object]
-    marks: list[tuple[int, int, torch.dtype, torch.Size]]
+    metadata: list[tuple[int, int, torch.dtype, torch.Size]]  # Each tensor's pointer, version, dtype, shape.
     samples: list[bytes]
     precision: str
 
@@ -45,7 +45,7 @@ class Fingerprinter:
         self._ignored = upstream.buffers_that_follow_length(model)
         self._lock = ForkSafeLock()
         self._digests: dict[object, str] = {}
-        self._latest: tuple[Snapshot, Identity] | None = None
+        self._latest: tuple[ModelState, Identity] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's tensors lie elsewhere, so it hashes them anew."""
@@ -58,12 +58,12 @@ class Fingerprinter:
     @torch.no_grad()
     def identify(self) -> Identity:
         with self._lock:
-            snapshot, names, tensors = self._snapshot()
-            if self._latest is None or self._latest[0] != snapshot:
-                self._latest = snapshot, self._identity(snapshot, names, tensors)
+            state, names, tensors = self._read_state()
+            if self._latest is None or self._latest[0] != state:
+                self._latest = state, self._identity(state, names, tensors)
             return self._latest[1]
 
-    def _snapshot(self) -> tuple[Snapshot, list[str], list[Tensor]]:
+    def _read_state(self) -> tuple[ModelState, list[str], list[Tensor]]:
         modules, adapters, names, tensors = [self._model], [], [], []
         for module in modules:  # It grows. `Module.parameters` takes several times as long.
             if module.training:
@@ -78,28 +78,28 @@ class Fingerprinter:
                     for part in (tensor,) if type(tensor) in _PLAIN else _tensors_in(tensor):
                         names.append(name)
                         tensors.append(part)
-        marks = [(t.data_ptr(), upstream.version_of(t), t.dtype, t.shape) for t in tensors]
+        metadata = [(t.data_ptr(), upstream.version_of(t), t.dtype, t.shape) for t in tensors]
         kinds = [type(module) for module in modules]
-        return Snapshot(kinds, adapters, marks, _samples(tensors), upstream.precision()), names, tensors
+        return ModelState(kinds, adapters, metadata, _samples(tensors), upstream.precision()), names, tensors
 
-    def _identity(self, snapshot: Snapshot, names: list[str], tensors: list[Tensor]) -> Identity:
-        shapes = repr([(name, *mark[2:]) for name, mark in zip(names, snapshot.marks, strict=True)])
-        kinds = repr([kind.__qualname__ for kind in snapshot.modules])
-        structure = make_key(kinds, shapes, upstream.configuration(self._model), snapshot.precision)
-        states = list(zip(snapshot.marks, snapshot.samples, strict=True))
+    def _identity(self, state: ModelState, names: list[str], tensors: list[Tensor]) -> Identity:
+        shapes = repr([(name, *entry[2:]) for name, entry in zip(names, state.metadata, strict=True)])
+        kinds = repr([kind.__qualname__ for kind in state.modules])
+        structure = make_key(kinds, shapes, upstream.configuration(self._model), state.precision)
+        tensor_keys = list(zip(state.metadata, state.samples, strict=True))
 
         def compute() -> str:
             known = dict(self._digests)
-            for state, tensor in zip(states, tensors, strict=True):
-                if state not in known:
-                    known[state] = _digest(tensor)
-            return json.dumps([known[state] for state in states])
+            for key, tensor in zip(tensor_keys, tensors, strict=True):
+                if key not in known:
+                    known[key] = _digest(tensor)
+            return json.dumps([known[key] for key in tensor_keys])
 
         remember, self._remember = self._remember, None  # It vouches only for the weights as loaded.
-        digests = remember(make_key(structure, *snapshot.samples), compute) if remember else compute()
-        self._digests = dict(zip(states, json.loads(digests), strict=True))
+        digests = remember(make_key(structure, *state.samples), compute) if remember else compute()
+        self._digests = dict(zip(tensor_keys, json.loads(digests), strict=True))
         return Identity(
-            make_key(structure, digests, repr(snapshot.adapters), *self._other_state(tensors)),
+            make_key(structure, digests, repr(state.adapters), *self._other_state(tensors)),
             make_key(structure, repr([tensor.device for tensor in tensors])),
         )
 
