@@ -58,6 +58,11 @@ class Picture:
             self._pixels = _decode(self.file_bytes or b"", self.name)
         return self._pixels
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds now."""
+        return len(self.file_bytes or b"") + (0 if self._pixels is None else self._pixels.nbytes)
+
     @cached_property
     def shape(self) -> tuple[int, int]:
         """Height and width. The image cache sets this and `digest` for a file that it has seen."""
@@ -94,7 +99,7 @@ class _Crop(Picture):
 
     def __init__(self, whole: Picture, region: tuple[slice, slice]) -> None:
         self._whole, self._region = whole, region
-        self.frame, self.name, self.file_bytes = whole.frame, whole.name, None
+        self.frame, self.name, self.file_bytes, self._pixels = whole.frame, whole.name, None, None
         self.shape = region[0].stop - region[0].start, region[1].stop - region[1].start
 
     @property

@@ -1,32 +1,50 @@
 """Overlapping the steps of a stream, in bounded memory."""
 
 import atexit
+from collections import deque
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from itertools import groupby, islice
-from queue import SimpleQueue
-from threading import Event, Semaphore, Thread
+from threading import Condition, Event, Thread
 from typing import Any, TypeVar
 
 STOP_SECONDS = 1
+MAX_BYTES_AHEAD = 100_000_000
 T = TypeVar("T")
 _END: Any = object()
 
 
 def read_ahead(items: Iterable[T], count: int) -> Generator[T, None, None]:
-    """The same items, made by another thread up to `count` ahead. An error is raised in its item's place."""
-    remaining, requests, is_stopped = iter(items), Semaphore(count), Event()
-    made: SimpleQueue[tuple[T, BaseException | None]] = SimpleQueue()
+    """The same items, made by another thread. An error is raised in its item's place.
+
+    The thread rests while `count` items are waiting, or while their `nbytes` exceed `MAX_BYTES_AHEAD`.
+    """
+    remaining, is_stopped, change = iter(items), Event(), Condition()
+    made: deque[tuple[T, int, BaseException | None]] = deque()
+
+    def put(item: T, error: BaseException | None = None) -> bool:
+        """Returns whether more may follow."""
+        with change:
+            made.append((item, getattr(item, "nbytes", 0), error))
+            change.notify_all()
+            return item is not _END
+
+    def has_room() -> bool:
+        return len(made) < count and sum(size for _, size, _ in made) <= MAX_BYTES_AHEAD
 
     def work() -> None:
         try:
-            while requests.acquire() and not is_stopped.is_set():
-                made.put((next(remaining, _END), None))
+            while put(next(remaining, _END)):
+                with change:
+                    change.wait_for(lambda: is_stopped.is_set() or has_room())
+                if is_stopped.is_set():
+                    return
         except BaseException as error:
-            made.put((_END, error))
+            put(_END, error)
 
     def stop() -> None:
-        is_stopped.set()
-        requests.release()
+        with change:
+            is_stopped.set()
+            change.notify_all()
         worker.join(STOP_SECONDS)  # Exiting in the middle of a decoder's call would abort the process.
 
     # A daemon, unlike an executor's thread: one that waits for a camera or a pipe must not block the exit.
@@ -35,12 +53,14 @@ def read_ahead(items: Iterable[T], count: int) -> Generator[T, None, None]:
     atexit.register(stop)
     try:
         while True:
-            item, error = made.get()
+            with change:
+                change.wait_for(made.__len__)
+                item, _, error = made.popleft()
+                change.notify_all()
             if error is not None:
                 raise error
             if item is _END:
                 return
-            requests.release()
             yield item
     finally:
         atexit.unregister(stop)

@@ -50,7 +50,10 @@ def tile_grid(shape: Size, size: int, overlap: float) -> NDArray[np.int64]:
     """
     counts = [max(math.ceil((side - size) / (size * (1 - overlap))), 0) + 1 for side in shape]
     if math.prod(counts) > MAX_TILES:
-        raise ValueError(f"it would have {math.prod(counts):,} tiles, and the limit is {MAX_TILES:,}")
+        raise ValueError(
+            f"{shape[1]:,} x {shape[0]:,} pixels would be {math.prod(counts):,} tiles, and the limit is "
+            f"{MAX_TILES:,}. Choose larger tiles."
+        )
     height, width = (min(side, size) for side in shape)
     tops, lefts = (
         np.linspace(0, max(side - size, 0), n).round() for side, n in zip(shape, counts, strict=True)

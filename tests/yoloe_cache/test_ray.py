@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -11,15 +12,15 @@ from tests.support.videos import write_video
 from tests.yoloe_cache.test_labelling import detect
 from tests.yoloe_cache.test_resuming import contents, drawings, sources_of
 
-pytest.importorskip("ray")
 
-
+@pytest.mark.skipif(not find_spec("ray"), reason="needs ray")
 def test_a_job_that_loses_a_worker_writes_a_plain_runs_files_and_can_be_resumed():
-    drawings(*(f"in/{number:02}.jpg" for number in range(60)))
+    drawings(*(f"in/{number:02}.jpg" for number in range(40)))
     write_video("in/10.avi", 4)
     Path("in/20.png").write_text("damaged")
     Path("labels.yaml").write_text("round: [red circle, yellow circle]\nblue square:")
     job = "in", "--classes-file=labels.yaml", "--format=yolo-seg", "--format=coco", "--format=csv"
+    job += ("--imgsz=320",)
     expected, _ = detect(*job, "--save-dir=plain", classes=None, status=1)
     with ray_cluster() as (address, environment, head):
         command = [

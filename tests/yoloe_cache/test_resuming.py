@@ -14,11 +14,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import yaml
 from click.testing import CliRunner
 
 from tests.support.processes import ROOT, run_python
+from tests.support.seeded import write_encoder
 from tests.support.videos import write_video
 from tests.yoloe_cache.test_labelling import detect, files_in
+from yoloe_cache import tiling
 from yoloe_cache.bundled import PICTURE
 from yoloe_cache.cli import main
 from yoloe_cache.labelling.journal import JOURNAL, Journal
@@ -245,3 +248,71 @@ def test_a_stored_journal_is_resumed():
     table = Path("out/detections.csv").read_text()
     Path("out/detections.csv").unlink()
     assert resume("photos") == [] and Path("out/detections.csv").read_text() == table
+
+
+def test_a_replaced_default_encoder_is_a_change(checkpoint):
+    drawings("a.jpg")
+    command = [
+        "detect",
+        "a.jpg",
+        *JOB,
+        "--resume",
+        "--classes=cat",
+        "--runtime=torch",
+        f"--model={checkpoint}",
+    ]
+
+    def does_work():
+        done = CliRunner().invoke(main, command, catch_exceptions=False)
+        assert done.exit_code == 0, done.stderr
+        return bool(done.stdout)
+
+    for seed in (1, 2):
+        write_encoder(checkpoint.with_name("mobileclip_blt.ts"), "apple", seed)
+        assert does_work() and not does_work()
+
+
+def test_an_edit_for_a_picture_that_changed_is_kept_and_named():
+    drawings("in/a.jpg", "spare.jpg")
+    resume("in")
+    Path("out/yolo/labels/a.txt").write_text(EDIT)
+    assert "has changed" not in detect("in", *JOB, "--resume", "--conf=0.3")[1]
+    shutil.copy("spare.jpg", "in/a.jpg")
+    assert "has changed since out/yolo/labels/a.txt" in detect("in", *JOB, "--resume")[1]
+    assert Path("out/yolo/labels/a.txt").read_text() == EDIT
+
+
+def test_placeholders_keep_their_names_and_renumbering_is_still_refused():
+    drawings("a.jpg", "b.jpg")
+
+    def label(source, *names, status=0):
+        Path("names.txt").write_text("\n".join(names))
+        _, errors = detect(source, *JOB, "--resume", "--classes-file=names.txt", classes=None, status=status)
+        return (
+            errors
+            if status
+            else list(yaml.safe_load(Path("out/yolo/data.yaml").read_text())["names"].values())
+        )
+
+    for source, *names in (
+        ("a.jpg", "_background_", "red circle", "N/A"),
+        ("a.jpg", "__background__", "red circle"),
+        ("b.jpg", "_background_", "red circle", "N/A", "blue square"),
+    ):
+        assert label(source, *names) == names
+    assert "other classes" in label("b.jpg", "red circle", "_background_", status=1)
+
+
+def test_an_image_with_too_many_tiles_is_skipped(monkeypatch):
+    monkeypatch.setattr(tiling, "MAX_TILES", 1)
+    shutil.copy(PICTURE, "large.jpg")
+    drawings("small.jpg")
+    (large, small), _ = detect("large.jpg", "small.jpg", "--tile=320", status=1)
+    assert "640 x 480 pixels would be 6 tiles" in large["error"] and small["detections"]
+
+
+def test_sources_are_listed_in_the_order_given():
+    drawings("b.jpg", "a.jpg")
+    resume("b.jpg", "a.jpg", "--format=coco")
+    images = json.loads(Path("out/coco.json").read_text())["images"]
+    assert [image["file_name"] for image in images] == ["b.jpg", "a.jpg"]

@@ -247,3 +247,14 @@ def test_only_what_is_in_view_is_rendered(opened):
     assert page.locator("*").count() < 1500
     page.get_by_label("Find a class").fill("1202")
     assert counts(page) == {"class 1202": 8}
+
+
+def test_a_class_files_thresholds_reach_the_sliders_and_the_provenance(opened):
+    pictures("a.jpg")
+    Path("labels.yaml").write_text("red circle: {conf: 0.5}\nyellow circle: {conf: 0.2}\nblue square:")
+    job = "a.jpg", "--classes-file=labels.yaml", "--conf=0.1", "--class-conf=yellow circle=0.3"
+    detect(*job, "--save-dir=out", "--format=html", "--format=coco", classes=None)
+    own = {"red circle": 0.5, "yellow circle": 0.3}
+    assert json.loads(Path("out/coco.json").read_text())["info"]["class_conf"] == own
+    page = opened()
+    assert sorted(one for one in pasted(page) if "=" in one) == ["red circle=0.5", "yellow circle=0.3"]

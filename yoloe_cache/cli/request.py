@@ -14,8 +14,10 @@ import click
 from cache_core import Budget, make_key
 from cache_core.digests import Digests
 from cache_core.files import user_path
+from cache_core.stores.locations import resolve_location
 from yoloe_cache import weights
 from yoloe_cache.cli.detector import DetectorOptions, lookup_summary
+from yoloe_cache.encoder.identity import DefaultEncoder
 from yoloe_cache.labelling.media import WHOLE, Clip
 from yoloe_cache.labelling.sources import Source
 from yoloe_cache.vocabulary import npz
@@ -24,6 +26,7 @@ from yoloe_cache.vocabulary.prompts import Classes
 if TYPE_CHECKING:
     from yoloe_cache.labelling.detections import AnyDetector, Labelled
     from yoloe_cache.labelling.frames import Fault
+    from yoloe_cache.pictures import Picture
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Request:
     clip: Clip
     track: bool
     image_budget: Budget | None  # None unless images are cached.
+    default_encoder: str | None = None  # Its name, if it is used. Only a loaded model can tell.
 
     @cached_property
     def provenance(self) -> dict[str, Any]:
@@ -56,7 +60,8 @@ class Request:
             "prompts": self.classes and {name: list(map(shown, one)) for name, one in self.classes.items()},
             "template": self.template,
             "embeddings": self.embeddings and _npz_digest(self.embeddings),
-            "encoder": options.encoder and (_digest(user_path(options.encoder), digests) or options.encoder),
+            "encoder": self._encoder_digest(model, digests),
+            "default_encoder": self.default_encoder,
             **self.settings,
             "class_conf": {**own, **self.settings.get("class_conf", {})},
             "no_nms": options.no_nms or None,
@@ -66,6 +71,15 @@ class Request:
         # Through JSON, so that it is plain data, and equal to what the journal gives back.
         plain: dict[str, Any] = json.loads(json.dumps({k: v for k, v in facts.items() if v is not None}))
         return plain
+
+    def _encoder_digest(self, model: Path, digests: Digests) -> str | None:
+        if given := self.detector.encoder:
+            return _digest(user_path(given), digests) or given
+        if not self.default_encoder:
+            return None
+        default = DefaultEncoder(self.default_encoder, resolve_location(self.detector.cache), digests)
+        known = default.present([model.absolute().parent]) or default.remembered()
+        return known.digest if known else None
 
     @property
     def key(self) -> str:
@@ -108,10 +122,32 @@ class Labeller:
             raise click.UsageError(
                 "Say what to look for, with --classes, --classes-file or --embeddings."
             ) from error
-        Settings(**request.settings).rules(self.vocabulary)  # Refuses a threshold for an unknown class.
+        self._settings = Settings(**request.settings)
+        self._settings.rules(self.vocabulary)  # Refuses a threshold for an unknown class.
         self._lookups = (
             lookup_summary(self.model.cache, start) if wanted else "The model's own classes were used."
         )
+
+    @property
+    def default_encoder(self) -> str | None:
+        """The name of the checkpoint's encoder, if it made the classes. An export holds its own digest."""
+        from yoloe_cache.detector import Detector, model_of
+
+        request = self._request
+        has_texts = any(isinstance(one, str) for some in (request.classes or {}).values() for one in some)
+        if request.detector.encoder or not has_texts or not isinstance(self.model, Detector):
+            return None
+        model = model_of(self.model)
+        return None if model.path.is_dir() else model.head.encoder
+
+    def _read(self, path: str) -> "Picture":
+        """An image with too many tiles is refused here, where that skips it and doesn't end the job."""
+        from yoloe_cache.tiling import tile_grid
+
+        picture, settings = self.model.read(path), self._settings
+        if settings.tile:
+            tile_grid(picture.shape, settings.tile, settings.overlap)
+        return picture
 
     def label(self, sources: list[Source], masks: bool) -> Generator["Labelled | Fault", None, None]:
         from yoloe_cache.labelling.detections import label
@@ -119,7 +155,7 @@ class Labeller:
 
         model, request = self.model, self._request
         cache, is_checked = model.image_cache, False
-        frames = read_frames(sources, model.read, request.clip)
+        frames = read_frames(sources, self._read, request.clip)
         for outcome in label(model, frames, self.vocabulary, request.settings | {"masks": masks}):
             if cache and not is_checked and not isinstance(outcome, Fault) and outcome.frame.number is None:
                 cache.warn_unless_it_holds(sum(not source.is_video for source in sources))

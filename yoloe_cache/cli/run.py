@@ -67,19 +67,15 @@ class Run:
         from yoloe_cache.labelling.job import Goal, Job
 
         request, outputs = self._request, self._outputs
-        key, known = request.key, journal.setups() if outputs.resume else {}
-        names, has_masks, _ = known.get(key) or (
-            self._labeller.vocabulary.names,
-            self._labeller.model.has_masks,
-            0,
-        )
+        key, setup = self._setup(journal.setups() if outputs.resume else {})
         for name in outputs.formats:
-            if FORMATS[name].needs_masks and not has_masks:
+            if FORMATS[name].needs_masks and not setup.has_masks:
                 raise ValueError(
                     f"{request.detector.model} has no masks, so it can't write {name}. Use a -seg checkpoint."
                 )
-        masks = has_masks and any(FORMATS[name].uses_masks for name in outputs.formats)
-        goal = Goal(key, Setup(names, has_masks, request.provenance), masks, outputs.formats, outputs.split)
+        masks = setup.has_masks and any(FORMATS[name].uses_masks for name in outputs.formats)
+        placeholders = request.classes.placeholders if request.classes else {}
+        goal = Goal(key, setup, masks, outputs.formats, outputs.split, placeholders)
         inventory = take_inventory(journal, found, outputs.resume and not outputs.root, outputs.resume)
         job = Job(journal, folder, inventory, goal, outputs.resume)
         if sources := list(job.todo):
@@ -87,6 +83,16 @@ class Run:
                 self._report(sources, job.write(outcomes))
         self.counts["Already done"] = len(inventory.entries) - len(sources)
         self.counts["Edited label files kept"] = job.finish()
+
+    def _setup(self, known: dict[str, Setup]) -> tuple[str, Setup]:
+        """With its key. The model is loaded only if no earlier run had these settings."""
+        for name in {one.provenance.get("default_encoder") for one in known.values()}:
+            request = replace(self._request, default_encoder=name)
+            if setup := known.get(request.key):
+                return request.key, setup._replace(provenance=request.provenance)
+        labeller = self._labeller
+        request = replace(self._request, default_encoder=labeller.default_encoder)
+        return request.key, Setup(labeller.vocabulary.names, labeller.model.has_masks, request.provenance)
 
     def _detect(
         self, sources: list[Source], masks: bool, with_frames: bool

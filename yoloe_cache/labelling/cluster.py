@@ -27,13 +27,13 @@ def spread(
     Each worker calls `start` once, and then its result with one video or a few images at a time. That may
     be repeated, so it should change nothing. Workers must see the sources at the same paths.
     """
+    if address == "local" or "://" in address:  # A new cluster, or a client that Ray Data can't use.
+        raise ValueError(f"Run on a machine of the Ray cluster, with HOST:PORT or auto, not {address}.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     with needing_extra("ray", "Running on a Ray cluster"):
         import pyarrow  # noqa: F401 (Ray without its "data" extra lacks it)
         import ray
         import ray.data
-    if address == "local" or "://" in address:  # A new cluster, or a client that Ray Data can't use.
-        raise ValueError(f"Run on a machine of the Ray cluster, with HOST:PORT or auto, not {address}.")
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:

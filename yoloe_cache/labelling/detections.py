@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Union
@@ -32,6 +31,10 @@ class Labelled:
     @property
     def size(self) -> tuple[int, int]:
         return self.found.image_shape[1], self.found.image_shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return self.frame.picture.nbytes + sum(mask.rows.nbytes for mask in self.found.mask_crops or ())
 
     @cached_property
     def record(self) -> Record:
@@ -66,9 +69,11 @@ def label(
             if isinstance(frame, Frame):
                 yield frame.picture
 
-    with closing(read_ahead(detector.stream(pictures(), classes, **settings), RESULTS_AHEAD)) as results:
-        for found in results:
+    def outcomes() -> Iterator[Labelled | Fault]:
+        for found in detector.stream(pictures(), classes, **settings):
             while isinstance(frame := waiting.popleft(), Fault):
                 yield frame
             yield Labelled(frame, found)
-    yield from (fault for fault in waiting if isinstance(fault, Fault))
+        yield from (fault for fault in waiting if isinstance(fault, Fault))
+
+    return read_ahead(outcomes(), RESULTS_AHEAD)

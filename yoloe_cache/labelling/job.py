@@ -2,9 +2,9 @@
 
 import json
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, groupby
 
 from cache_core import make_key
@@ -28,6 +28,7 @@ class Goal:
     masks: bool
     formats: Sequence[str]
     split: float | None
+    placeholders: Mapping[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Job:
         }
         folder.expect(goal.settings, inventory.entries, inventory.others)
         self._check_numbering()
-        dataset = Dataset(goal.setup.names, goal.setup.provenance, goal.split)
+        dataset = Dataset(goal.setup.names, goal.setup.provenance, goal.split, goal.placeholders)
         self._writers = {name: FORMATS[name].writer_class()(folder, dataset) for name in goal.formats}
         self._per_source = [n for n, one in self._writers.items() if type(one).source is not Writer.source]
         self._states: dict[Source, str | None] = {}
@@ -118,6 +119,7 @@ class Job:
         self, source: Source, entry: Entry, frames: Iterable[Outcome]
     ) -> Iterator[Record | Fault]:
         journal, goal, formats = self._journal, self._goal, self.todo[source]
+        former_digest = entry.digest
         entry.name, entry.stem, entry.settings, entry.digest = source.name, source.stem, None, None
         with journal.transaction():
             journal.put(entry)
@@ -141,15 +143,26 @@ class Job:
             self._folder.remove_stale(entry, places_of(formats))
             digest, entry.state = digest_of(entry.path), self._states[source]
             entry.digest = digest if state_of(entry.path) == entry.state else None  # Or it changed meanwhile.
+            if former_digest not in (None, digest):
+                self._warn_of_edits(entry)
         entry.settings, entry.has_masks = goal.settings, goal.masks
         entry.formats |= dict.fromkeys(formats, goal.split)
         journal.put(entry)
         if last:  # An image is reported only now, so a resumed job never does a reported one again.
             yield last
 
-    def finish(self, keeps_order: bool = False) -> int:
-        """Write the files about all sources, which list them by name unless it `keeps_order`.
+    def _warn_of_edits(self, changed: Entry) -> None:
+        if file := next(filter(self._folder.is_kept_edit, self._folder.labels_of(changed)), None):
+            warnings.warn(
+                f"{changed.path} has changed since {self._folder.path / file.name} was edited by hand. "
+                "The edit is kept: check it, or delete it to get the model's labels.",
+                stacklevel=1,
+            )
 
+    def finish(self, keeps_order: bool = False) -> int:
+        """Write the files about all sources, in the order given.
+
+        If they cover earlier runs' sources too, the order is by name, unless it `keeps_order`.
         Returns the number of edited label files that were kept.
         """
         journal, folder, (entries, others, gone) = self._journal, self._folder, self._inventory
@@ -160,7 +173,7 @@ class Job:
             if not any(journal.files_of(entry)):
                 journal.forget(entry)
         everyone = [*entries.items(), *((Source(one.path, one.name, one.stem), one) for one in others)]
-        if not keeps_order:
+        if others and not keeps_order:
             everyone.sort(key=lambda pair: pair[0].name.split("/"))  # The same, whichever run did each.
         for name in self._writers:
             self._finish_format(name, everyone)
@@ -196,7 +209,7 @@ class Job:
             provenance = {**goal.setup.provenance, "earlier": [self._setups[key].provenance for key in keys]}
             writer.dataset = replace(writer.dataset, provenance=provenance)
         contents = [(*source, entry.settings, entry.digest, entry.has_masks) for source, entry in covered]
-        inputs = json.dumps([goal.setup.provenance, goal.settings, goal.split, contents])
+        inputs = json.dumps([goal.setup.provenance, goal.settings, goal.split, goal.placeholders, contents])
         # Reading every record again would be most of the time of a run that had nothing to do.
         if self.todo or journal.whole_key(name) != self._whole_key(name, inputs):
             writer.finish(_Records(journal, covered))

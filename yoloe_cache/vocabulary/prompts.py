@@ -23,6 +23,7 @@ class Classes(Mapping[str, list[Any]]):
     prompts: dict[str, list[Any]]
     ids: list[int]
     thresholds: dict[str, float] = field(default_factory=dict)  # Of the labels that have their own `conf`.
+    placeholders: dict[int, str] = field(default_factory=dict)  # By id. They are not looked for.
 
     def __getitem__(self, label: str) -> list[Any]:
         return self.prompts[label]

@@ -20,6 +20,7 @@ class Dataset:
     # JSON data: "model", "weights", "prompts" by label, "conf", "class_conf" by label, and other settings.
     provenance: Mapping[str, Any] = field(default_factory=dict)
     split: float | None = None  # The share of the sources that is set aside for validation.
+    placeholders: Mapping[int, str] = field(default_factory=dict)  # Names of ids that no object has.
 
     @property
     def info(self) -> dict[str, Any]:

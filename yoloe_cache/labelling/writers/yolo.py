@@ -34,7 +34,7 @@ class YoloWriter(Writer):
         self._data_file = f"{self.root}/data.yaml"
         self.whole_files = (self._data_file,)
         super().__init__(folder, dataset)
-        names = dataset.names
+        names = {**dataset.placeholders, **dataset.names}
         self._every_id = {number: names.get(number, f"unused {number}") for number in range(max(names) + 1)}
         self._label_folders: set[PurePosixPath] = set()
         if (file := folder.path / self._data_file).exists() and folder.keeps_others(self.root):

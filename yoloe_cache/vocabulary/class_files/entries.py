@@ -80,23 +80,27 @@ class _Checker:
         self._prompts: dict[str, list[Any]] = {}
         self._thresholds: dict[str, float] = {}
         self._texts: set[str] = set()
+        self._placeholders: dict[int, str] = {}
 
     def classes(self) -> Classes:
         labels = dict(sorted(self._labels.items()))
-        return Classes(
-            {label: self._prompts[label] for label in labels.values()}, list(labels), self._thresholds
-        )
+        prompts = {label: self._prompts[label] for label in labels.values()}
+        placeholders = {id_: name for id_, name in self._placeholders.items() if id_ not in labels}
+        return Classes(prompts, list(labels), self._thresholds, placeholders)
 
     def add(self, entry: Entry, place: int) -> None:
         if entry.is_placeholder:
             return
         typed, label = entry.label, self._name(entry.label)
+        id_ = str(place) if entry.id is None else entry.id
+        is_valid_id = is_whole_number(id_) and 0 <= int(id_) <= MAX_CLASSES
         if entry.prompts in (None, [typed]) and entry.conf is None and PLACEHOLDER.fullmatch(label):
+            if is_valid_id:
+                self._placeholders[int(id_)] = label
             return
         if label in self._prompts:
             raise ClassFileError(typed, f"{shown(label)} is listed twice.")
-        id_ = str(place) if entry.id is None else entry.id
-        if not (is_whole_number(id_) and 0 <= int(id_) <= MAX_CLASSES):
+        if not is_valid_id:
             raise ClassFileError(
                 typed, f"an id is a whole number from 0 to {MAX_CLASSES:,}, not {shown(id_)}."
             )
