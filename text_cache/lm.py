@@ -1,8 +1,9 @@
 """`CachedLM`: a causal language model that computes each prompt prefix once."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 import psutil
@@ -14,13 +15,15 @@ from cache_core.budget import GB
 from cache_core.digests import Digests
 from cache_core.stores.locations import LOCATION_VARIABLE, MEMORY, Location
 from text_cache import loading, upstream
+from text_cache.dropin import ModelWrapper
 from text_cache.kv.batch import Batch, token_matrix
-from text_cache.kv.engine import Engine, Prefill, Session
+from text_cache.kv.engine import Engine, Prefill, Session, Usage
 from text_cache.kv.fingerprint import Remember
 from text_cache.kv.layers import Unsupported, stock_copy
-from text_cache.kv.request import generation_options, read_generation
+from text_cache.kv.request import after_prompt, generation_options, read_generation
 from text_cache.kv.reuse import Reuse
 from text_cache.kv.runs import Run, RunCodec
+from text_cache.kv.scoring import checked_continuations, score_behind, score_uncached
 from text_cache.kv.snapshots import SnapshotReuse
 from text_cache.modules.prompts import PromptModules
 from text_cache.modules.schema import Schema
@@ -28,10 +31,14 @@ from text_cache.modules.schema import Schema
 DAY = 86_400
 HOT_SHARE_OF_MEMORY = 0.1
 
+OnUsage = Callable[[Usage], object]
+Publish = Callable[[Callable[[], None]], Usage]
 
-class CachedLM:
+
+class CachedLM(ModelWrapper):
     """Wraps a Hugging Face causal language model. Its methods are safe from several threads.
 
+    It has the model's attributes too, so it can stand in for the model, as in a `pipeline`.
     A deep copy has its own model and shares the cache. A pickle holds the model and the cache's location.
 
     Args:
@@ -90,30 +97,42 @@ class CachedLM:
 
         return cls(model, tokenizer, cache, budget=budget, ttl=ttl, _remember=remember)
 
-    def generate(self, inputs: Any = None, *args: Any, salt: str | None = None, **options: Any) -> Any:
-        """`model.generate`, less the longest cached prefix. Only calls with equal `salt` share prefixes."""
+    def generate(
+        self,
+        inputs: Any = None,
+        *args: Any,
+        salt: str | None = None,
+        on_usage: OnUsage | None = None,
+        **options: Any,
+    ) -> Any:
+        """`model.generate`, less the longest cached prefix. Only calls with equal `salt` share prefixes.
+
+        `on_usage` is called before the first new token, with `.cached_tokens` and `.computed_tokens`.
+        """
         options |= upstream.named_generation_arguments(args, options)
         options, engine = generation_options(options, self.tokenizer), self._engine
         ids = options.pop("input_ids", None) if inputs is None else inputs
-        if ids is None and options.get("inputs_embeds") is None:
-            raise ValueError("The prompt is empty. Give at least one token.")
+        report = _reporter(on_usage)
         with engine.one_at_a_time:
             try:
                 if options.get("inputs_embeds") is not None:
                     raise Unsupported("inputs_embeds")
+                if ids is None:  # The model starts from its first token. A pipeline asks so for "".
+                    raise Unsupported("no prompt")
                 ids = token_matrix(ids)
                 generation = read_generation(self.model, ids, options)
                 batch = engine.checked(Batch.of(ids, generation.mask))
                 session = self._plan(batch, generation.most_columns, salt)
             except Unsupported as reason:
-                self._count_bypass(reason, ids, options.get("attention_mask"))
+                report(self._count_bypass(reason, ids, options.get("attention_mask")))
                 return self.model.generate(**({} if ids is None else {"input_ids": ids}), **options)
-            with self._reusing(session, batch, generation.copies, generation.end_tokens) as reuse:
+            with self._reusing(session, batch, generation.copies, generation.end_tokens) as (reuse, publish):
                 if "attention_mask" in engine.forward.takes:
                     options["attention_mask"] = batch.mask
+                options = after_prompt(options, lambda: report(publish(reuse.store_before_answer)))
                 result = self.model.generate(input_ids=ids, **(options | {upstream.CACHE: reuse.cache}))
                 sequences = result if isinstance(result, Tensor) else result.sequences
-                if engine.is_still(session):
+                if reuse.has_more_to_store and engine.is_still(session):
                     # Finished beams are not the rows that the cache ends with.
                     reuse.store(None if generation.has_beams else sequences, generation.end_tokens)
                 if not isinstance(result, Tensor):
@@ -133,11 +152,30 @@ class CachedLM:
             except Unsupported as reason:
                 self._count_bypass(reason, batch.ids, batch.mask)
                 return Prefill(engine.forward(batch).logits[:, -1].clone(), 0, batch.tokens)
-            with self._reusing(session, batch, 1, []) as reuse:
+            with self._reusing(session, batch, 1, []) as (reuse, publish):
                 logits = engine.forward(batch, reuse.covered, cache=reuse.cache).logits
-                if engine.is_still(session):
-                    reuse.store()
-        return Prefill(logits[:, -1].clone(), reuse.cached_tokens, batch.tokens - reuse.cached_tokens)
+                usage = publish(reuse.store)
+        return Prefill(logits[:, -1].clone(), usage.cached_tokens, usage.computed_tokens)
+
+    @torch.no_grad()
+    def score(
+        self, prefix_ids: Any, continuations: Any, salt: str | None = None, *, on_usage: OnUsage | None = None
+    ) -> Tensor:
+        """Each continuation's summed log-probability behind one prefix, as float32. The prefix is stored."""
+        engine, report = self._engine, _reporter(on_usage)
+        prefix = engine.checked(Batch.of(token_matrix(prefix_ids)))
+        choices = checked_continuations(engine, prefix, continuations)
+        with engine.one_at_a_time:
+            try:
+                session = self._plan(prefix, prefix.columns + max(map(len, choices)), salt)
+            except Unsupported as reason:
+                report(self._count_bypass(reason, prefix.ids.expand(len(choices), -1), None))
+                return score_uncached(engine.forward, prefix, choices)
+            with self._reusing(session, prefix, 1, []) as (reuse, publish):
+                logits = engine.forward(prefix, reuse.covered, cache=reuse.cache).logits[0, -1]
+                report(publish(reuse.store))
+                layers = session.support.layers
+                return score_behind(engine.forward, layers, prefix, reuse.cache, logits, choices)
 
     def modules(self, schema: Schema) -> PromptModules:
         """Lay a schema out for this model, to prompt with any of its modules. The results are approximate."""
@@ -154,9 +192,9 @@ class CachedLM:
         self._engine.fingerprinter.forget()
         self._engine.start_afresh()
 
-    def _plan(self, batch: Batch, most_columns: int, salt: str | None) -> Session:
+    def _plan(self, batch: Batch, max_columns: int, salt: str | None) -> Session:
         session, threshold = self._engine.session(salt), self._engine.rope_threshold
-        if threshold and most_columns >= threshold:
+        if threshold and max_columns >= threshold:
             raise Unsupported("RoPE that changes with length")
         if session.support.layers.states and len(batch.rows) > 1:
             raise Unsupported("batch on a recurrent model")
@@ -165,15 +203,30 @@ class CachedLM:
         return session
 
     @contextmanager
-    def _reusing(self, session: Session, batch: Batch, copies: int, end_tokens: list[int]) -> Iterator[Reuse]:
+    def _reusing(
+        self, session: Session, batch: Batch, copies: int, end_tokens: list[int]
+    ) -> Iterator[tuple[Reuse, Publish]]:
+        """Once the prompt is computed, call `publish` with the way to store it. Others may be waiting."""
         engine, layers = self._engine, session.support.layers
-        with engine.computing(layers.layout, len(batch.rows) * copies, batch.columns) as workspace:
-            kind = SnapshotReuse if layers.states else Reuse
+        kind = SnapshotReuse if layers.states else Reuse
+        cached_length = partial(kind.cached_length, engine.prefixes, session.root)
+        with (
+            engine.arrivals.turn(session.root, batch.rows, cached_length) as end_turn,
+            engine.computing(layers.layout, len(batch.rows) * copies, batch.columns) as workspace,
+        ):
             reuse = kind(engine.prefixes, layers, session.root, batch, workspace)
             if isinstance(reuse, SnapshotReuse):
                 reuse.advance(engine.forward, [*end_tokens, *self._message_ends()])
+
+            def publish(store: Callable[[], None]) -> Usage:
+                if engine.is_still(session):
+                    store()
+                end_turn()
+                reuse.count()
+                return Usage(reuse.cached_tokens, batch.tokens - reuse.cached_tokens)
+
             try:
-                yield reuse
+                yield reuse, publish
             except IndexError as error:  # A table of positions has run out.
                 if engine.context and reuse.cache.get_seq_length() >= engine.context:
                     raise ValueError(
@@ -181,7 +234,6 @@ class CachedLM:
                         "Lower max_new_tokens, or shorten the prompt."
                     ) from error
                 raise
-            reuse.count()
 
     def _message_ends(self) -> list[int]:
         """Chat templates close each message with a token that also ends an answer."""
@@ -189,7 +241,7 @@ class CachedLM:
         ends = [getattr(source, "eos_token_id", None) for source in sources]
         return [token for end in ends if end is not None for token in torch.as_tensor(end).view(-1).tolist()]
 
-    def _count_bypass(self, reason: Unsupported, ids: Any, mask: Any) -> None:
+    def _count_bypass(self, reason: Unsupported, ids: Any, mask: Any) -> Usage:
         rows, tokens = 1, 0
         if isinstance(ids, Tensor) and ids.ndim == 2:
             rows, tokens = (
@@ -197,6 +249,13 @@ class CachedLM:
                 ids.numel() if mask is None else int(torch.as_tensor(mask).count_nonzero()),
             )
         self.cache.count({"misses": rows, "computed_tokens": tokens, "bypasses": 1, f"bypass: {reason}": 1})
+        return Usage(0, tokens)
+
+
+def _reporter(on_usage: OnUsage | None) -> OnUsage:
+    if on_usage is not None and not callable(on_usage):
+        raise TypeError(f"on_usage is a function, such as a list's append, not {type(on_usage).__name__}.")
+    return on_usage or (lambda _: None)
 
 
 def _location(cache: Location) -> Location:

@@ -28,7 +28,7 @@ def test_an_answer_past_a_table_of_positions():
     lm = CachedLM(tiny("gpt2", max_position_embeddings=50))
     with pytest.raises(ValueError, match="ran past this model's context of 50"):
         lm.generate(tokens(45), max_new_tokens=20)
-    assert checked_prefill(lm, tokens(45)) == 0
+    assert checked_prefill(lm, tokens(45)) == 44  # The prompt was stored before its answer failed.
 
 
 def test_what_is_no_causal_model():

@@ -131,8 +131,11 @@ def test_weights_that_change_during_a_request_store_nothing(lm):
         key_weight(lm.model).add_(0.1)
         return scores
 
-    lm.generate(PROMPT, max_new_tokens=3, logits_processor=[editing])
+    with lm.model.register_forward_hook(lambda _, __, output: editing(None, output)):
+        lm.generate(PROMPT, max_new_tokens=3)
     assert lm.cache.keys() == []
+    lm.generate(PROMPT, max_new_tokens=3, logits_processor=[editing])  # After the prompt was stored.
+    assert sum(len(run.tokens) for run in lm.cache.get_many(lm.cache.keys()).values()) == PROMPT.numel()
 
 
 def test_a_warm_start_from_files_hashes_nothing_until_they_change(monkeypatch):

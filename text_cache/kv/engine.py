@@ -11,6 +11,7 @@ from torch import Tensor
 from cache_core import Cache, make_key
 from cache_core.forks import ForkAware, ForkSafeLock, ForkSafeRLock
 from text_cache import upstream
+from text_cache.kv.arrivals import Arrivals
 from text_cache.kv.attention import reusing_prefixes
 from text_cache.kv.batch import Batch
 from text_cache.kv.fingerprint import Fingerprinter, Identity, Remember
@@ -23,6 +24,14 @@ from text_cache.kv.workspace import Layout, Workspace
 @dataclass(frozen=True)
 class Prefill:
     logits: Tensor  # For the next token: (rows, vocabulary).
+    cached_tokens: int
+    computed_tokens: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One request's prompt tokens, summed over its rows and without padding."""
+
     cached_tokens: int
     computed_tokens: int
 
@@ -41,6 +50,7 @@ class Engine(ForkAware):
     ) -> None:
         self.model, self.cache, self._codec = model, cache, codec
         self.prefixes = Prefixes(cache)
+        self.arrivals = Arrivals()
         self.forward = Forward(model)
         self.fingerprinter = Fingerprinter(model, remember)
         self._self_checking = ForkSafeLock()

@@ -1,12 +1,12 @@
 """Reading the arguments of `generate`: what it is about to do, and whether a prefix can serve that."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation import GenerationMode
+from transformers.generation import GenerationMode, LogitsProcessor, LogitsProcessorList
 
 from text_cache import upstream
 from text_cache.kv.layers import Unsupported
@@ -49,6 +49,23 @@ def generation_options(options: Mapping[str, Any], tokenizer: Any) -> dict[str, 
     if options.get("past_key_values") is None:
         completed.pop("past_key_values", None)
     return completed
+
+
+class _AfterPrompt(LogitsProcessor):  # type: ignore[misc]
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._actions = [action]
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if self._actions:
+            self._actions.pop()()
+        return scores
+
+
+def after_prompt(options: Mapping[str, Any], action: Callable[[], None]) -> dict[str, Any]:
+    """Options with which `generate` calls `action` between the prompt's pass and the first token."""
+    # Ahead of the caller's processors, which may be slow or fail.
+    processors = LogitsProcessorList([_AfterPrompt(action), *(options.get("logits_processor") or ())])
+    return {**options, "logits_processor": processors}
 
 
 def read_generation(model: upstream.Model, ids: Tensor, arguments: Mapping[str, Any]) -> Generation:

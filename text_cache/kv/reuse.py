@@ -30,9 +30,19 @@ class Reuse:
         self.cache = layers.cache_in(workspace, self.covered, batch.columns)
         self._load()
 
+    @classmethod
+    def cached_length(cls, prefixes: Prefixes, root: str, tokens: Tokens) -> int:
+        """How much of a prompt would be reused now."""
+        return prefixes.match(root, tokens).length
+
     @property
     def cached_tokens(self) -> int:
         return sum(self._reused)
+
+    @property
+    def has_more_to_store(self) -> bool:
+        """After `store_before_answer`. An answer's last token has no KV, so one token alone adds nothing."""
+        return int(self.cache.get_seq_length()) > self._batch.columns
 
     def count(self) -> None:
         hits = [path for path, reused in zip(self._paths, self._reused, strict=True) if reused]
@@ -48,6 +58,10 @@ class Reuse:
         """Store the prompts and, given a sequence for each row, what was generated after them."""
         for row in range(0, self.workspace.rows, self._copies if sequences is None else 1):
             self._store_row(row, self._tokens_in(row, sequences, end_tokens))
+
+    def store_before_answer(self) -> None:
+        """Store the prompts of a request that will `store` its answers later."""
+        self.store()
 
     def _resume(self, matched: int) -> int:
         """The column to go on from, given that runs cover all before `matched`."""

@@ -27,7 +27,14 @@ class Forward:
         self.takes = upstream.forward_parameters(model)
 
     def __call__(
-        self, batch: Batch, start: int = 0, end: int | None = None, *, cache: Any = None, **options: Any
+        self,
+        batch: Batch,
+        start: int = 0,
+        end: int | None = None,
+        *,
+        cache: Any = None,
+        logits_to_keep: int = 1,
+        **options: Any,
     ) -> Any:
         """Compute the columns from `start` to `end`, given a cache of those before."""
         device = self.model.device
@@ -38,7 +45,7 @@ class Forward:
         if "position_ids" in self.takes:
             options["position_ids"] = batch.positions[:, start:end].to(device)
         if "logits_to_keep" in self.takes:
-            options["logits_to_keep"] = 1
+            options["logits_to_keep"] = logits_to_keep
         return self.model(input_ids=batch.ids[:, start:end].to(device), return_dict=True, **options)
 
 
