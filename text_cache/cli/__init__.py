@@ -18,6 +18,7 @@ def main() -> None:
       text-cache demo
       text-cache warm --system-file manual.txt
       text-cache generate --system-file manual.txt "How do I reset it?"
+      text-cache generate --document oslo.txt --document kyoto.txt "Where is the best view?"
       text-cache generate --schema guides.yaml --use system,lisbon "What should I see?"
       text-cache chat --model HuggingFaceTB/SmolLM2-135M-Instruct
     """

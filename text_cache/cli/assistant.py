@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,10 +15,10 @@ from jinja2 import TemplateError
 
 from cache_core import Budget
 from text_cache import upstream
-from text_cache.cli.options import Choice
 from text_cache.kv.runs import shared_length
 from text_cache.lm import CachedLM
-from text_cache.modules.schema import Schema
+from text_cache.modules.assembly import Assembler, Prompt
+from text_cache.modules.schema import Choice, Schema
 
 Message = dict[str, str]
 
@@ -98,6 +98,11 @@ class Assistant:
         done = self.lm.modules(schema).warm(self.salt)
         return Answer("", done.cached_tokens, done.computed_tokens, time.perf_counter() - start)
 
+    def warm_documents(self, texts: Iterable[str]) -> Answer:
+        start = time.perf_counter()
+        done = self.lm.documents(self.system or "").warm(texts, self.salt)
+        return Answer("", done.cached_tokens, done.computed_tokens, time.perf_counter() - start)
+
     def answer(
         self, messages: list[Message], show: Callable[[str], None], max_new_tokens: int, temperature: float
     ) -> Answer:
@@ -112,8 +117,24 @@ class Assistant:
     ) -> Answer:
         modules = self.lm.modules(choice.schema)
         prompt = modules.prompt(text, choice.use, choice.slots)
+        return self._assembled(modules, prompt, show, max_new_tokens, temperature)
+
+    def answer_with_documents(
+        self, question: str, texts: list[str], recompute: float, show: Callable[[str], None], **decoding: Any
+    ) -> Answer:
+        documents = self.lm.documents(self.system or "", recompute=recompute)
+        return self._assembled(documents, documents.prompt(question, texts), show, **decoding)
+
+    def _assembled(
+        self,
+        source: Assembler[Prompt],
+        prompt: Prompt,
+        show: Callable[[str], None],
+        max_new_tokens: int,
+        temperature: float,
+    ) -> Answer:
         room = upstream.plain_positions(self.lm.model) - int(prompt.position_ids[0, -1])
-        generate = partial(modules.generate, prompt)
+        generate = partial(source.generate, prompt)
         return self._timed(generate, len(prompt), show, min(max_new_tokens, room), temperature)
 
     def _timed(

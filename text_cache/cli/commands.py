@@ -7,9 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from cache_core.console import ModelCommand, json_option, one_line, print_result, printable
-from text_cache.cli.options import ModelOptions, model_options, read_choice, read_schema, schema_option
+from text_cache.cli.options import (
+    ModelOptions,
+    document_option,
+    model_options,
+    read_choice,
+    read_documents,
+    read_schema,
+    schema_option,
+)
 
 if TYPE_CHECKING:
     from text_cache.cli.assistant import Answer
@@ -28,6 +37,14 @@ temperature_option = click.option(
 @click.option(
     "--slot", "slots", metavar="NAME=VALUE", multiple=True, help="Fills a slot. Repeat it for more."
 )
+@document_option
+@click.option(
+    "--recompute",
+    type=click.FloatRange(0, 1),
+    default=0.3,
+    show_default=True,
+    help="The share of the documents' tokens to compute again. Below 1, answers are approximate.",
+)
 @length_option
 @temperature_option
 @json_option
@@ -37,6 +54,8 @@ def generate(
     schema: Path | None,
     use: tuple[str, ...],
     slots: tuple[str, ...],
+    documents: tuple[Path, ...],
+    recompute: float,
     as_json: bool,
     **decoding: Any,
 ) -> None:
@@ -45,11 +64,16 @@ def generate(
     if not prompt.strip():
         raise ValueError("The prompt is empty. Give some text.")
     show = _hide if as_json else _show
+    texts = read_documents(documents, schema)
+    if not texts and click.get_current_context().get_parameter_source("recompute") != ParameterSource.DEFAULT:
+        raise click.UsageError("--recompute needs a --document.")
     if schema:
         choice = read_choice(read_schema(schema, options), use, slots)
         answer = options.load().answer_with_modules(prompt, choice, show, **decoding)
     elif use or slots:
         raise click.UsageError("--use and --slot need a --schema.")
+    elif texts:
+        answer = options.load().answer_with_documents(prompt, texts, recompute, show, **decoding)
     else:
         answer = options.load().answer([{"role": "user", "content": prompt}], show, **decoding)
     _finish(answer, as_json)
@@ -86,14 +110,19 @@ def chat(options: ModelOptions, as_json: bool, **decoding: Any) -> None:
 @click.command(cls=ModelCommand)
 @model_options
 @schema_option
+@document_option
 @json_option
-def warm(options: ModelOptions, schema: Path | None, as_json: bool) -> None:
-    """Compute and store a system text or a schema's modules, so that even the first question hits."""
-    if schema:
+def warm(options: ModelOptions, schema: Path | None, documents: tuple[Path, ...], as_json: bool) -> None:
+    """Compute and store a system text, modules or documents, so that even the first question hits."""
+    if texts := read_documents(documents, schema):
+        done = options.load().warm_documents(texts)
+    elif schema:
         modules = read_schema(schema, options)
         done = options.load().warm_modules(modules)
     elif options.system_file is None and not (options.system or "").strip():
-        raise click.UsageError("Give the text to store with --system or --system-file, or a --schema.")
+        raise click.UsageError(
+            "Give the text to store with --system or --system-file, a --document or a --schema."
+        )
     elif (assistant := options.load()).system is None:
         raise ValueError(f"{options.system_file} is empty.")
     else:

@@ -1,8 +1,8 @@
-"""The options that choose a language model, its system text or modules, and loading what they name."""
+"""The options that choose a language model and its texts, and loading what they name."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,7 +11,7 @@ from cache_core.console import cache_option, option_group, size_option
 from cache_core.installs import needing_full_install
 from cache_core.stores.locations import resolve_location
 from cache_core.texts import read_text
-from text_cache.modules.schema import Schema, select
+from text_cache.modules.schema import Choice, Schema, select
 
 if TYPE_CHECKING:
     from text_cache.cli.assistant import Assistant
@@ -75,12 +75,6 @@ model_options = option_group(
 )
 
 
-class Choice(NamedTuple):
-    schema: Schema
-    use: list[str]
-    slots: dict[str, str]
-
-
 def read_schema(file: Path, options: ModelOptions) -> Schema:
     if options.system is not None or options.system_file is not None:
         raise click.UsageError("With --schema, make the system text one of its modules.")
@@ -100,6 +94,24 @@ def read_choice(schema: Schema, use: tuple[str, ...], slots: tuple[str, ...]) ->
     return Choice(schema, *select(schema, names, values))
 
 
+def read_documents(files: tuple[Path, ...], schema: Path | None) -> list[str]:
+    """Read now, so that a mistake doesn't wait for the model to load."""
+    if files and schema:
+        raise click.UsageError("Give --schema or --document, not both.")
+    texts = [read_text(file) for file in files]
+    for file, text in zip(files, texts, strict=True):
+        if not text.strip():
+            raise ValueError(f"{file} is empty.")
+    return texts
+
+
+document_option = click.option(
+    "--document",
+    "documents",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    multiple=True,
+    help="A UTF-8 file that is computed once, whatever its place in a prompt. Repeat it for more.",
+)
 schema_option = click.option(
     "--schema",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),

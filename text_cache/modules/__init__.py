@@ -1,1 +1,1 @@
-"""Prompt modules: texts whose KV is computed once, and then combined freely."""
+"""Prompt modules and documents: texts whose KV is computed once, and then combined freely."""
