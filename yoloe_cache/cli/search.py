@@ -108,7 +108,7 @@ def _failing_on_damage() -> Iterator[None]:
 
     damage, show = list[object](), warnings.showwarning
     with warnings.catch_warnings(action="always", category=DamagedIndexWarning):
-        warnings.showwarning = lambda message, kind, *rest: (  # type: ignore[assignment]
+        warnings.showwarning = lambda message, kind, *rest: (
             damage.append(message) if kind is DamagedIndexWarning else show(message, kind, *rest)
         )
         yield

@@ -124,7 +124,8 @@ class Extractor:
         views = self._objects(picture.crop(*tile) for tile in grid.tolist())
         for number, objects in enumerate(views):
             boxes = objects.boxes + np.tile(grid[number, :2], 2).astype(np.float32)
-            fits = ((boxes[:, None, :2] >= clear[:, :2]) & (boxes[:, None, 2:] <= clear[:, 2:])).all(2)
+            is_inside = (boxes[:, None, :2] >= clear[:, :2]) & (boxes[:, None, 2:] <= clear[:, 2:])
+            fits = is_inside[..., 0] & is_inside[..., 1]
             # A box on a seam goes if another tile sees it with room to spare.
             parts.append(objects._replace(boxes=boxes).take(fits[:, number] | ~fits.any(1)))
         return Objects.join(parts, picture.shape)

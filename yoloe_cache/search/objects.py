@@ -17,8 +17,8 @@ from yoloe_cache.vocabulary.vocabulary import Vocabulary, unit_rows
 SCREENING_PROMPTS = 128
 CANDIDATES_PER_OBJECT = 8
 SAME_OBJECT = 0.7
-# Another prompt may prefer a neighbouring anchor, so an object may have a second one, at this cost in logits.
-SECOND_ANCHOR_PENALTY = 1.0
+# Another prompt may prefer a neighbouring anchor, so an object may keep several, at these costs in logits.
+ANCHOR_PENALTIES = 0.0, 0.5, 1.0
 
 
 class Objects(NamedTuple):
@@ -35,7 +35,7 @@ class Objects(NamedTuple):
         return cls(shape, *(np.concatenate(column) for column in list(zip(*parts, strict=True))[1:]))
 
     def take(self, rows: NDArray[np.bool_]) -> "Objects":
-        return Objects(self.shape, *(column[rows] for column in self[1:]))
+        return Objects(self.shape, self.boxes[rows], self.levels[rows], self.codes[rows], self.scales[rows])
 
 
 def broad_names() -> list[str]:
@@ -78,8 +78,8 @@ class ObjectChooser:
         rest = np.argsort(-logits)
         rest = rest[(boxes[rest, 2:] > boxes[rest, :2]).all(1)]  # Others lie in the padding.
         ranks = np.full(len(logits), -np.inf)
-        for penalty in (0, SECOND_ANCHOR_PENALTY):
-            survivors = nms(boxes[rest], np.arange(len(rest), 0, -1, np.float32), SAME_OBJECT)
+        for penalty in ANCHOR_PENALTIES:
+            survivors = nms(boxes[rest], np.arange(len(rest), 0, -1, dtype=np.float32), SAME_OBJECT)
             ranks[rest[survivors]] = logits[rest[survivors]] - penalty
             rest = np.delete(rest, survivors)
         return np.argsort(-ranks)[: min(self._count, np.isfinite(ranks).sum())]
