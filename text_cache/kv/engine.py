@@ -14,7 +14,7 @@ from text_cache import upstream
 from text_cache.kv.arrivals import Arrivals
 from text_cache.kv.attention import reusing_prefixes
 from text_cache.kv.batch import Batch
-from text_cache.kv.fingerprint import Fingerprinter, Identity, Remember
+from text_cache.kv.fingerprint import Fingerprint, Fingerprinter, Remember
 from text_cache.kv.layers import Unsupported
 from text_cache.kv.runs import Prefixes, Run, RunCodec
 from text_cache.kv.support import Forward, Support, try_reuse
@@ -39,7 +39,7 @@ class Usage:
 class Session(NamedTuple):
     """The model as one request found it."""
 
-    identity: Identity
+    identity: Fingerprint
     support: Support
     root: str  # Of the keys for this model and salt.
 

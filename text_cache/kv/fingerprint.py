@@ -25,7 +25,7 @@ SAMPLES_PER_TENSOR = 16
 Remember = Callable[[str, Callable[[], str]], str]
 
 
-class Identity(NamedTuple):
+class Fingerprint(NamedTuple):
     digest: str  # Of all that shapes the KV.
     structure: str  # Of all but the numbers, with the devices. Equal structures need one self-check.
 
@@ -45,7 +45,7 @@ class Fingerprinter:
         self._ignored = upstream.buffers_that_follow_length(model)
         self._lock = ForkSafeLock()
         self._digests: dict[object, str] = {}
-        self._latest: tuple[ModelState, Identity] | None = None
+        self._latest: tuple[ModelState, Fingerprint] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's tensors lie elsewhere, so it hashes them anew."""
@@ -56,11 +56,11 @@ class Fingerprinter:
             self._digests, self._latest, self._remember = {}, None, None
 
     @torch.no_grad()
-    def identify(self) -> Identity:
+    def identify(self) -> Fingerprint:
         with self._lock:
             state, names, tensors = self._read_state()
             if self._latest is None or self._latest[0] != state:
-                self._latest = state, self._identity(state, names, tensors)
+                self._latest = state, self._fingerprint(state, names, tensors)
             return self._latest[1]
 
     def _read_state(self) -> tuple[ModelState, list[str], list[Tensor]]:
@@ -82,7 +82,7 @@ class Fingerprinter:
         kinds = [type(module) for module in modules]
         return ModelState(kinds, adapters, metadata, _samples(tensors), upstream.precision()), names, tensors
 
-    def _identity(self, state: ModelState, names: list[str], tensors: list[Tensor]) -> Identity:
+    def _fingerprint(self, state: ModelState, names: list[str], tensors: list[Tensor]) -> Fingerprint:
         shapes = repr([(name, *entry[2:]) for name, entry in zip(names, state.metadata, strict=True)])
         kinds = repr([kind.__qualname__ for kind in state.modules])
         structure = make_key(kinds, shapes, upstream.configuration(self._model), state.precision)
@@ -98,7 +98,7 @@ class Fingerprinter:
         remember, self._remember = self._remember, None  # It vouches only for the weights as loaded.
         digests = remember(make_key(structure, *state.samples), compute) if remember else compute()
         self._digests = dict(zip(tensor_keys, json.loads(digests), strict=True))
-        return Identity(
+        return Fingerprint(
             make_key(structure, digests, repr(state.adapters), *self._other_state(tensors)),
             make_key(structure, repr([tensor.device for tensor in tensors])),
         )
