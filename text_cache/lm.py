@@ -25,6 +25,7 @@ from text_cache.kv.reuse import Reuse
 from text_cache.kv.runs import Run, RunCodec
 from text_cache.kv.scoring import checked_continuations, score_behind, score_uncached
 from text_cache.kv.snapshots import SnapshotReuse
+from text_cache.modules.documents import Documents
 from text_cache.modules.prompts import PromptModules
 from text_cache.modules.schema import Schema
 
@@ -181,11 +182,9 @@ class CachedLM(ModelWrapper):
         """Lay a schema out for this model, to prompt with any of its modules. The results are approximate."""
         return PromptModules(self._engine, self.tokenizer, schema)
 
-    def documents(self, system: str = "", **options: Any) -> Any:
+    def documents(self, system: str = "", recompute: float = 0.3) -> Documents:
         """Prompt with any texts in any order, each computed once. The results are approximate."""
-        from text_cache.modules.documents import Documents
-
-        return Documents(self._engine, self.tokenizer, system, **options)
+        return Documents(self._engine, self.tokenizer, system, recompute)
 
     def refresh(self) -> None:
         """Hash the model again. Call it after editing the config, or a few weights through `.data`."""
