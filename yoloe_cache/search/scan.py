@@ -1,4 +1,4 @@
-"""Scoring stored objects against a query. docs/benchmarks.md says why this is numpy and not a library."""
+"""Scoring every stored object against a query. docs/benchmarks.md compares this with FAISS and USearch."""
 
 from collections.abc import Sequence
 
@@ -7,22 +7,24 @@ from numpy.typing import NDArray
 
 from yoloe_cache.detections import Detections
 from yoloe_cache.network.backbone import Classifier
+from yoloe_cache.network.linear import linear
 from yoloe_cache.search.objects import Objects
 from yoloe_cache.search.segments import Table
 from yoloe_cache.selection import Rules, logit_floor, nms, sigmoid
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
-ROWS_AT_ONCE = 2048  # As floats, they stay in the processor's cache.
+ROWS_AT_ONCE = 4096  # As floats, they stay in the processor's cache.
 
 
 def logits_of(
     codes: NDArray[np.int8], scales: NDArray[np.float32], classifier: Classifier
 ) -> NDArray[np.float32]:
-    """(objects, prompts). It is laid out by columns, in which numpy finds the rows' maxima far faster."""
-    logits: NDArray[np.float32] = np.dot(classifier.weight, codes.astype(np.float32).T)
-    logits *= scales
-    logits += classifier.bias[:, None]
-    return logits.T
+    """(objects, prompts)."""
+    # numpy's own product is slower for several prompts, and many times slower while the cores are busy.
+    logits = linear(codes.astype(np.float32), classifier.weight)
+    logits *= scales[:, None]
+    logits += classifier.bias
+    return logits
 
 
 class Query:
