@@ -10,9 +10,10 @@ from functools import partial
 import torch
 
 from benchmarks.measure import Figures, medians, report, timed, workplace
-from benchmarks.prefixes import ONE_TOKEN, load, prefix_of
+from benchmarks.prefixes import load, prefix_of
 from tests.support.language import SMOL
 from text_cache import CachedLM
+from text_cache.kv.engine import Usage
 
 CHOICES, CHOICE_TOKENS, SCORED_PREFIX = 8, 4, 1000
 REQUESTS, QUESTION_TOKENS, SYSTEM_TOKENS = 8, 8, 2000
@@ -31,7 +32,7 @@ def scoring(lm: CachedLM) -> None:
     @torch.no_grad()
     def full_pass(ids: torch.Tensor) -> torch.Tensor:
         whole = torch.cat([prefix, ids[None]], dim=1)
-        logits = lm.model(whole, use_cache=False, logits_to_keep=len(ids) + 1).logits[0, :-1]
+        logits: torch.Tensor = lm.model(whole, use_cache=False, logits_to_keep=len(ids) + 1).logits[0, :-1]
         return logits.log_softmax(-1).gather(1, ids[:, None]).sum()
 
     def full_passes() -> None:
@@ -56,8 +57,9 @@ def arriving(lm: CachedLM) -> None:
     system = prefix_of(lm, SYSTEM_TOKENS)
 
     def ask(_: int) -> int:
-        ids, usages = torch.cat([system, torch.randint(1000, 40000, (1, QUESTION_TOKENS))], dim=1), []
-        lm.generate(ids, attention_mask=torch.ones_like(ids), on_usage=usages.append, **ONE_TOKEN)
+        ids = torch.cat([system, torch.randint(1000, 40000, (1, QUESTION_TOKENS))], dim=1)
+        usages: list[Usage] = []
+        lm.generate(ids, attention_mask=torch.ones_like(ids), on_usage=usages.append, max_new_tokens=1)
         return usages[0].computed_tokens
 
     def together(requests: int) -> Figures:

@@ -52,7 +52,7 @@ def generation_options(options: Mapping[str, Any], tokenizer: Any) -> dict[str, 
 
 
 class _AfterPrompt(LogitsProcessor):  # type: ignore[misc]
-    def __init__(self, action: Callable[[], None]) -> None:
+    def __init__(self, action: Callable[[], object]) -> None:
         self._actions = [action]
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class _AfterPrompt(LogitsProcessor):  # type: ignore[misc]
         return scores
 
 
-def after_prompt(options: Mapping[str, Any], action: Callable[[], None]) -> dict[str, Any]:
+def after_prompt(options: Mapping[str, Any], action: Callable[[], object]) -> dict[str, Any]:
     """Options with which `generate` calls `action` between the prompt's pass and the first token."""
     # Ahead of the caller's processors, which may be slow or fail.
     processors = LogitsProcessorList([_AfterPrompt(action), *(options.get("logits_processor") or ())])
