@@ -123,7 +123,7 @@ class CachedLM(ModelWrapper):
                 ids = token_matrix(ids)
                 generation = read_generation(self.model, ids, options)
                 batch = engine.checked(Batch.of(ids, generation.mask))
-                session = self._plan(batch, generation.most_columns, salt)
+                session = self._plan(batch, generation.max_columns, salt)
             except Unsupported as reason:
                 report(self._count_bypass(reason, ids, options.get("attention_mask")))
                 return self.model.generate(**({} if ids is None else {"input_ids": ids}), **options)
@@ -133,7 +133,7 @@ class CachedLM(ModelWrapper):
                 options = after_prompt(options, lambda: report(publish(reuse.store_before_answer)))
                 result = self.model.generate(input_ids=ids, **(options | {upstream.CACHE: reuse.cache}))
                 sequences = result if isinstance(result, Tensor) else result.sequences
-                if reuse.has_more_to_store and engine.is_still(session):
+                if reuse.has_more_to_store and engine.is_model_unchanged(session):
                     # Finished beams are not the rows that the cache ends with.
                     reuse.store(None if generation.has_beams else sequences, generation.end_tokens)
                 if not isinstance(result, Tensor):
@@ -218,7 +218,7 @@ class CachedLM(ModelWrapper):
                 reuse.advance(engine.forward, [*end_tokens, *self._message_ends()])
 
             def publish(store: Callable[[], None]) -> Usage:
-                if engine.is_still(session):
+                if engine.is_model_unchanged(session):
                     store()
                 end_turn()
                 reuse.count()

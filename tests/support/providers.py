@@ -10,7 +10,7 @@ import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-LEAST_CACHED_TOKENS = 1024
+MIN_CACHED_TOKENS = 1024
 LOOK_BACK_BLOCKS = 20
 MARKERS = ("cache_control", "prompt_cache_breakpoint")
 
@@ -61,7 +61,7 @@ class Provider(ThreadingHTTPServer):
         else:
             ends, searched = self._openai_ends(request, blocks, marked), range(1, len(prefixes))
         read = max((len(prefixes[end]) // 4 for end in searched if prefixes[end] in self.prefixes), default=0)
-        kept = [prefixes[end] for end in ends if len(prefixes[end]) // 4 >= LEAST_CACHED_TOKENS]
+        kept = [prefixes[end] for end in ends if len(prefixes[end]) // 4 >= MIN_CACHED_TOKENS]
         self.prefixes.update(kept)
         is_free = not is_anthropic and request["model"] < "gpt-5.6"
         written = 0 if is_free else max(max((len(prefix) // 4 for prefix in kept), default=0) - read, 0)

@@ -13,7 +13,7 @@ from cache_core import make_key
 
 Fields = dict[str, Any]
 
-MOST_BREAKPOINTS = 4
+MAX_BREAKPOINTS = 4
 FIRST_GPT_WITH_BREAKPOINTS = (5, 6)  # Earlier ones cache by themselves, and may reject the fields.
 
 
@@ -32,7 +32,7 @@ def mark_for_anthropic(request: Fields, salt: str | None) -> None:
         wanted.append(_last_block(messages[-2], "content", "text"))
     wanted += [tool for tool in tools if not tool.get("defer_loading")][-1:]
     in_order = [*tools, *_blocks(request.get("system")), *_blocks(messages), request]
-    room = MOST_BREAKPOINTS - sum(bool(block.get("cache_control")) for block in in_order)
+    room = MAX_BREAKPOINTS - sum(bool(block.get("cache_control")) for block in in_order)
     chosen = [block for block in wanted if block is not None and not block.get("cache_control")][
         : max(room, 0)
     ]
@@ -60,9 +60,7 @@ def mark_for_openai(request: Fields, salt: str | None) -> None:
         request["prompt_cache_key"] = make_key(json.dumps(stable))[:32]
     # The provider marks the last turn itself, unless told not to.
     is_implicit = (request.get("prompt_cache_options") or {}).get("mode") != "explicit"
-    room = (
-        MOST_BREAKPOINTS - is_implicit - sum("prompt_cache_breakpoint" in block for block in _blocks(turns))
-    )
+    room = MAX_BREAKPOINTS - is_implicit - sum("prompt_cache_breakpoint" in block for block in _blocks(turns))
     if is_implicit and start and room > 0 and (block := _last_block(turns[start - 1], "content", kind)):
         block.setdefault("prompt_cache_breakpoint", {"mode": "explicit"})
 

@@ -30,7 +30,7 @@ def wrapped(client: Client, settings: Settings) -> Client:
     raise TypeError(f"wrap takes a client of the openai or anthropic package, not {type(client).__name__}.")
 
 
-class _Seat:
+class _SharedRequest:
     """Where equal requests take turns, and find a stream that is still running."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class _Seat:
 
     @contextmanager
     def turn(self, exchange: Exchange) -> Iterator[None]:
-        if not self._lock.acquire(timeout=exchange.patience or -1):
+        if not self._lock.acquire(timeout=exchange.read_timeout or -1):
             raise exchange.timed_out()
         try:
             yield
@@ -50,7 +50,7 @@ class _Seat:
     @asynccontextmanager
     async def async_turn(self, exchange: Exchange) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(exchange.patience):
+            async with asyncio.timeout(exchange.read_timeout):
                 await self._async_lock.acquire()
         except TimeoutError as error:
             raise exchange.timed_out() from error
@@ -70,10 +70,10 @@ class _Proxy:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
 
-    def _seat(self, exchange: Exchange, loop: object = None) -> _Seat:
+    def _shared_request(self, exchange: Exchange, loop: object = None) -> _SharedRequest:
         if not exchange.reads:
-            return _Seat()
-        return exchange.responses._pending.one_for((exchange.identity.key, loop), _Seat)
+            return _SharedRequest()
+        return exchange.responses._pending.one_for((exchange.identity.key, loop), _SharedRequest)
 
 
 class _Sync(_Proxy):
@@ -81,16 +81,16 @@ class _Sync(_Proxy):
         exchange = Exchange.of(request, self._settings, self._http)
         if exchange is None:
             return self._inner.send(request, stream=stream, **options)
-        seat, hit = self._seat(exchange), None
-        with seat.turn(exchange):
-            response = seat.join(exchange, Reader)
+        shared, hit = self._shared_request(exchange), None
+        with shared.turn(exchange):
+            response = shared.join(exchange, Reader)
             if response is None and (hit := exchange.look_up()) is None:
                 response = self._inner.send(
                     exchange.outgoing(), stream=stream and exchange.is_stream, **options
                 )
                 if response.status_code == 200 and exchange.is_stream:
-                    seat.recording = Recording(response, exchange)
-                    response = seat.join(exchange, Reader)
+                    shared.recording = Recording(response, exchange)
+                    response = shared.join(exchange, Reader)
                 elif response.status_code == 200:
                     exchange.finish_body(response.content)
         response = exchange.replay(hit) if hit else response
@@ -107,16 +107,16 @@ class _Async(_Proxy):
         exchange = Exchange.of(request, self._settings, self._http)
         if exchange is None:
             return await self._inner.send(request, stream=stream, **options)
-        seat, hit = self._seat(exchange, asyncio.get_running_loop()), None
-        async with seat.async_turn(exchange):
-            response = seat.join(exchange, AsyncReader)
+        shared, hit = self._shared_request(exchange, asyncio.get_running_loop()), None
+        async with shared.async_turn(exchange):
+            response = shared.join(exchange, AsyncReader)
             if response is None and (hit := await asyncio.to_thread(exchange.look_up)) is None:
                 response = await self._inner.send(
                     exchange.outgoing(), stream=stream and exchange.is_stream, **options
                 )
                 if response.status_code == 200 and exchange.is_stream:
-                    seat.recording = AsyncRecording(response, exchange)
-                    response = seat.join(exchange, AsyncReader)
+                    shared.recording = AsyncRecording(response, exchange)
+                    response = shared.join(exchange, AsyncReader)
                 elif response.status_code == 200:
                     await asyncio.to_thread(exchange.finish_body, response.content)
         response = exchange.replay(hit) if hit else response

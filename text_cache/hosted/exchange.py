@@ -11,7 +11,7 @@ from text_cache.hosted.breakpoints import mark_for_anthropic, mark_for_openai
 from text_cache.hosted.echoes import without_private_echoes
 from text_cache.hosted.usage import billed_tokens, input_counts
 from text_cache.responses.cache import Hit, ResponseCache
-from text_cache.responses.requests import Identity
+from text_cache.responses.requests import KeyedRequest
 
 # Credentials, transport and tracing. Any other header, such as anthropic-beta, is part of the key.
 IGNORED_HEADERS = (
@@ -44,7 +44,7 @@ class Exchange:
         headers = sorted(item for item in request.headers.items() if not item[0].startswith(IGNORED_HEADERS))
         address = str(request.url.copy_with(userinfo=b""))
         endpoint = json.dumps([address, headers])
-        self.identity = Identity(body, endpoint, settings.salt)
+        self.identity = KeyedRequest(body, endpoint, settings.salt)
 
     @classmethod
     def of(cls, request: Any, settings: Settings, http: Any) -> "Exchange | None":
@@ -76,7 +76,7 @@ class Exchange:
         self.responses.cache.count({"hits": 1, "exact_hits": 1})
 
     @property
-    def patience(self) -> float | None:
+    def read_timeout(self) -> float | None:
         """The seconds that the caller would wait for the provider."""
         seconds: float | None = self.request.extensions.get("timeout", {}).get("read")
         return seconds

@@ -13,7 +13,7 @@ from cache_core.forks import ForkSafeLock
 from text_cache.hosted.exchange import Exchange
 from text_cache.hosted.protocols import Transcript
 
-MOST_IDLE_SECONDS = 60  # A stream that nobody has read for so long may have been cut off.
+MAX_IDLE_SECONDS = 60  # A stream that nobody has read for so long may have been cut off.
 
 
 class _Recording:
@@ -29,10 +29,10 @@ class _Recording:
         self._counting = ForkSafeLock()
         self._active = time.monotonic()
 
-    def join(self, exchange: Exchange, reader: type, seat: object) -> Any:
+    def join(self, exchange: Exchange, reader: type, shared: object) -> Any:
         """A response that reads this stream from its start, or None if it is too late for that."""
         with self._counting:
-            if self.has_ended or self._is_stored or time.monotonic() - self._active > MOST_IDLE_SECONDS:
+            if self.has_ended or self._is_stored or time.monotonic() - self._active > MAX_IDLE_SECONDS:
                 return None
             self._readers += 1
         if exchange is not self._exchange:
@@ -43,7 +43,7 @@ class _Recording:
             for h in self.response.headers.multi_items()
             if h[0] not in ("content-encoding", "content-length")
         ]
-        stream = _as_byte_stream(reader, exchange.http)(self, seat)
+        stream = _as_byte_stream(reader, exchange.http)(self, shared)
         return exchange.http.Response(200, headers=headers, stream=stream, request=exchange.request)
 
     def leave(self) -> bool:
@@ -104,9 +104,9 @@ class AsyncRecording(_Recording):
 
 
 class _Reader:
-    def __init__(self, recording: Any, seat: object) -> None:
+    def __init__(self, recording: Any, shared: object) -> None:
         self._recording, self._position = recording, 0
-        self._seat = seat  # Kept alive, for later callers to find the stream by.
+        self._shared = shared  # Kept alive, for later callers to find the stream by.
 
     def _has_ended(self) -> bool:
         if self._position < len(self._recording.chunks) or not self._recording.has_ended:

@@ -102,7 +102,7 @@ class Engine(ForkAware):
         root = make_key(identity.digest, str(support.layers.layout), *(() if salt is None else (salt,)))
         return Session(identity, support, root)
 
-    def is_still(self, session: Session) -> bool:
+    def is_model_unchanged(self, session: Session) -> bool:
         """False if another thread changed the model during a request, whose KV then belongs to neither."""
         with suppress(Unsupported):
             return self.fingerprinter.identify() == session.identity

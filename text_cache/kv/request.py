@@ -37,7 +37,7 @@ class Generation:
     mask: Tensor | None
     copies: int  # Rows that each prompt becomes.
     has_beams: bool
-    most_columns: int
+    max_columns: int
     end_tokens: list[int]
 
 

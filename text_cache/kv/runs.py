@@ -99,7 +99,7 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Path:
+class PrefixMatch:
     """The runs that cover the start of a sequence, root first."""
 
     steps: list[Step] = field(default_factory=list)
@@ -117,15 +117,15 @@ class Prefixes:
         self.cache = cache
         self._storing = ForkSafeLock()
 
-    def match(self, root: str, tokens: Tokens) -> Path:
+    def match(self, root: str, tokens: Tokens) -> PrefixMatch:
         """The longest cached prefix."""
-        return self._follow(Keys(root, tokens), Path())
+        return self._follow(Keys(root, tokens), PrefixMatch())
 
     def store(
         self,
         root: str,
         tokens: Tokens,
-        matched: Path,
+        matched: PrefixMatch,
         token_bytes: Sequence[int],
         read: Callable[[int, int], tuple[Tensor, ...]],
     ) -> int:
@@ -136,7 +136,7 @@ class Prefixes:
         keys = Keys(root, tokens)
         # Two threads that found the same gap would otherwise write different runs under one key.
         with self._storing:
-            path = self._follow(keys, Path(list(matched.steps)))
+            path = self._follow(keys, PrefixMatch(list(matched.steps)))
             spans = self._spans_that_fit(path, len(tokens), token_bytes)
             if spans:
                 self.touch(path)
@@ -145,11 +145,11 @@ class Prefixes:
             self.touch(path)
         return spans[-1][1] if spans else path.length
 
-    def touch(self, path: Path) -> None:
+    def touch(self, path: PrefixMatch) -> None:
         """Leaf first, so that plain LRU evicts leaves before the runs that lead to them."""
         self.cache.touch([step.key for step in reversed(path.steps)])
 
-    def _follow(self, keys: Keys, path: Path) -> Path:
+    def _follow(self, keys: Keys, path: PrefixMatch) -> PrefixMatch:
         tokens = keys.tokens
         # Most runs start at a multiple of RUN_TOKENS, so one read fetches nearly the whole path.
         aligned = range(path.length + -path.length % RUN_TOKENS, len(tokens), RUN_TOKENS)
@@ -167,7 +167,9 @@ class Prefixes:
             path.from_store |= key in fetched
         return path
 
-    def _spans_that_fit(self, path: Path, length: int, token_bytes: Sequence[int]) -> list[tuple[int, int]]:
+    def _spans_that_fit(
+        self, path: PrefixMatch, length: int, token_bytes: Sequence[int]
+    ) -> list[tuple[int, int]]:
         def size(tokens: int) -> int:
             return run_bytes(tokens, [tokens * each for each in token_bytes])
 

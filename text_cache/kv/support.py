@@ -11,7 +11,7 @@ from text_cache import upstream
 from text_cache.kv.attention import reusing_prefixes
 from text_cache.kv.batch import Batch
 from text_cache.kv.layers import Layers, Unsupported
-from text_cache.kv.runs import Path, Run, Step
+from text_cache.kv.runs import PrefixMatch, Run, Step
 from text_cache.kv.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ def _self_check(forward: Forward) -> Support:
     def resumed(padding: int) -> tuple[Batch, Any]:
         batch = Batch.of(*(torch.nn.functional.pad(part, (padding, 0)) for part in (ids, probe.mask)))
         workspace, covered = Workspace(layers.layout, 1, batch.columns), padding + PROBE_PREFIX
-        workspace.load(slice(1), padding, Path([Step("", run, 0, PROBE_PREFIX)]), covered)
+        workspace.load(slice(1), padding, PrefixMatch([Step("", run, 0, PROBE_PREFIX)]), covered)
         cache = layers.cache_in(workspace, covered, batch.columns)
         layers.states.restore(cache, layers.states.read(started), 1, covered)
         return batch, cache

@@ -12,9 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from text_cache.kv.runs import Path, Tokens, shared_length
+from text_cache.kv.runs import PrefixMatch, Tokens, shared_length
 
 SPARE_TOKENS = 256
+# Up to this size, a workspace serves however short a prompt. Mapping a new one for the next long prompt would
+# take several times as long as copying that prompt's KV.
+MAX_OVERSIZED_BYTES = 512 * 2**20
 
 
 class Stream(NamedTuple):
@@ -59,8 +62,10 @@ class Workspace:
         self._allocate(columns + SPARE_TOKENS)
 
     def suits(self, layout: Layout, rows: int, columns: int) -> bool:
-        is_alike = self.layout is layout and self.rows == rows
-        return is_alike and columns <= self.capacity <= 4 * (columns + SPARE_TOKENS)
+        if self.layout is not layout or self.rows != rows or columns > self.capacity:
+            return False
+        size = rows * self.capacity * sum(layout.token_bytes)
+        return size <= MAX_OVERSIZED_BYTES or self.capacity <= 4 * (columns + SPARE_TOKENS)
 
     def forget(self) -> None:
         self.held = Held("", np.empty(0, np.int32))
@@ -74,13 +79,13 @@ class Workspace:
                 tensor[..., :used, :] = earlier
         return self._streams[index]
 
-    def load(self, rows: slice, padding: int, path: Path, columns: int, skip: int = 0) -> None:
+    def load(self, rows: slice, padding: int, path: PrefixMatch, columns: int, skip: int = 0) -> None:
         """Fill the first `columns` of some rows with padding and the path, less `skip` tokens in place."""
         for tensor in self._tensors if padding else ():  # Masked, but NaN in unused memory would survive.
             tensor[:, rows, :, : min(padding, columns)] = 0
         self.place(rows, padding, path, skip, columns - padding)
 
-    def place(self, rows: slice, shift: int, path: Path, since: int, until: int) -> None:
+    def place(self, rows: slice, shift: int, path: PrefixMatch, since: int, until: int) -> None:
         """Copy the path's tokens from `since` to `until` into the columns `shift` further on."""
         for group, tensor in enumerate(self._tensors):
             target = tensor[:, rows]

@@ -16,7 +16,7 @@ from text_cache.kv.engine import Engine, Prefill, Session
 from text_cache.kv.layers import Unsupported, stock_copy
 from text_cache.kv.request import generation_options, read_generation
 from text_cache.kv.reuse import Reuse
-from text_cache.kv.runs import Path, Run, Step
+from text_cache.kv.runs import PrefixMatch, Run, Step
 from text_cache.modules.tokens import Span
 
 
@@ -36,7 +36,7 @@ class Warmed:
 
 
 class Stored(NamedTuple):
-    path: Path
+    path: PrefixMatch
     cached_tokens: int
 
 
@@ -68,7 +68,7 @@ class Assembler(ABC, Generic[Prompt]):
         with self._session(salt) as session:
             generation = read_generation(model, batch.ids, options)
             room = self._limit - int(batch.positions[0, -1])
-            if generation.most_columns - len(prompt) > room:
+            if generation.max_columns - len(prompt) > room:
                 raise ValueError(f"After this prompt, {room:,} tokens fit. Lower max_new_tokens.")
             with self._assembled(session, prompt, generation.copies) as (cache, _):
                 options |= {"position_ids": batch.positions, upstream.CACHE: cache}
@@ -139,11 +139,11 @@ class Assembler(ABC, Generic[Prompt]):
         with engine.computing(layers.layout, 1, length) as workspace, torch.no_grad():
             reuse = Reuse(engine.prefixes, layers, root, batch, workspace)
             engine.forward(batch, reuse.covered, cache=reuse.cache)
-            if engine.is_still(session):
+            if engine.is_model_unchanged(session):
                 reuse.store()
             # From the workspace, because the budget may have kept only a part.
             whole = Run(span.tokens, workspace.read(0, 0, 0, length))
-        return Stored(Path([Step("", whole, 0, length)], path.from_store), reuse.cached_tokens)
+        return Stored(PrefixMatch([Step("", whole, 0, length)], path.from_store), reuse.cached_tokens)
 
     def _batch(self, span: Span) -> Batch:
         ids, positions = (torch.from_numpy(part).long()[None].to(self._engine.model.device) for part in span)

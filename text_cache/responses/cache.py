@@ -15,7 +15,7 @@ from cache_core.stores.locations import MEMORY, Location, resolve_location
 from text_cache.hosted.usage import Prices, ProviderUsage, billed_tokens
 from text_cache.responses.entries import Entry, EntryCodec
 from text_cache.responses.pending import Pending
-from text_cache.responses.requests import Identity, Unmatchable
+from text_cache.responses.requests import KeyedRequest, Unmatchable
 
 if TYPE_CHECKING:
     from text_cache.semantic.matcher import Matcher
@@ -81,13 +81,13 @@ class ResponseCache:
         self._pending = Pending()
 
     def get(self, request: Mapping[str, Any], *, salt: str | None = None, endpoint: str = "") -> Hit | None:
-        return self._get(Identity(request, endpoint, salt))
+        return self._get(KeyedRequest(request, endpoint, salt))
 
     def put(
         self, request: Mapping[str, Any], response: Any, *, salt: str | None = None, endpoint: str = ""
     ) -> None:
         """`response` is JSON data. Its `usage`, if it has one, is what a hit counts as saved."""
-        self._put(Identity(request, endpoint, salt), response, billed_tokens(response))
+        self._put(KeyedRequest(request, endpoint, salt), response, billed_tokens(response))
 
     def get_or_call(
         self,
@@ -106,7 +106,7 @@ class ResponseCache:
         if bypass:
             self.cache.count({"bypasses": 1})
             return call(request)
-        identity = Identity(request, endpoint, salt)
+        identity = KeyedRequest(request, endpoint, salt)
         with self._pending.one_for(identity.key, threading.RLock):
             if not refresh and (hit := self._get(identity)):
                 return hit.response
@@ -143,7 +143,7 @@ class ResponseCache:
         """The input tokens of the calls that this object's wrapped clients have sent."""
         return ProviderUsage.of(self.cache.stats.counters, prices or Prices())
 
-    def _get(self, identity: Identity) -> Hit | None:
+    def _get(self, identity: KeyedRequest) -> Hit | None:
         found, fetched = self.cache.peek_many([identity.key])
         if entry := found.get(identity.key):
             return self._counted(Hit(json.loads(entry.body), "exact", _key=identity.key), entry, not fetched)
@@ -168,7 +168,7 @@ class ResponseCache:
         self.cache.count({"hits": 1, f"{hit.kind}_hits": 1, "tokens_saved": entry.tokens}, hot_hits=was_hot)
         return hit
 
-    def _put(self, identity: Identity, response: Any, tokens: int) -> None:
+    def _put(self, identity: KeyedRequest, response: Any, tokens: int) -> None:
         try:
             body = json.dumps(response).encode()
         except (TypeError, ValueError, RecursionError) as error:
@@ -186,7 +186,7 @@ class ResponseCache:
         if self._matcher and question:
             self._matcher.add(identity.key, question)
 
-    def _put_or_warn(self, identity: Identity, response: Any, tokens: int) -> None:
+    def _put_or_warn(self, identity: KeyedRequest, response: Any, tokens: int) -> None:
         """The response has been paid for, so the caller gets it even if it can't be stored."""
         try:
             self._put(identity, response, tokens)

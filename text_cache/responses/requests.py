@@ -25,7 +25,7 @@ class Unmatchable(Exception):
     """Only an exact hit may serve this request. The message is the reason under which that is counted."""
 
 
-class Identity:
+class KeyedRequest:
     """A request as it was when this was made, whatever the caller does to it later."""
 
     def __init__(self, request: Mapping[str, Any], endpoint: str, salt: str | None) -> None:

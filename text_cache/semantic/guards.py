@@ -13,9 +13,9 @@ from text_cache.semantic import english
 from text_cache.semantic.wording import Role, Word, Wording, stem
 
 # What makes two texts rewordings. Sizes count both texts, less the small words.
-LEAST_SIZE, LEAST_SCORE = 10, 0.85
-LEAST_EDITS, LEAST_EDITS_IN_ONE_FRAME = 2, 4
-MOST_SHARE_LEFT_OVER = 0.5
+MIN_SIZE, MIN_SCORE = 10, 0.85
+MIN_EDITS, MIN_EDITS_IN_ONE_FRAME = 2, 4
+MAX_SHARE_LEFT_OVER = 0.5
 
 _SYNONYMS: defaultdict[str, set[int]] = defaultdict(set)
 for _group, _line in enumerate(english.SYNONYMS.splitlines()):
@@ -39,7 +39,7 @@ def refusal(one: Wording, other: Wording, score: float) -> str | None:
     first = _with_synonyms_of(second, first)
     only_first, only_second = _lacking(first, second), _lacking(second, first)
     size = sum(word.role is not Role.OPTIONAL for word in first + second)
-    is_reworded = size >= LEAST_SIZE and is_recast and score >= LEAST_SCORE
+    is_reworded = size >= MIN_SIZE and is_recast and score >= MIN_SCORE
     left_over = only_first + only_second
     if any(word.role is Role.EXACT for word in left_over):
         return "names and terms"
@@ -51,7 +51,7 @@ def refusal(one: Wording, other: Wording, score: float) -> str | None:
     if _roles_differ(first, second) or (len(left_over) <= 2 and _is_shuffled(first, second)):
         return "word order"
     is_substitution = len(only_first) == len(only_second) == 1
-    if left_over and (is_substitution or not is_reworded or len(left_over) > MOST_SHARE_LEFT_OVER * size):
+    if left_over and (is_substitution or not is_reworded or len(left_over) > MAX_SHARE_LEFT_OVER * size):
         return "other words"
     return None
 
@@ -67,7 +67,7 @@ def _is_recast(first: list[Word], second: list[Word]) -> bool:
     ones, others = ({word.key for edit in edits for word in edit[side]} for side in (0, 1))
     has_moved = bool(ones & others)
     has_other_grammar = any(gone and come and _keys(gone + come, Role.OPTIONAL) for gone, come in edits)
-    return len(edits) >= (LEAST_EDITS if has_moved or has_other_grammar else LEAST_EDITS_IN_ONE_FRAME)
+    return len(edits) >= (MIN_EDITS if has_moved or has_other_grammar else MIN_EDITS_IN_ONE_FRAME)
 
 
 def _lacking(words: list[Word], others: list[Word]) -> list[Word]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-MOST_CANDIDATES = 16
+MAX_CANDIDATES = 16
 SIGN_MARGIN = 0.12  # Over five standard deviations of the estimate, at 384 dimensions.
 
 
@@ -51,4 +51,4 @@ class SignIndex:
         for row, word in zip(self._signs, _signs(vector), strict=True):
             distances += np.bitwise_count(row[: len(self)] ^ word)
         near = np.flatnonzero(distances <= len(vector) * (math.acos(least_score) / math.pi + SIGN_MARGIN))
-        return [self._keys[column] for column in near[np.argsort(distances[near])[:MOST_CANDIDATES]]]
+        return [self._keys[column] for column in near[np.argsort(distances[near])[:MAX_CANDIDATES]]]

@@ -10,7 +10,7 @@ from cache_core import BytesCodec, Cache, Namespace, make_key
 from cache_core.budget import MB
 from cache_core.forks import ForkAware
 from text_cache.responses.entries import Entry, Question
-from text_cache.responses.requests import Identity, Unmatchable
+from text_cache.responses.requests import KeyedRequest, Unmatchable
 from text_cache.semantic import guards, wording
 from text_cache.semantic.embedder import Embedder
 from text_cache.semantic.index import SignIndex
@@ -61,7 +61,7 @@ class Matcher(ForkAware):
         elif in_child:
             self._lock.release()
 
-    def question(self, identity: Identity) -> Question:
+    def question(self, identity: KeyedRequest) -> Question:
         """Raises `Unmatchable`."""
         scope, text = identity.split()
         if reason := self._embedder.why_unreadable(text):
