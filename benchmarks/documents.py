@@ -1,6 +1,7 @@
 """Documents on SmolLM2: right answers and the first token for several shares, beside the plain prompt.
 
-Name parts to run only those: `speed`, `lookups` (which the selection was tuned on) or `diaries`.
+Name parts to run only those: `speed`, `lookups` (which the selection was tuned on) or `purchases`.
+`diaries` runs only if named, because SmolLM2 fails it even with the plain prompt.
 """
 
 import random
@@ -16,7 +17,7 @@ import torch
 from benchmarks.measure import THREADS, Figures, medians, report, timed, workplace
 from benchmarks.modules import SYSTEM, first_named
 from benchmarks.prefixes import ONE_TOKEN, load
-from tests.support.diaries import PEOPLE, diary
+from tests.support.diaries import GOODS, PEOPLE, diary, shopping_diary
 from tests.support.language import SMOL
 from tests.support.lookups import FACTS, TOWNS, world
 from text_cache import CachedLM, upstream
@@ -56,6 +57,16 @@ def diaries() -> Iterator[Case]:
             texts = chance.sample(list(entries), TEXTS_PER_PROMPT)
             deed, person = chance.choice(list(entries[chance.choice(texts)].items()))
             yield Case(f"Who {deed}?", texts, PEOPLE, person, f"The person who {deed} was")
+
+
+def purchases() -> Iterator[Case]:
+    chance = random.Random(0)
+    for seed in range(WORLDS):
+        entries = shopping_diary(seed, asides=6)
+        for _ in range(QUESTIONS_PER_WORLD):
+            texts = chance.sample(list(entries), TEXTS_PER_PROMPT)
+            person, good = chance.choice(list(entries[chance.choice(texts)].items()))
+            yield Case(f"What did {person} buy?", texts, GOODS, good, f"{person} bought a")
 
 
 @torch.no_grad()
@@ -116,15 +127,17 @@ def speed(lm: CachedLM, title: str, case: Case, shares: Sequence[float], rounds:
 
 
 if __name__ == "__main__":
-    parts = sys.argv[1:] or ["speed", "lookups", "diaries"]
+    parts = sys.argv[1:] or ["speed", "lookups", "purchases"]
     with workplace():
         torch.set_num_threads(THREADS)
         smol = load(SMOL)
         if "speed" in parts:
             speed(smol, "look-ups", next(lookups()), SHARES, rounds=5)
-            speed(smol, "diaries", next(diaries()), [DEFAULT], rounds=5)
+            speed(smol, "purchases", next(purchases()), [DEFAULT], rounds=5)
             speed(smol, "look-ups", next(lookups(fillers=50)), SHARES, rounds=3)
         if "lookups" in parts:
             quality(smol, "look-ups", list(lookups()), SHARES)
+        if "purchases" in parts:
+            quality(smol, "purchases", list(purchases()), [DEFAULT])
         if "diaries" in parts:
             quality(smol, "diaries", list(diaries()), [0, DEFAULT])

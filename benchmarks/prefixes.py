@@ -1,10 +1,12 @@
-"""The first token behind a cached prefix: ours beside no cache, a deep copy and continuous batching.
+"""The first token behind a prefix: ours beside no cache, a deep copy, continuous batching and llama.cpp.
 
 Every side generates one token in float32, and every request ends in 8 tokens that no cache has seen.
+llama.cpp runs only if LLAMA_CPP_PYTHON names a Python that has it.
 """
 
 import copy
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -15,36 +17,43 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks.llama_peer import PYTHON_VARIABLE, llama_peer
 from benchmarks.measure import THREADS, Figures, duration, medians, process, report, timed, workplace
+from cache_core import Budget
 from tests.support.language import GPT2, SMOL
 from text_cache import CachedLM
 from text_cache.cli.demo import SYSTEM
+from text_cache.kv.attention import reusing_prefixes
 
-NEW_TOKENS, DECODED_TOKENS = 8, 32
-ROUNDS, HITS_A_ROUND = 7, 3
+PREFIX_TOKENS, NEW_TOKENS, DECODED_TOKENS = 2048, 8, 16
+HIT_ROUNDS, MISS_ROUNDS = 11, 2
 ONE_TOKEN = {"max_new_tokens": 1, "do_sample": False}
 
 
-def load(name: str, cache: str | None = "memory://") -> CachedLM:
+def load(name: str, cache: str | None = "memory://", budget: Budget | None = None) -> CachedLM:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return CachedLM.from_pretrained(name, cache=cache, dtype=torch.float32)
+    return CachedLM.from_pretrained(name, cache=cache, budget=budget, dtype=torch.float32)
 
 
 def prefix_of(lm: CachedLM, length: int) -> torch.Tensor:
     return lm.tokenizer(SYSTEM * (length // 400 + 1), return_tensors="pt").input_ids[:, :length]
 
 
+def new_tokens(count: int = NEW_TOKENS) -> torch.Tensor:
+    return torch.randint(1000, 40000, (1, count))
+
+
 def asking(prefix: torch.Tensor, generate: Callable[..., Any], **options: Any) -> Callable[[], Figures]:
     def run() -> Figures:
-        ids = torch.cat([prefix, torch.randint(1000, 40000, (1, NEW_TOKENS))], dim=1)
+        ids = torch.cat([prefix, new_tokens()], dim=1)
         return timed(lambda: generate(ids, attention_mask=torch.ones_like(ids), **(ONE_TOKEN | options)))
 
     return run
 
 
 def deep_copy_recipe(model: Any, prefix: torch.Tensor) -> Callable[..., Any]:
-    with torch.no_grad():
+    with torch.no_grad(), reusing_prefixes():  # Only to fill it sooner.
         filled = model(prefix, use_cache=True, logits_to_keep=1).cache
     return lambda ids, **options: model.generate(ids, cache=copy.deepcopy(filled), **options)
 
@@ -67,88 +76,133 @@ def continuous_batching(name: str, prefix: torch.Tensor) -> Iterator[Callable[..
         yield generate
 
 
-def first_token(name: str, length: int) -> None:
+def missing(lm: CachedLM, prefix: torch.Tensor) -> Figures:
+    lm.cache.clear()
+    return asking(prefix, lm.generate)()
+
+
+def after_another_prompt(lm: CachedLM, prefix: torch.Tensor) -> Figures:
+    lm.prefill(torch.full_like(prefix[:, :64], 9))
+    return asking(prefix, lm.generate)()
+
+
+def decoding_step(prefix: torch.Tensor, generate: Callable[..., Any]) -> Figures:
+    times: list[float] = []
+
+    def note_time(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        times.append(time.perf_counter())
+        return scores
+
+    lengths = {"min_new_tokens": DECODED_TOKENS + 1, "max_new_tokens": DECODED_TOKENS + 1}
+    asking(prefix, generate, logits_processor=[note_time], **lengths)()
+    return {"seconds": (times[-1] - times[0]) / DECODED_TOKENS}
+
+
+def seconds_of(sides: dict[Any, Callable[[], Figures]], rounds: int) -> Figures:
+    return {side: figures["seconds"] for side, figures in medians(sides, rounds).items()}
+
+
+def beside_transformers(name: str, length: int, miss_rounds: int) -> None:
+    """Outside our calls `lm.model` computes as stock does, so it serves as the peers' model."""
     lm = load(name)
     model, prefix = lm.model, prefix_of(lm, length)
     print(f"\n{name}, {length:,} cached + {NEW_TOKENS} new tokens")
-    recipe = deep_copy_recipe(model, prefix)
-
-    def miss() -> Figures:
-        lm.cache.clear()
-        return asking(prefix, lm.generate)()
-
-    def after_another_prompt() -> Figures:
-        lm.prefill(torch.full_like(prefix[:, :64], 9))
-        return asking(prefix, lm.generate)()
-
-    with continuous_batching(name, prefix) as paged:
-        quick = {
-            "ours": asking(prefix, lm.generate),
-            "the deep-copy recipe": asking(prefix, recipe),
-            "continuous batching": asking(prefix, paged),
-            "the floor: the new tokens alone": asking(prefix[:, :0], model.generate),
-            "switching": after_another_prompt,
-        }
-
-        def hits() -> Figures:
-            return {side: figures["seconds"] for side, figures in medians(quick, HITS_A_ROUND).items()}
-
-        hits()
-        rounds = medians({"none": asking(prefix, model.generate), "miss": miss, "hits": hits}, ROUNDS)
-    uncached, ours, switching = rounds["none"]["seconds"], *map(rounds["hits"].pop, ("ours", "switching"))
-    for peer, seconds in {"no cache": uncached, **rounds["hits"]}.items():
-        report(f"hit; the peer is {peer}", seconds, ours)
-    report("hit after an unrelated prompt; the peer is no cache", uncached, switching)
-    report("miss; the peer is no cache", uncached, rounds["miss"]["seconds"])
-    if length == 2048:
-        decoding(lm, prefix)
-
-
-def new_processes(name: str, length: int) -> None:
-    sides = {
-        side: partial(process, "-m", "benchmarks.prefixes", name, length, side) for side in ("none", "ours")
-    }
-    sides["ours"]()  # It fills the folder.
-    first = medians(sides, 5)
-    report(
-        f"{length:,} tokens from disk, first call in a process; no cache",
-        first["none"]["call"],
-        first["ours"]["call"],
+    recipe, floor = deep_copy_recipe(model, prefix), asking(prefix[:, :0], model.generate)
+    slow = seconds_of(
+        {"none": asking(prefix, model.generate), "miss": partial(missing, lm, prefix)}, miss_rounds
     )
+    sides = {"switching": partial(after_another_prompt, lm, prefix), "ours": asking(prefix, lm.generate)}
+    sides["the floor: the new tokens alone"] = floor
+    sides["the floor with our kernels"] = reusing_prefixes()(floor)
+    sides["the deep-copy recipe"] = asking(prefix, recipe)
+    if length == PREFIX_TOKENS:
+        stock = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        own = CachedLM(stock, cache="memory://")
+        own.prefill(prefix)
+        sides["ours on a caller's model"] = asking(prefix, own.generate)
+    with continuous_batching(name, prefix) as paged:
+        hits = seconds_of(sides | {"continuous batching": asking(prefix, paged)}, HIT_ROUNDS)
+    ours, switching = hits.pop("ours"), hits.pop("switching")
+    for peer, seconds in {"no cache": slow["none"], **hits}.items():
+        report(f"hit; the peer is {peer}", seconds, ours)
+    report("hit after an unrelated prompt; the floor", hits["the floor: the new tokens alone"], switching)
+    report("miss; the peer is no cache", slow["none"], slow["miss"])
+    if length == PREFIX_TOKENS:
+        decoders = {"stock": recipe, "ours": lm.generate}
+        steps = seconds_of({side: partial(decoding_step, prefix, run) for side, run in decoders.items()}, 3)
+        report("a decoding step; the peer is stock", steps["stock"], steps["ours"])
+        check = seconds_of({"": partial(timed, lm._engine.fingerprinter.identify)}, 21)[""]
+        print(f"Rechecking the model takes {duration(check)}.")
 
 
-def first_call(name: str, length: str, side: str) -> Figures:
+def beside_llama_cpp(name: str, length: int) -> None:
+    """A saved state is a file in the page cache, read by a process that has run before."""
+    lm, saved = load(name), load(name, "saved", Budget(hot=0))
+    prefix, question = prefix_of(lm, length), new_tokens()
+    prompt = torch.cat([prefix, question], dim=1)
+    print(f"\n{name}, {length:,} cached + {NEW_TOKENS} new tokens, beside llama.cpp")
+
+    def from_saved_state() -> Figures:
+        figures = after_another_prompt(saved, prefix)
+        saved.cache.flush()  # Writing must not run into the peer's turn.
+        return figures
+
+    with llama_peer(lm.model, length + 256) as peer:
+
+        def compare(title: str, ours: Callable[[], Figures], rounds: int, *call: Any, steps: int = 1) -> None:
+            sides = {flash: partial(peer.timed, flash, *call) for flash in (False, True)}
+            times = seconds_of(sides | {"ours": ours}, rounds)
+            flash = times[True] < times[False]
+            title = f"{title}; llama.cpp, flash attention {'on' if flash else 'off'}"
+            report(title, times[flash] / steps, times["ours"])
+
+        compare("miss", partial(missing, lm, prefix), MISS_ROUNDS, "run", 0, prompt[0].tolist())
+        logits, hit = lm.prefill(prompt).logits[0], (length, question[0].tolist())
+        errors = []
+        for flash in (False, True):
+            peer.timed(flash, "save", length)
+            for action in ("run", "restore_and_run"):
+                peer.timed(flash, action, *hit)
+                errors.append(peer.checked_error(logits))
+        compare("hit", asking(prefix, lm.generate), HIT_ROUNDS, "run", *hit)
+        saved.prefill(prefix)
+        saved.cache.flush()
+        compare("hit from a saved state", from_saved_state, 7, "restore_and_run", *hit)
+        answer = "decode", length, new_tokens(DECODED_TOKENS)[0].tolist()
+        decoding = partial(decoding_step, prefix, lm.generate)
+        compare("a decoding step", decoding, 3, *answer, steps=DECODED_TOKENS)
+    print(f"Its logits are within {max(errors):.2g} of ours.")
+
+
+def in_new_processes(source: str) -> None:
+    """A process's first call, served by the store that PROMPT_CACHE_URL names."""
+    child = partial(process, "-m", "benchmarks.prefixes")
+    child("ours")  # It fills the store.
+    uncached, ours = child("none"), medians({"": partial(child, "ours")}, 3)[""]
+    title = f"{PREFIX_TOKENS:,} tokens from {source}, first call in a process; no cache"
+    report(title, uncached["call"], ours["call"])
+
+
+def first_call(side: str) -> Figures:
     torch.seed()
-    lm = load(name, None)
+    lm = load(SMOL, None)
     generate = lm.generate if side == "ours" else lm.model.generate
-    return {"call": asking(prefix_of(lm, int(length)), generate)()["seconds"]}
-
-
-def decoding(lm: CachedLM, prefix: torch.Tensor) -> None:
-    def step_of(generate: Callable[..., Any]) -> Figures:
-        times: list[float] = []
-
-        def note_time(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            times.append(time.perf_counter())
-            return scores
-
-        lengths = {"min_new_tokens": DECODED_TOKENS, "max_new_tokens": DECODED_TOKENS}
-        asking(prefix, generate, logits_processor=[note_time], **lengths)()
-        return {"seconds": (times[-1] - times[0]) / (len(times) - 1)}
-
-    sides = {"stock": deep_copy_recipe(lm.model, prefix), "ours": lm.generate}
-    steps = medians({side: partial(step_of, generate) for side, generate in sides.items()}, ROUNDS)
-    report("a decoding step; the peer is stock", steps["stock"]["seconds"], steps["ours"]["seconds"])
-    check = medians({"": partial(timed, lm._engine.fingerprinter.identify)}, 21)[""]["seconds"]
-    print(f"Rechecking the model takes {duration(check)}.")
+    return {"call": asking(prefix_of(lm, PREFIX_TOKENS), generate)()["seconds"]}
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        print(json.dumps(first_call(*sys.argv[1:])))
+        print(json.dumps(first_call(sys.argv[1])))
     else:
         with workplace():
             torch.set_num_threads(THREADS)
-            new_processes(SMOL, 2048)
-            for case in ((GPT2, 409), (SMOL, 2048), (SMOL, 4096)):
-                first_token(*case)
+            in_new_processes("disk")
+            beside_transformers(GPT2, 409, MISS_ROUNDS)
+            beside_transformers(SMOL, PREFIX_TOKENS, MISS_ROUNDS)
+            beside_transformers(SMOL, 2 * PREFIX_TOKENS, 1)
+            if os.environ.get(PYTHON_VARIABLE):
+                beside_llama_cpp(SMOL, PREFIX_TOKENS)
+            else:
+                print(
+                    f"\nSkipped llama.cpp: set {PYTHON_VARIABLE} to a Python with llama-cpp-python and gguf."
+                )

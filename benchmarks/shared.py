@@ -10,8 +10,6 @@ from benchmarks.measure import Figures, duration, medians, process, report, time
 from cache_core import BytesCodec, Cache, Namespace
 from tests.support import servers
 
-SMOL, PREFIX_TOKENS, REPEATS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048, 7
-
 
 def embeddings() -> Figures:
     """Counts the requests sent during `set_classes`, and those of them that ask for vectors."""
@@ -54,17 +52,9 @@ def main(server: servers.Server) -> None:
         "set_classes, 80 names from Redis; the peer is stock", first["stock"]["call"], first["ours"]["call"]
     )
     print("Round trips: {for vectors:.0f} for the vectors, {trips:.0f} in all".format(**first["ours"]))
-    sides = {
-        side: partial(process, "-m", "benchmarks.prefixes", SMOL, PREFIX_TOKENS, side)
-        for side in ("none", "ours")
-    }
-    sides["ours"]()  # It fills the server.
-    first = medians(sides, REPEATS)
-    report(
-        f"{PREFIX_TOKENS:,} tokens from Redis; the peer is no cache",
-        first["none"]["call"],
-        first["ours"]["call"],
-    )
+    from benchmarks.prefixes import in_new_processes  # It imports torch, which must wait for `workplace`.
+
+    in_new_processes("Redis")
     outage(server)
 
 

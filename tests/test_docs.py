@@ -19,6 +19,7 @@ DEMOS = {
     "responses_before_lm": "Response hits: 1. Prefix hits: 1.",
     "prompt_modules": r"tokens of modules.\n\d\d+ tokens cached, \d\d computed: [^\n]+Kiyomizu-dera.\n"
     r"\d\d+ tokens cached, \d\d computed: Mira stays for 3 days.\n",
+    "documents": r"of documents.\n\d+ tokens cached, [^\n]+Kiyomizu.*\d+ tokens cached, [^\n]+tart",
     "one_cache": r"embeddings +3 .* 1 +3 +25%.*kv .* 1 +1 +50%",
 }
 

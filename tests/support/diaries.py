@@ -1,4 +1,4 @@
-"""A seeded task in prose: who did what, asked in other words than the texts use."""
+"""Seeded tasks in prose: who did a deed that is asked in other words, and what somebody bought."""
 
 import random
 
@@ -44,7 +44,7 @@ ASIDES = [
 DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday"]
 
 
-def diary(seed, asides):
+def diary(seed: int, asides: int) -> dict[str, dict[str, str]]:
     """For each day its entry, and who did each of its three deeds."""
     chance = random.Random(seed)
     events = list(zip(chance.sample(PEOPLE, len(PEOPLE)), chance.sample(DEEDS, len(DEEDS)), strict=True))
@@ -54,4 +54,39 @@ def diary(seed, asides):
         sentences = [told.format(person) for person, (told, _) in own] + chance.sample(ASIDES, asides)
         chance.shuffle(sentences)
         entries[f"Diary, {day}. " + " ".join(sentences)] = {asked: person for person, (_, asked) in own}
+    return entries
+
+
+GOODS = [
+    "lamp",
+    "kettle",
+    "bicycle",
+    "hat",
+    "guitar",
+    "clock",
+    "mirror",
+    "ladder",
+    "camera",
+    "tent",
+    "rug",
+    "kite",
+]
+TRIPS = [
+    "After lunch, {} went into town and bought a {}.",
+    "{} bought a {} from a neighbour.",
+    "On the way home, {} stopped at the market and bought a {}.",
+    "We were surprised when {} bought a {}.",
+]
+
+
+def shopping_diary(seed: int, asides: int) -> dict[str, dict[str, str]]:
+    """For each day its entry, and what each of its three people bought."""
+    chance = random.Random(seed)
+    events = list(zip(chance.sample(PEOPLE, len(PEOPLE)), chance.sample(GOODS, len(GOODS)), strict=True))
+    entries = {}
+    for index, day in enumerate(DAYS):
+        own = events[index :: len(DAYS)]
+        sentences = [chance.choice(TRIPS).format(*event) for event in own] + chance.sample(ASIDES, asides)
+        chance.shuffle(sentences)
+        entries[f"Diary, {day}. " + " ".join(sentences)] = dict(own)
     return entries

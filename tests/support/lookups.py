@@ -21,7 +21,7 @@ FILLERS = [
 ]
 
 
-def world(seed, fillers):
+def world(seed: int, fillers: int) -> tuple[dict[str, str], dict[tuple[str, str], str]]:
     """A document for each town, and the answer for each town and fact. No two towns share an answer."""
     chance = random.Random(seed)
     answers = {

@@ -164,7 +164,7 @@ def test_fused_attention_is_read_as_eager_attention_reports_it():
 
 def test_selection_takes_the_phrase_that_late_layers_attend_to_before_one_strong_token():
     attention = torch.ones(2, 1, 30)
-    attention[:, :, 3], attention[0, :, 10:17], attention[1, :, 20:27] = 100, 9, 5
+    attention[:, :, 8], attention[0, :, 10:17], attention[1, :, 20:27] = 100, 9, 5
     assert select_tokens(attention, 5).tolist() == [21, 22, 23, 24, 25]
 
 

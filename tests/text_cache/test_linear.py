@@ -11,11 +11,11 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests.support.language import assert_close, checked_generate, checked_prefill, joined, tiny, tokens
-from text_cache import CachedLM, upstream
+from text_cache import CachedLM
 from text_cache.kv import linear
 from text_cache.kv.attention import reusing_prefixes
 
-pytestmark = pytest.mark.skipif(not upstream.has_onednn(), reason="This build of torch has no oneDNN.")
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This torch has no oneDNN.")
 
 PROMPT = tokens(40)
 

@@ -34,3 +34,7 @@ def test_a_modules_contents_and_a_tensors_version():
 
 def test_outside_our_calls_attention_is_stocks():
     assert attention._stock is sdpa_attention_forward
+
+
+def test_a_torch_with_onednn_has_its_linear_operator():
+    assert upstream.has_onednn() == torch.backends.mkldnn.is_available()

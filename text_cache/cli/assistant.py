@@ -89,18 +89,18 @@ class Assistant:
     def warm(self) -> Answer:
         """Store what all prompts with this system text start with."""
         one, other = (np.array(self.render([{"role": "user", "content": text}])) for text in ("A", "9"))
-        start = time.perf_counter()
-        done = self.lm.prefill(one[: shared_length(one, other)], self.salt)
-        return Answer("", done.cached_tokens, done.computed_tokens, time.perf_counter() - start)
+        return self._warmed(lambda: self.lm.prefill(one[: shared_length(one, other)], self.salt))
 
     def warm_modules(self, schema: Schema) -> Answer:
-        start = time.perf_counter()
-        done = self.lm.modules(schema).warm(self.salt)
-        return Answer("", done.cached_tokens, done.computed_tokens, time.perf_counter() - start)
+        return self._warmed(lambda: self.lm.modules(schema).warm(self.salt))
 
     def warm_documents(self, texts: Iterable[str]) -> Answer:
+        return self._warmed(lambda: self.lm.documents(self.system or "").warm(texts, self.salt))
+
+    def _warmed(self, warm: Callable[[], Any]) -> Answer:
         start = time.perf_counter()
-        done = self.lm.documents(self.system or "").warm(texts, self.salt)
+        done = warm()
+        self.lm.cache.flush()  # So that whatever follows the report finds it stored.
         return Answer("", done.cached_tokens, done.computed_tokens, time.perf_counter() - start)
 
     def answer(

@@ -45,10 +45,13 @@ class Documents(Assembler[DocumentPrompt]):
     """
 
     _kind, _title = "document", "Documents"
+    _share: float
+    _rotations: list[Rotation | None]
+    _parts: PartTokenizer
+    _opening: list[int]
+    _closing: list[int]
 
-    def __init__(
-        self, engine: Engine, tokenizer: Any, system: str | None = "", recompute: float = 0.3
-    ) -> None:
+    def __init__(self, engine: Engine, tokenizer: Any, system: str | None, recompute: float) -> None:
         if isinstance(recompute, bool) or not isinstance(recompute, Real):
             raise TypeError(f"`recompute` is a number from 0 to 1, not {type(recompute).__name__}.")
         if not 0 <= float(recompute) <= 1:
