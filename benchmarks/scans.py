@@ -1,7 +1,7 @@
 """The search's scan beside plain numpy, FAISS and USearch, each in a process that asks one question.
 
-`benchmarks.search --libraries` runs this; install faiss-cpu and usearch for it. The libraries get the easier
-job: they ignore each object's scale, and give a segment's best objects, not every frame's best score.
+`benchmarks.search exact approximate` runs this, with faiss-cpu and usearch. The libraries get the easier job:
+they ignore each object's scale, and give a segment's best objects, not every frame's best score.
 """
 
 import json
@@ -65,8 +65,8 @@ def with_usearch(segments: list[Segment], levels: list[Classifier]) -> None:
 
     for segment in segments:
         for level, (weight, _) in zip(segment.table().levels, levels, strict=True):
-            if len(level.codes):
-                search(level.codes, as_codes(weight), TOP, MetricKind.IP, exact=True, threads=THREADS)
+            if top := min(TOP, len(level.codes)):
+                search(level.codes, as_codes(weight), top, MetricKind.IP, exact=True, threads=THREADS)
 
 
 def with_faiss(segments: list[Segment], levels: list[Classifier]) -> None:
@@ -140,10 +140,10 @@ def approximate(library: str) -> dict[str, float]:
     return {"build": seconds / len(rows), "bytes": size / len(rows), "recall": float(recall)}
 
 
-def compare_exact(prompts: tuple[int, ...]) -> None:
+def compare_exact(prompts: tuple[int, ...], repeats: int) -> None:
     child("write_for_faiss")
     scans = {f"{name}, {n} prompts": partial(child, "scan_once", name, n) for n in prompts for name in SCANS}
-    for name, run in medians(scans, 3).items():
+    for name, run in medians(scans, repeats).items():
         times = f"{duration(run['scan'])}, {duration(run['cpu'])} of CPU"
         print(f"  {name}: {times}; peak memory {run['megabytes']:.0f} MB", flush=True)
 

@@ -1,29 +1,38 @@
-"""Whole `index` and `search` processes with a seeded 11s. The large indexes are copies with noise.
+"""Whole `index` and `search` processes with 11s's shape and random weights. Large indexes are noisy copies.
 
-It needs 10 GB in the temporary folder, and as much free memory for the page cache. `--libraries` adds the
-comparison in `benchmarks.scans`, and doubles both.
+A million photos need 10 GB in the temporary folder, and as much free memory for the page cache. The parts
+`exact` and `approximate` are `benchmarks.scans`, and need faiss-cpu and usearch; `exact` doubles the space.
 """
 
+import argparse
 import json
+import os
 import shutil
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from benchmarks.measure import Figures, duration, medians, process, report, steady_seconds, workplace
 
+PARTS = "indexing", "searching", "exact", "approximate"
 MODEL = "yoloe-11s-seg.pt"
-PHOTOS, MATCHING, REPEATS = 150, 15, 3
 PROMPTS = (1, 10, 100)
-COPIES_IN_SEGMENT = 7  # About as many photos as `index` puts in one.
+PHOTOS_IN_SEGMENT = 1050  # About as many as `index` puts in one.
 NOISE = 7  # In steps of the int8 codes.
 
 command = partial(process, "-m", "yoloe_cache.cli")
-child = partial(process, "-m", "benchmarks.search")
+child = partial(process, "-m", "benchmarks.search", "--step")
 
 
-def prepare() -> Figures:
+def checkpoint() -> Path:
+    return Path(os.environ["YOLOE_CACHE_WEIGHTS"], MODEL)
+
+
+def prepare(photos: int) -> Figures:
     """Distinct 640 x 480 crops of bus.jpg and zidane.jpg, the model, and LVIS's names in the cache."""
     import cv2
 
@@ -31,17 +40,20 @@ def prepare() -> Figures:
     from yoloe_cache import Detector
     from yoloe_cache.search.objects import broad_names
 
-    seeded.write_full_size_encoders(Path())
-    detector = Detector(seeded.write_checkpoint(MODEL))
+    if not checkpoint().exists():
+        checkpoint().parent.mkdir(parents=True, exist_ok=True)
+        seeded.write_full_size_encoders(checkpoint().parent)
+        seeded.write_checkpoint(checkpoint())
+    detector = Detector(MODEL)
     detector.vocabulary(broad_names())
     for count in PROMPTS:
         Path(f"{count}.txt").write_text("\n".join(broad_names()[:count]))
-    photos = [cv2.imread(str(photo)) for photo in seeded.PHOTOS]
+    wholes = [cv2.imread(str(photo)) for photo in seeded.PHOTOS]
     Path("photos").mkdir()
-    for number in range(PHOTOS):
+    for number in range(photos):
         top, left = divmod(number // 2, 10)
         cv2.imwrite(
-            f"photos/{number}.jpg", cv2.resize(photos[number % 2][30 * top :, 30 * left :], (640, 480))
+            f"photos/{number}.jpg", cv2.resize(wholes[number % 2][30 * top :, 30 * left :], (640, 480))
         )
     detector.save_prompt_embeddings("coco.npz", seeded.dataset_names("coco"))
     return {}
@@ -54,14 +66,14 @@ def stock_frame() -> Figures:
     from benchmarks.stock import load_stock
     from tests.support import seeded
 
-    stock, image = load_stock(MODEL), cv2.imread(str(seeded.PHOTOS[0]))
+    stock, image = load_stock(str(checkpoint())), cv2.imread(str(seeded.PHOTOS[0]))
     stock.load_prompt_embeddings("coco.npz")
     conf = float(stock.predict(image, conf=0.01)[0].boxes.conf[19:21].mean())
     return steady_seconds({"frame": partial(stock.predict, image, conf=conf)})
 
 
 def choose_queries() -> Figures:
-    """Seeded scores mean nothing, so each threshold is set where a tenth of the photos match."""
+    """Random weights' scores mean nothing, so each threshold is set where a tenth of the photos match."""
     import numpy as np
 
     from yoloe_cache.detector import Detector, model_of
@@ -69,36 +81,37 @@ def choose_queries() -> Figures:
 
     index, detector = PhotoIndex("index"), Detector(MODEL)
     names = Path(f"{max(PROMPTS)}.txt").read_text().splitlines()
-    conf = {count: index.search(names[:count], MATCHING, conf=1e-6)[-1].score for count in PROMPTS}
+    matching = max(len(list(Path("photos").iterdir())) // 10, 1)
+    conf = {count: index.search(names[:count], matching, conf=1e-6)[-1].score for count in PROMPTS}
     Path("conf.json").write_text(json.dumps(conf))
     weights, biases = zip(*model_of(detector).backbone.classifiers(detector.vocabulary(names)), strict=True)
     np.savez("classifiers.npz", weights=weights, biases=biases)
     return {}
 
 
-def grow(photos: str) -> Figures:
+def grow(photos: int) -> Figures:
     """Add noisy copies of the real photos' objects. Each copy's paths lead to the photos through a link."""
     import numpy as np
 
     from yoloe_cache.search.folder import IndexFolder
-    from yoloe_cache.search.segments import Segment, Table, frames_of
+    from yoloe_cache.search.segments import Segment, Table
 
     folder = IndexFolder(Path("index"))
     manifest = folder.read()
     assert manifest
     real, *added = folder.segments(manifest)
     entries, table = real.entries(), real.table()
-    assert len(entries) == PHOTOS
-    frames = [frame for entry in entries for frame in frames_of(table, entry)]
-    table, random = Table.of(frames * COPIES_IN_SEGMENT, len(table.levels)), np.random.default_rng(len(added))
+    times = PHOTOS_IN_SEGMENT // len(entries)
+    frames = [table.frame(place) for entry in entries for place in entry.places]
+    table, random = Table.of(frames * times, len(table.levels)), np.random.default_rng(len(added))
     clean = [level.codes.clip(NOISE - 127, 127 - NOISE) for level in table.levels]
     noise = random.integers(-NOISE, NOISE + 1, 2 * max(codes.size for codes in clean), np.int8)
-    for number in range(len(added), -(-(int(photos) - PHOTOS) // len(table.frames))):
+    for number in range(len(added), -(-(photos - len(entries)) // len(table.frames))):
         for level, codes in zip(table.levels, clean, strict=True):
             offsets = noise[random.integers(len(noise) // 2) :][: codes.size]
             np.add(codes, offsets.reshape(codes.shape), out=level.codes)
         copies = []
-        for copy in range(COPIES_IN_SEGMENT):
+        for copy in range(times):
             link = Path(f"copies/{number}/{copy}").absolute()
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(Path("photos").absolute())
@@ -111,24 +124,25 @@ def grow(photos: str) -> Figures:
     return {}
 
 
-def indexing(repeats: int = REPEATS) -> None:
-    def afresh() -> Figures:
-        shutil.rmtree("index", ignore_errors=True)
-        return command("index", "photos", "--index=index")
+def index_afresh() -> Figures:
+    shutil.rmtree("index", ignore_errors=True)
+    return command("index", "photos", "--index=index")
 
+
+def indexing(photos: int, repeats: int) -> None:
     detect = partial(command, "detect", "photos", "--classes-file=10.txt", "--json")
-    runs = medians({"detect": detect, "index": afresh}, repeats)
-    title = f"indexing {PHOTOS} photos; the peer is detect --json, 10 classes"
+    runs = medians({"detect": detect, "index": index_afresh}, repeats)
+    title = f"indexing {photos} photos; the peer is detect --json, 10 classes"
     report(title, runs["detect"]["seconds"], runs["index"]["seconds"])
     size = sum(file.stat().st_size for file in Path("index").rglob("*") if file.is_file())
-    print(f"the index takes {size / PHOTOS / 1000:.1f} kB a photo")
+    print(f"the index takes {size / photos / 1000:.1f} kB a photo")
 
 
-def searching(photos: int, frame: float, prompts: tuple[int, ...] = PROMPTS) -> None:
+def searching(photos: int, frame: float, prompts: tuple[int, ...], repeats: int) -> None:
     conf = json.loads(Path("conf.json").read_text())
     search = partial(command, "search", "--index=index", "--json")
     searches = {str(n): partial(search, f"--classes-file={n}.txt", f"--conf={conf[str(n)]}") for n in prompts}
-    for count, run in medians(searches, REPEATS).items():
+    for count, run in medians(searches, repeats).items():
         print(
             f"searching {photos:,} photos, {count} prompts: {duration(run['seconds'])}, or "
             f"{run['seconds'] / frame:.1f} of stock's frames; peak memory {run['megabytes']:.0f} MB",
@@ -136,28 +150,62 @@ def searching(photos: int, frame: float, prompts: tuple[int, ...] = PROMPTS) -> 
         )
 
 
-def main(with_libraries: bool) -> None:
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    print(f"({name} took {time.perf_counter() - start:.0f} s)", file=sys.stderr, flush=True)
+
+
+def main(parts: list[str], photos: int, sizes: list[int], repeats: int) -> None:
     from benchmarks import scans
 
-    child("prepare")
-    indexing()
+    with stage("preparing"):
+        child("prepare", photos)
+    with stage("indexing"):
+        indexing(photos, repeats) if "indexing" in parts else index_afresh()
+    if parts == ["indexing"]:
+        return
     child("choose_queries")
-    frame = child("stock_frame")["frame"]
-    print(f"stock's frame takes {duration(frame)}")
-    searching(PHOTOS, frame, PROMPTS[:1])
-    for photos in (100_000, 1_000_000):
-        child("grow", photos)
-        searching(photos, frame)
-        if with_libraries:
-            scans.compare_exact(PROMPTS if photos == 100_000 else PROMPTS[:1])
-    if with_libraries:
-        scans.compare_approximate()
+    if "searching" in parts:
+        frame = child("stock_frame")["frame"]
+        print(f"stock's frame takes {duration(frame)}")
+        searching(photos, frame, PROMPTS[:1], repeats)
+    first = min(sizes)
+    for size in sorted(sizes):
+        with stage(f"copying up to {size:,}"):
+            child("grow", size)
+        if "searching" in parts:
+            with stage("searching"):
+                searching(size, frame, PROMPTS if size == first else PROMPTS[:1], repeats)
+        if "exact" in parts:
+            with stage("exact"):
+                scans.compare_exact(PROMPTS[:2] if size == first else PROMPTS[:1], repeats)
+        if "approximate" in parts and size == first:
+            with stage("approximate"):
+                scans.compare_approximate()
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"Of {', '.join(PARTS)}. By default the first two.")
+    parser.add_argument("--photos", type=int, default=150, help="How many are really indexed, up to 400.")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="In photos.")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--keep", type=os.path.abspath, help="Keeps the model and its cache for later runs.")
+    given = parser.parse_args()
+    if not set(given.parts) <= set(PARTS):
+        parser.error(f"The parts are {', '.join(PARTS)}.")
+    return given
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] in ([], ["--libraries"]):
-        with workplace():
-            main(with_libraries=len(sys.argv) > 1)
+    if sys.argv[1:2] == ["--step"]:
+        steps = {step.__name__: step for step in (prepare, stock_frame, choose_queries, grow)}
+        print(json.dumps(steps[sys.argv[2]](*map(int, sys.argv[3:]))))
     else:
-        parts = {part.__name__: part for part in (prepare, stock_frame, choose_queries, grow)}
-        print(json.dumps(parts[sys.argv[1]](*sys.argv[2:])))
+        given = arguments()
+        with workplace():
+            if kept := given.keep:
+                os.environ.update(PROMPT_CACHE_URL=f"{kept}/cache", YOLOE_CACHE_WEIGHTS=f"{kept}/weights")
+            main(given.parts or list(PARTS[:2]), given.photos, given.sizes, given.repeats)

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+SLIM = "yoloe-cache-slim"
+
 
 class MissingPackageError(ModuleNotFoundError, ValueError):
     """Also a ValueError, which commands report in one line."""
 
 
 @contextmanager
-def needing(remedy: str, purpose: str) -> Iterator[None]:
+def needing_extra(extra: str | None, purpose: str) -> Iterator[None]:
     """Around the imports that a purpose needs."""
     try:
         yield
@@ -17,15 +19,26 @@ def needing(remedy: str, purpose: str) -> Iterator[None]:
         raise
     except ModuleNotFoundError as error:
         raise MissingPackageError(
-            f"{purpose}: {error.name} is not installed. {remedy}", name=error.name
+            f"{purpose}: {error.name} is not installed. {_remedy(extra)}", name=error.name
         ) from error
 
 
-def needing_extra(extra: str, purpose: str) -> AbstractContextManager[None]:
-    return needing(
-        f'Install the "{extra}" extra: pip install ".[{extra}]" in the project\'s folder.', purpose
-    )
-
-
 def needing_full_install(purpose: str) -> AbstractContextManager[None]:
-    return needing("yoloe-cache-slim leaves it out. Install yoloe-cache itself, with pip install .", purpose)
+    return needing_extra(None, purpose)
+
+
+def _remedy(extra: str | None) -> str:
+    from importlib import metadata
+
+    try:
+        slim_extras = metadata.metadata(SLIM).get_all("Provides-Extra", [])
+    except metadata.PackageNotFoundError:
+        slim_extras = None
+    if extra and (slim_extras is None or extra in slim_extras):
+        project = "." if slim_extras is None else "./slim"  # Or pip would add torch to a slim install.
+        return f'Install the "{extra}" extra: pip install "{project}[{extra}]" in the project\'s folder.'
+    full = f'".[{extra}]"' if extra else "."
+    return (
+        f"{SLIM} leaves it out. Install yoloe-cache itself: "
+        f"pip uninstall {SLIM}, then pip install {full} in the project's folder."
+    )

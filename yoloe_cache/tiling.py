@@ -179,6 +179,23 @@ def _without_pieces(small: _Objects, large: Detections, tile_area: int) -> Detec
     return found[is_kept]
 
 
+def absorb_pieces(found: Detections, grid: NDArray[np.int64]) -> Detections:
+    """For boxes whose tiles are unknown. One that ends on a seam gives its score to a box that covers it."""
+    boxes, scores, areas = found.boxes, found.scores.copy(), _areas(found.boxes)
+    margin, is_cut = EDGE * (grid[0, 2:] - grid[0, :2]).max(), np.zeros(len(found), bool)
+    for side, border in enumerate((0, 0, *found.image_shape[::-1])):
+        is_cut |= (np.abs(boxes[:, side, None] - np.setdiff1d(grid[:, side], border)) <= margin).any(1)
+    is_kept, visible = ~is_cut, np.minimum(areas, _areas(grid[:1].astype(np.float32)))
+    for row in sorted(np.flatnonzero(is_cut), key=lambda row: -areas[row]):
+        shared = _intersections(boxes[[row]], boxes)[0]
+        shared *= is_kept & (found.class_ids == found.class_ids[row]) & (areas[row] > MIN_PIECE * visible)
+        if shared[whole := shared.argmax()] > SAME_OBJECT * areas[row]:
+            scores[whole] = max(scores[whole], scores[row])
+        else:
+            is_kept[row] = True
+    return replace(found, scores=scores)[is_kept]
+
+
 def _areas(boxes: Boxes) -> NDArray[np.float32]:
     return np.asarray((boxes[:, 2:] - boxes[:, :2]).prod(1))
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from cache_core.installs import needing_extra
 from cache_core.stores.base import Store
 from cache_core.stores.disk import DiskStore
 from cache_core.stores.locations import CHOICES, MEMORY, REDIS_SCHEMES, Location, resolve_location
@@ -17,8 +18,6 @@ def open_store(location: Location) -> Store | None:
         return DiskStore(Path(location))
     if scheme not in REDIS_SCHEMES:  # The rest of a URL may hold a password.
         raise ValueError(f"{CHOICES}, not a {scheme}:// address.")
-    try:
+    with needing_extra("redis", f"A {scheme}:// cache"):
         from cache_core.stores.redis import RedisStore
-    except ModuleNotFoundError as error:
-        raise ValueError(f'A {scheme}:// cache needs {error.name}. Install the "redis" extra.') from error
     return RedisStore(location)

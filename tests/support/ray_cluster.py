@@ -29,18 +29,16 @@ ray.shutdown()
 
 @contextmanager
 def ray_cluster():
-    """Yields its address, the environment for a driver, and the process that all of its own descend from."""
+    """Yields its address, variables to add to a driver's, and the process that all its own descend from."""
     with tempfile.TemporaryDirectory(
         ignore_cleanup_errors=True
     ) as home:  # Short, as a socket's path must be.
         # Without this file the head asks the clouds' metadata services where it is, even with reporting off.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-        environment = (
-            os.environ | QUIET | {"HOME": home, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token_hex()}
-        )
+        environment = QUIET | {"HOME": home, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token_hex()}
         with subprocess.Popen(
             [sys.executable, "-c", HEAD, home],
-            env=environment,
+            env=os.environ | environment,
             cwd=home,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

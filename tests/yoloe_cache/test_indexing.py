@@ -7,11 +7,11 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from tests.support.processes import run_program
-from tests.support.ray_cluster import ray_cluster
+from tests.support.seeded import write_encoder
 from tests.support.videos import write_video
 from tests.yoloe_cache.test_resuming import drawings
 from yoloe_cache import PhotoIndex
@@ -107,6 +107,22 @@ def test_the_model_settings_and_classes_are_remembered_and_new_ones_redo_what_th
     assert "Indexed: 1 " in run("index", "in", "--stride=1").stderr
     assert "Indexed: 2 " in run("index", "in", "--classes=purple square").stderr
     assert [frame for _, frame, _ in found_in(PhotoIndex("index"))] == [None, 0, 1, 2, 3]
+
+
+def test_settings_of_other_types_are_no_change(index):
+    drawings("a.jpg")
+    for expected in (Update(indexed=1), Update(unchanged=1)):
+        assert index.update("a.jpg", imgsz=(160, 192), objects=np.int64(5)) == expected
+
+
+def test_what_was_refused_is_not_remembered(index):
+    drawings("a.jpg")
+    index.update("a.jpg")
+    with pytest.raises(ValueError, match="imgsz"):
+        index.update("a.jpg", imgsz=0)
+    write_encoder(Path("other.ts"))
+    assert "this model needs" in run("index", "a.jpg", "--encoder=other.ts", status=1).stderr
+    assert paths_in(PhotoIndex("index")) == ["a.jpg"]
 
 
 def test_unreadable_files_are_named_and_lose_their_former_objects(index):
@@ -250,26 +266,3 @@ def test_without_ultralytics_list_the_classes_are_needed(index, monkeypatch):
     assert "--classes" in run("index", "a.jpg", "--model=shapes", status=1).stderr
     index.update("a.jpg", ["yellow circle", "red square"])
     assert paths_in(index) == ["a.jpg"]
-
-
-def test_a_ray_cluster_makes_the_same_index(index):
-    pytest.importorskip("ray")
-    drawings(*(f"in/{number}.jpg" for number in range(10)))
-    write_video("in/v.avi", 2)
-    with ray_cluster() as (address, environment, _):
-        done = run_program(
-            "yoloe-cache",
-            "index",
-            "in",
-            "--index=index",
-            "--model=shapes",
-            f"--ray={address}",
-            env=environment,
-        )
-    assert "Indexed: 11 " in done.stderr
-    PhotoIndex("fresh", "shapes").update("in")
-    ours, theirs = (
-        {(one.path, one.frame): one.score for one in each.search(QUERY)}
-        for each in (index, PhotoIndex("fresh"))
-    )
-    assert ours == pytest.approx(theirs, abs=0.1) and len(ours) == 12

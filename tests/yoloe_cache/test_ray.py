@@ -1,5 +1,6 @@
-"""`detect --ray` on a cluster of this machine."""
+"""`detect --ray` and `index --ray` on a cluster of this machine."""
 
+import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -7,14 +8,23 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.processes import run_program
 from tests.support.ray_cluster import ray_cluster, workers
 from tests.support.videos import write_video
 from tests.yoloe_cache.test_labelling import detect
 from tests.yoloe_cache.test_resuming import contents, drawings, sources_of
+from yoloe_cache import PhotoIndex
 
 
-@pytest.mark.skipif(not find_spec("ray"), reason="needs ray")
-def test_a_job_that_loses_a_worker_writes_a_plain_runs_files_and_can_be_resumed():
+@pytest.fixture(scope="module")
+def cluster():
+    if not find_spec("ray"):
+        pytest.skip("needs ray")
+    with ray_cluster() as running:
+        yield running
+
+
+def test_a_job_that_loses_a_worker_writes_a_plain_runs_files_and_can_be_resumed(cluster):
     drawings(*(f"in/{number:02}.jpg" for number in range(40)))
     write_video("in/10.avi", 4)
     Path("in/20.png").write_text("damaged")
@@ -22,25 +32,31 @@ def test_a_job_that_loses_a_worker_writes_a_plain_runs_files_and_can_be_resumed(
     job = "in", "--classes-file=labels.yaml", "--format=yolo-seg", "--format=coco", "--format=csv"
     job += ("--imgsz=320",)
     expected, _ = detect(*job, "--save-dir=plain", classes=None, status=1)
-    with ray_cluster() as (address, environment, head):
-        command = [
-            sys.executable,
-            "-m",
-            "yoloe_cache.cli",
-            "detect",
-            *job,
-            "--model=shapes",
-            "--save-dir=out",
-        ]
-        with subprocess.Popen(
-            [*command, "--ray", address], env=environment, stdout=subprocess.PIPE, text=True
-        ) as driver:
-            first = driver.stdout.readline()
-            min(workers(head), key=lambda process: process.create_time()).kill()
-            lines = [first, *driver.stdout]
+    address, environment, head = cluster
+    command = [sys.executable, "-m", "yoloe_cache.cli", "detect", *job, "--model=shapes", "--save-dir=out"]
+    with subprocess.Popen(
+        [*command, "--ray", address], env=os.environ | environment, stdout=subprocess.PIPE, text=True
+    ) as driver:
+        first = driver.stdout.readline()
+        min(workers(head), key=lambda process: process.create_time()).kill()
+        lines = [first, *driver.stdout]
     assert driver.returncode == 1 and len(lines) == len(expected) - 1
     assert contents("out") == contents("plain")
     assert sources_of(detect(*job, "--save-dir=out", "--resume", classes=None, status=1)) == ["in/20.png"]
+
+
+def test_a_cluster_makes_the_same_index(cluster):
+    drawings("in/a.jpg", "in/b.jpg")
+    write_video("in/v.avi", 2)
+    PhotoIndex("plain", "shapes").update("in")  # First, so that the command finds the model converted.
+    address, environment, _ = cluster
+    job = "index", "in", "--index=spread", "--model=shapes", f"--ray={address}"
+    assert "Indexed: 3 " in run_program("yoloe-cache", *job, env=os.environ | environment).stderr
+    spread, plain = (
+        {(one.path, one.frame): one.score for one in PhotoIndex(folder).search(["red circle"])}
+        for folder in ("spread", "plain")
+    )
+    assert spread == pytest.approx(plain, abs=1e-3) and len(plain) == 4
 
 
 @pytest.mark.parametrize("address", ["local", "ray://127.0.0.1:1"])

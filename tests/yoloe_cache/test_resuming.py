@@ -250,17 +250,10 @@ def test_a_stored_journal_is_resumed():
     assert resume("photos") == [] and Path("out/detections.csv").read_text() == table
 
 
-def test_a_replaced_default_encoder_is_a_change(checkpoint):
-    drawings("a.jpg")
-    command = [
-        "detect",
-        "a.jpg",
-        *JOB,
-        "--resume",
-        "--classes=cat",
-        "--runtime=torch",
-        f"--model={checkpoint}",
-    ]
+@pytest.mark.parametrize("option", ["--runtime=torch", "--track"])
+def test_a_replaced_default_encoder_is_a_change(checkpoint, option):
+    write_video("v.avi", 1)
+    command = ["detect", "v.avi", *JOB, "--resume", "--classes=cat", option, f"--model={checkpoint}"]
 
     def does_work():
         done = CliRunner().invoke(main, command, catch_exceptions=False)

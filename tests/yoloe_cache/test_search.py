@@ -90,6 +90,15 @@ def test_video_frames_and_tiles_are_verified_as_they_were_indexed():
     assert sorted(file.name for file in Path("out/images").iterdir()) == ["v.mp4", "wide.png"]
 
 
+def test_an_object_across_tiles_is_one_box():
+    image = np.full((900, 1500, 3), 235, np.uint8)
+    cv2.circle(image, (570, 560), 140, (40, 40, 220), -1)
+    cv2.imwrite("wide.png", image)
+    run("index", "wide.png", "--model=shapes", "--tile=600")
+    ((found,),) = (line["detections"] for line in search("red circle"))
+    np.testing.assert_allclose(found["box"], [430, 420, 710, 700], atol=25)
+
+
 def test_examples_and_npz_files_are_queries_too(scenes):
     example = {"image": str(bundled.PICTURE), "boxes": [[59, 59, 211, 211]]}
     Path("like.yaml").write_text(json.dumps({"like this": example}))

@@ -37,6 +37,7 @@ class UltralyticsDetector:
         self.cache, self.has_masks = model.cache, model.task == "segment"
         network = model.model
         self._takes_prompts = networks.is_network(network) and not networks.why_classes_are_fixed(network)
+        self.encoder_name = networks.encoder_name(network) if self._takes_prompts else None
         self.image_cache = model.image_cache if model.cache_images else None
 
     def vocabulary(

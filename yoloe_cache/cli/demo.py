@@ -6,11 +6,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
 from cache_core.console import ModelCommand, print_result
+from cache_core.installs import needing_full_install
 from yoloe_cache import bundled
 
 CLASSES = "red circle,blue square,green triangle"
@@ -26,6 +28,9 @@ CLASSES = "red circle,blue square,green triangle"
 )
 def demo(save_dir: Path) -> None:
     """Find shapes with the bundled toy model. Downloads nothing, and uses a temporary cache."""
+    with needing_full_install("The demo"):
+        if not find_spec("ultralytics"):  # Importing it here would take seconds.
+            raise ModuleNotFoundError(name="ultralytics")
     print_result(f"Asking the toy 'shapes' model for: {CLASSES.replace(',', ', ')}\n")
     with tempfile.TemporaryDirectory() as folder:
         model, saved = ("--model", bundled.MODEL_NAME, "--cache", folder), str(Path(folder, "shapes.npz"))

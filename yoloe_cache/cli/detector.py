@@ -50,18 +50,22 @@ class DetectorOptions:
     hot_budget: int | None
     disk_budget: int | None
 
-    def load(self, track: bool = False, **options: Any) -> "AnyDetector":
-        from yoloe_cache.detector import Detector
-        from yoloe_cache.network.package import is_export
-
+    def prepare(self) -> dict[str, Any]:
+        """Call this before loading a model. It returns the arguments that every kind of model takes."""
         os.environ.setdefault("YOLO_VERBOSE", "false")  # Its first import on a machine prints a banner.
         if self.model == bundled.MODEL_NAME:
             click.echo("'shapes' is a toy: it knows only coloured circles, squares and triangles.", err=True)
-        options |= {
+        return {
             "encoder": self.encoder,
             "cache": self.cache,
             "budget": Budget(self.hot_budget, self.disk_budget),
         }
+
+    def load(self, track: bool = False, **options: Any) -> "AnyDetector":
+        from yoloe_cache.detector import Detector
+        from yoloe_cache.network.package import is_export
+
+        options |= self.prepare()
         nms, reason = False if self.no_nms else None, "--track needs torch and a checkpoint."
         if not track:
             try:

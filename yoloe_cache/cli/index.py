@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import click
 from click.core import ParameterSource
 
-from cache_core import Budget
 from cache_core.console import ModelCommand, option_group
 from yoloe_cache.cli.classes import ClassOptions, class_options, embeddings_option
 from yoloe_cache.cli.detector import RUNTIME_OPTIONS, DetectorOptions
@@ -36,9 +35,7 @@ class IndexOptions(DetectorOptions):
             runtime=self.runtime,
             device=self.device,
             nms=False if self.no_nms else None,
-            encoder=self.encoder,
-            cache=self.cache,
-            budget=Budget(self.hot_budget, self.disk_budget),
+            **self.prepare(),
         )
 
 
@@ -79,7 +76,7 @@ def index(
     """Index images and videos, so that `search` can find any text in them.
 
     It takes the sources that `detect` takes. Run it again to follow new, changed, moved and deleted files:
-    the index remembers the model, the classes and the settings, but for --start and --end. Classes are
+    the index remembers the model, the classes and the settings, except --start and --end. Classes are
     optional, and make sure that objects of those kinds are kept.
     """
     from yoloe_cache.cli import report

@@ -135,8 +135,10 @@ class Labeller:
 
         request = self._request
         has_texts = any(isinstance(one, str) for some in (request.classes or {}).values() for one in some)
-        if request.detector.encoder or not has_texts or not isinstance(self.model, Detector):
+        if request.detector.encoder or not has_texts:
             return None
+        if not isinstance(self.model, Detector):
+            return self.model.encoder_name
         model = model_of(self.model)
         return None if model.path.is_dir() else model.head.encoder
 

@@ -46,12 +46,19 @@ class Recipe:
         if not isinstance(self.stride, Integral) or self.stride < 1:
             raise ValueError(f"stride is a whole number from 1 up, not {self.stride!r}.")
         Settings(**self.views)
+        if self.imgsz is not None:
+            input_size(self.imgsz, 1)
         Clip(self.stride, self.start, self.end)
+        for name, value in vars(self).items():  # As JSON gives it back, or a tuple would count as a change.
+            object.__setattr__(self, name, np.asarray(value).tolist())
 
     @property
     def views(self) -> dict[str, Any]:
         """The settings with which `Detector.detect` sees a picture as the index did."""
         return {"imgsz": self.imgsz, "tile": self.tile, "overlap": self.overlap}
+
+    def grid(self, shape: Size) -> NDArray[np.int64]:
+        return tile_grid(shape, self.tile or max(shape), self.overlap)
 
     def stored(self, is_video: bool) -> dict[str, Any]:
         """Without the defaults, and without what can't matter to that kind of source."""
@@ -102,7 +109,7 @@ class Extractor:
                     entry = Entry(
                         *facts, recipe.stored(source.is_video), offset, not following, 0, 1, seconds
                     )
-                    yield _Read(entry, frame, tile_grid(shape, recipe.tile or max(shape), recipe.overlap))
+                    yield _Read(entry, frame, recipe.grid(shape))
                 elif frame:
                     yield frame
         except OSError as error:

@@ -73,11 +73,11 @@ class PhotoIndex:
                 videos `stride`, `start` and `end`. All but the last two are remembered, as `classes` are.
         """
         given = [photos] if isinstance(photos, str | os.PathLike) else photos
-        self._surviving_manifest()  # A wrong folder is refused before any work.
+        Recipe(**settings)  # Wrong settings and a wrong folder are refused before any work.
+        self._surviving_manifest()
         found = sources.search([os.fspath(one) for one in given], lambda _: False)
         detector = self._detector(runs_network=not ray)
         named = None if classes is None else detector.vocabulary(classes, template, settings.get("imgsz"))
-        Recipe(**settings)
         with self._folder.locked():
             manifest = self._manifest_for(detector)
             recipe = replace(_remembered(manifest), **settings)
@@ -100,7 +100,13 @@ class PhotoIndex:
         return update
 
     def search(
-        self, classes: AnyClasses, top: int | None = 20, *, verify: bool = False, **settings: Any
+        self,
+        classes: AnyClasses,
+        top: int | None = 20,
+        *,
+        verify: bool = False,
+        template: str | None = None,
+        **settings: Any,
     ) -> list[Match]:
         """The images that show any of the classes, best first.
 
@@ -110,13 +116,14 @@ class PhotoIndex:
             classes: As for `Detector.detect`.
             top: How many at most, or None for all.
             verify: Run the detector on a shortlist, and report its results.
-            settings: `conf`, `class_conf`, `iou`, `max_det` and `template`; with `verify`, also `masks`.
+            template: Wraps each text.
+            settings: `conf`, `class_conf`, `iou` and `max_det`; with `verify`, also `masks`.
         """
         if top is not None:
             _check_count("top", top)
         if settings.get("masks") and not verify:
             raise ValueError("An index has no masks. Verify the matches to get them.")
-        detector, vocabulary, ranking = self._prepared(classes, settings, verify)
+        detector, vocabulary, ranking = self._prepared(classes, template, settings, verify)
         if verify:
             shortlist = ranking.best_first(top and verifying.SHORTLIST_FACTOR * top)
             matches = verifying.verified(
@@ -128,10 +135,12 @@ class PhotoIndex:
         ranking.warn()
         return matches
 
-    def recall(self, classes: AnyClasses, sample: int = 200, **settings: Any) -> Recall:
+    def recall(
+        self, classes: AnyClasses, sample: int = 200, *, template: str | None = None, **settings: Any
+    ) -> Recall:
         """Run the detector on a sample of the indexed images, and count those that a search finds too."""
         _check_count("sample", sample)
-        detector, vocabulary, ranking = self._prepared(classes, settings, verify=True)
+        detector, vocabulary, ranking = self._prepared(classes, template, settings, verify=True)
         conf = np.broadcast_to(Settings(**settings).rules(vocabulary).conf, len(vocabulary.labels))
         thresholds = dict(zip(vocabulary.ids.tolist(), conf.tolist(), strict=True))
         pairs = list(verifying.detected_again(ranking.sample(sample), detector, vocabulary, settings))
@@ -141,15 +150,14 @@ class PhotoIndex:
         return Recall(len(pairs), len(ours), int(found), sum(len(one) > 0 for one in ours))
 
     def _prepared(
-        self, classes: AnyClasses, settings: dict[str, Any], verify: bool
+        self, classes: AnyClasses, template: str | None, settings: dict[str, Any], verify: bool
     ) -> tuple[Detector, Vocabulary, Ranking]:
-        """It takes the template out of the settings."""
         if fixed := sorted(settings.keys() & Recipe().views.keys()):
             raise ValueError(f"{fixed[0]} is chosen when indexing, not when searching.")
         chosen, manifest = Settings(**settings), self._manifest()
         detector = self._detector(runs_network=verify)
         self._check_weights(detector, manifest)
-        vocabulary = detector.vocabulary(classes, settings.pop("template", None), _remembered(manifest).imgsz)
+        vocabulary = detector.vocabulary(classes, template, _remembered(manifest).imgsz)
         rules = chosen.rules(vocabulary)
         if verify:
             rules = rules._replace(conf=rules.conf * verifying.SHORTLIST_CONF_SHARE)
@@ -177,6 +185,7 @@ class PhotoIndex:
         )
         manifest.without_nms = model.backbone.without_nms
         if encoder := self._options.get("encoder"):
+            detector.vocabulary(["object"])  # One that doesn't fit must not be remembered.
             file = user_path(encoder)
             manifest.encoder = str(file.absolute() if file.exists() else encoder)
         return manifest
@@ -243,7 +252,7 @@ class Facts(NamedTuple):
 
 def facts_of(index: PhotoIndex, classes: AnyClasses, template: str | None, verify: bool) -> Facts:
     """What the writers of label files need to know. It is no part of the public interface."""
-    detector, vocabulary, _ = index._prepared(classes, {"template": template}, verify)
+    detector, vocabulary, _ = index._prepared(classes, template, {}, verify)
     return Facts(vocabulary, str(model_of(detector).path), detector.has_masks, index._manifest().root)
 
 

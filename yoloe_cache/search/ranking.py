@@ -13,6 +13,7 @@ import numpy as np
 
 from yoloe_cache.detections import Detections
 from yoloe_cache.labelling.inventory import digest_of, state_of
+from yoloe_cache.search.extraction import Recipe
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder, Manifest
 from yoloe_cache.search.scan import Query
 from yoloe_cache.search.segments import DamagedSegmentError, Entry, Segment
@@ -120,7 +121,10 @@ class Ranking:
                     for place in places.intersection(entry.places):
                         frame, objects = table.frame(place)
                         seconds = entry.seconds[place - entry.first] if entry.seconds else None
-                        found = self._query.detections(objects)
+                        grid = (
+                            Recipe(**entry.settings).grid(objects.shape) if "tile" in entry.settings else None
+                        )
+                        found = self._query.detections(objects, grid)
                         yield entry, Match(entry.path, frame, seconds, found, entry.settings)
 
     @contextmanager

@@ -11,6 +11,7 @@ from yoloe_cache.network.linear import linear
 from yoloe_cache.search.objects import Objects
 from yoloe_cache.search.segments import Table
 from yoloe_cache.selection import Rules, logit_floor, nms, sigmoid
+from yoloe_cache.tiling import absorb_pieces
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 ROWS_AT_ONCE = 4096  # As floats, they stay in the processor's cache.
@@ -45,17 +46,21 @@ class Query:
                     np.maximum.at(best, level.frames[block][rows], scores)
         return best
 
-    def detections(self, objects: Objects) -> Detections:
+    def detections(self, objects: Objects, grid: NDArray[np.int64] | None = None) -> Detections:
+        """`grid` has the frame's tiles, if it was indexed in tiles."""
         logits = np.empty((len(objects.codes), len(self._vocabulary.prompt_names)), np.float32)
         for level, classifier in enumerate(self._classifiers):
             rows = objects.levels == level
             logits[rows] = logits_of(objects.codes[rows], objects.scales[rows], classifier)
         passing, scores, labels = self._passing(logits)
-        order, rules = np.argsort(-scores, kind="stable"), self._rules
-        boxes, scores, labels = objects.boxes[passing][order], scores[order], labels[order]
         names = np.array([self._vocabulary.labels[label] for label in labels], object)
-        found = Detections(boxes, scores, self._vocabulary.ids[labels], names, objects.shape)
-        return found[nms(boxes, scores, rules.iou, None if rules.agnostic_nms else labels)]
+        found = Detections(objects.boxes[passing], scores, self._vocabulary.ids[labels], names, objects.shape)
+        if grid is not None:
+            found = absorb_pieces(found, grid)
+        found, rules = found[np.argsort(-found.scores, kind="stable")], self._rules
+        return found[
+            nms(found.boxes, found.scores, rules.iou, None if rules.agnostic_nms else found.class_ids)
+        ]
 
     def _passing(
         self, logits: NDArray[np.float32]

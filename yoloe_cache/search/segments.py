@@ -10,7 +10,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -158,7 +158,3 @@ def _checksum(file: Path, data: bytes | memoryview) -> bytes:
     checksum = xxhash.xxh3_128(file.name.encode())
     checksum.update(data)
     return checksum.digest()
-
-
-def frames_of(table: Table, entry: Entry) -> Iterator[tuple[int | None, Objects]]:
-    return map(table.frame, entry.places)

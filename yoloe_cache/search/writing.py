@@ -13,7 +13,7 @@ from yoloe_cache.labelling.sources import Found, Source
 from yoloe_cache.search.extraction import Extracted, Recipe
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder, Manifest
 from yoloe_cache.search.objects import Objects
-from yoloe_cache.search.segments import DamagedSegmentError, Entry, Segment, Table, frames_of
+from yoloe_cache.search.segments import DamagedSegmentError, Entry, Segment, Table
 
 COMMIT_SECONDS = 30
 SEGMENT_OBJECTS = 2**16  # About a thousand photos.
@@ -113,7 +113,7 @@ class IndexWriter:
                 table = segment.table()
                 for entry in self._entries[segment]:
                     entries.append(replace(entry, first=len(frames)))
-                    frames += frames_of(table, entry)
+                    frames += map(table.frame, entry.places)
                     self._by_path[entry.path].remove((segment, entry))
             if frames:
                 self._write(frames, entries)
