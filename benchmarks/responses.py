@@ -13,7 +13,7 @@ from benchmarks.measure import THREADS, duration, medians, report, timed, workpl
 from tests.support.providers import provider, run_agent
 from tests.support.questions import asking
 from text_cache import ResponseCache
-from text_cache.responses.cache import DEFAULT_MODEL
+from text_cache.response_cache import DEFAULT_MODEL
 from text_cache.responses.entries import Entry
 from text_cache.responses.requests import Identity
 

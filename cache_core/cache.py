@@ -6,12 +6,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from numbers import Real
 from typing import Any, Generic, Self
 
 from cache_core.backlog import Change
 from cache_core.budget import Budget
-from cache_core.checks import check_cursor, checked_count, checked_counts, checked_keys
+from cache_core.checks import check_cursor, checked_count, checked_counts, checked_keys, checked_ttl
 from cache_core.codecs import Codec, V
 from cache_core.flights import Flights
 from cache_core.forks import ForkAware
@@ -58,15 +57,13 @@ class Cache(ForkAware, Generic[V]):
         sliding: bool = False,
         write_behind: bool = False,
     ) -> None:
-        if ttl is not None and not (isinstance(ttl, Real) and 0 < ttl < math.inf):
-            raise ValueError(f"ttl is a positive number of seconds, or None for no limit, not {ttl!r}.")
         if not isinstance(budget, Budget | None):
             raise TypeError(f"A budget is given as Budget(hot='64MB', disk='1GB'), not as {budget!r}.")
         if not isinstance(namespace, Namespace):
             raise TypeError(f"A namespace is given as Namespace('notes'), not as {type(namespace).__name__}.")
         self.namespace = namespace
         self._codec = codec
-        self._ttl = None if ttl is None else float(ttl)
+        self._ttl = checked_ttl(ttl)
         self._sliding = sliding
         self._write_behind = write_behind
         self._budget = budget or Budget()
@@ -141,13 +138,13 @@ class Cache(ForkAware, Generic[V]):
     def put(self, key: str, value: V) -> None:
         self._put(dict.fromkeys(checked_keys([key]), value))
 
-    def put_many(self, values: Mapping[str, V]) -> None:
-        """Store values. The last counts as the most recently used."""
+    def put_many(self, values: Mapping[str, V], *, ttl: float | None = None) -> None:
+        """Store values, for `ttl` seconds if that is given. The last counts as the most recently used."""
         if not hasattr(values, "items"):
             raise TypeError(f"Give a mapping of keys to values, not {type(values).__name__}.")
         values = dict(values.items())
         checked_keys(values)
-        self._put(values)
+        self._put(values, checked_ttl(ttl))
 
     def get_or_compute_many(
         self, keys: Sequence[str], compute_missing: Callable[[list[str]], Iterable[V]]
@@ -203,7 +200,10 @@ class Cache(ForkAware, Generic[V]):
         return self._stored.added(cursor) if self._stored else ([], None)
 
     def delete(self, key: str) -> None:
-        self._remove(checked_keys([key]))
+        self.delete_many([key])
+
+    def delete_many(self, keys: Iterable[str]) -> None:
+        self._remove(checked_keys(keys))
 
     def clear(self) -> None:
         """Delete every entry of this namespace. Other `Cache` objects keep their hot tiers."""
@@ -213,6 +213,11 @@ class Cache(ForkAware, Generic[V]):
         """Wait until the store has all writes, uses and counts."""
         if self._stored:
             self._stored.flush()
+
+    def shared_counters(self) -> dict[str, int]:
+        """The counters of this kind, summed over all processes that have used the store."""
+        self.flush()
+        return self._stored.usage().counters if self._stored else self.stats.counters
 
     @property
     def capacity(self) -> float:
@@ -239,8 +244,9 @@ class Cache(ForkAware, Generic[V]):
         entry = self._hot.live(key, now) or (self._stored.backlog.pending(key) if self._stored else None)
         return entry if entry and entry.is_live(now) else None
 
-    def _put(self, values: Mapping[str, V]) -> dict[str, V]:
-        expires = time.time() + self._ttl if self._ttl else None
+    def _put(self, values: Mapping[str, V], ttl: float | None = None) -> dict[str, V]:
+        ttl = ttl or self._ttl
+        expires = time.time() + ttl if ttl else None
         if any(value is None for value in values.values()):
             raise TypeError("None can't be a value, because it means a miss.")
         snapshots = {key: self._codec.snapshot(value) for key, value in values.items()}

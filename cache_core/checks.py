@@ -1,5 +1,6 @@
 """A caller's mistakes, stopped before they reach a store, which could take them for damage."""
 
+import math
 import operator
 import re
 import reprlib
@@ -54,6 +55,12 @@ def checked_count(count: Any) -> Any:
     if not abs(count) <= MAX_COUNT:
         raise ValueError(f"A count is a number of at most {MAX_COUNT:,}.")
     return count
+
+
+def checked_ttl(ttl: Any) -> float | None:
+    if ttl is not None and not (isinstance(ttl, Real) and 0 < float(ttl) < math.inf):
+        raise ValueError(f"ttl is a positive number of seconds, or None for no limit, not {ttl!r}.")
+    return None if ttl is None else float(ttl)
 
 
 def check_cursor(cursor: str | None) -> None:

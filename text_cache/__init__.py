@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from cache_core.installs import needing_full_install
 from text_cache.hosted.differences import first_difference
-from text_cache.hosted.usage import Prices
 from text_cache.modules.schema import Schema
-from text_cache.responses.cache import ResponseCache
+from text_cache.response_cache import ResponseCache
+from text_cache.responses.usage import Prices
 
 if TYPE_CHECKING:
     from text_cache.lm import CachedLM

@@ -1,1 +1,1 @@
-"""The OpenAI and Anthropic clients behind a `ResponseCache`, and those providers' own prompt caching."""
+"""The response cache over HTTP. `wrap`, `http_client` and the proxy all send through `sending.send`."""

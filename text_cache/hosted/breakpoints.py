@@ -15,6 +15,12 @@ Fields = dict[str, Any]
 
 MAX_BREAKPOINTS = 4
 FIRST_GPT_WITH_BREAKPOINTS = (5, 6)  # Earlier ones cache by themselves, and may reject the fields.
+UNMARKABLE_BLOCKS = ("thinking", "redacted_thinking", "fallback", "mcp_tool_listing")
+
+
+def is_openai_host(host: str) -> bool:
+    """A gateway or a compatible server may know the model's name, and not the fields."""
+    return host == "api.openai.com" or host.endswith(".api.openai.com")
 
 
 def mark_for_anthropic(request: Fields, salt: str | None) -> None:
@@ -85,5 +91,5 @@ def _last_block(holder: Fields, name: str, text_kind: str) -> Fields | None:
         if not content.strip():
             return None
         holder[name] = [{"type": text_kind, "text": content}]
-    blocks = (block for block in reversed(holder.get(name) or []) if "thinking" not in block["type"])
+    blocks = (block for block in reversed(holder.get(name) or []) if block["type"] not in UNMARKABLE_BLOCKS)
     return next((block for block in blocks if block.get("text") != ""), None)

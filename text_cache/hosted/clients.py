@@ -1,18 +1,16 @@
-"""Putting the cache under an SDK, as its HTTP client.
+"""Putting the cache under an SDK or a framework, as its HTTP client.
 
 The SDK then parses replays as it parses the provider's bytes, so its types, helpers and retries all work.
-The one private part that we use is the client's `_client`.
+The one private part that we use is an SDK client's `_client`.
 """
 
-import asyncio
 import sys
-import threading
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any, TypeVar
 
-from text_cache.hosted.exchange import Exchange, Settings
-from text_cache.hosted.streams import AsyncReader, AsyncRecording, Reader, Recording
+from text_cache.hosted.exchange import Settings
+from text_cache.hosted.sending import AsyncLink, BlockingLink, send
+from text_cache.responses.waiting import run_blocking
 
 Client = TypeVar("Client")
 
@@ -20,109 +18,104 @@ Client = TypeVar("Client")
 def wrapped(client: Client, settings: Settings) -> Client:
     sdk_client: Any = client
     inner = getattr(client, "_client", None)
-    inner = inner._inner if isinstance(inner, _Proxy) else inner
+    inner = inner._inner if isinstance(inner, _Delegate) else inner
+    name, kind = type(client).__name__, _kind_of(inner)
+    if kind is None or not hasattr(client, "copy"):
+        raise TypeError(f"wrap takes a client of the openai or anthropic package, not {name}.")
+    http, is_async = kind
+    bases = (_AsyncDelegate, http.AsyncClient) if is_async else (_BlockingDelegate, http.Client)
+    copy: Client = sdk_client.copy(http_client=type("CachingClient", bases, {})(inner, settings, http))
+    if type(copy) is not type(
+        client
+    ):  # A wrapper, such as instructor's, passed the call on to its SDK client.
+        raise TypeError(
+            f"{name} is built on an SDK's client. Wrap that client first, and build {name} on the result."
+        )
+    return copy
+
+
+def caching_client(inner: Any, settings: Settings) -> Any:
+    """The cache is the new client's transport, where it sees each request with its credentials applied."""
+    if inner is None:
+        import httpx2
+
+        inner = httpx2.Client(follow_redirects=True)
+    if (kind := _kind_of(inner)) is None:
+        raise TypeError(f"http_client takes a client of httpx2 or httpx, not {type(inner).__name__}.")
+    http, is_async = kind
+    bases = (
+        (_AsyncTransport, http.AsyncBaseTransport) if is_async else (_BlockingTransport, http.BaseTransport)
+    )
+    # Cookies count as credentials, so one that a server sets would change every key.
+    cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
+    for cookie in inner.cookies.jar:
+        cookies.set_cookie(cookie)
+    kept = ("auth", "base_url", "follow_redirects", "headers", "params", "timeout")
+    return (http.AsyncClient if is_async else http.Client)(
+        transport=type("CachingTransport", bases, {})(inner, settings, http),
+        cookies=cookies,
+        trust_env=False,  # The inner client knows any proxy.
+        **{name: getattr(inner, name) for name in kept},
+    )
+
+
+def _kind_of(client: object) -> tuple[Any, bool] | None:
+    """An HTTP client's package, and whether it is async."""
     for http in filter(None, map(sys.modules.get, ("httpx2", "httpx"))):
-        for ours, theirs in ((_Sync, http.Client), (_Async, http.AsyncClient)):
-            if isinstance(inner, theirs) and hasattr(client, "copy"):
-                proxy = type("CachingClient", (ours, theirs), {})(inner, settings, http)
-                copy: Client = sdk_client.copy(http_client=proxy)
-                return copy
-    raise TypeError(f"wrap takes a client of the openai or anthropic package, not {type(client).__name__}.")
+        if isinstance(client, http.Client | http.AsyncClient):
+            return http, isinstance(client, http.AsyncClient)
+    return None
 
 
-class _SharedRequest:
-    """Where equal requests take turns, and find a stream that is still running."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._async_lock = asyncio.Lock()
-        self.recording: Any = None
-
-    @contextmanager
-    def turn(self, exchange: Exchange) -> Iterator[None]:
-        if not self._lock.acquire(timeout=exchange.read_timeout or -1):
-            raise exchange.timed_out()
-        try:
-            yield
-        finally:
-            self._lock.release()
-
-    @asynccontextmanager
-    async def async_turn(self, exchange: Exchange) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(exchange.read_timeout):
-                await self._async_lock.acquire()
-        except TimeoutError as error:
-            raise exchange.timed_out() from error
-        try:
-            yield
-        finally:
-            self._async_lock.release()
-
-    def join(self, exchange: Exchange, reader: type) -> Any:
-        return self.recording.join(exchange, reader, self) if self.recording else None
-
-
-class _Proxy:
+class _Layer:
     def __init__(self, inner: Any, settings: Settings, http: Any) -> None:
         self._inner, self._settings, self._http = inner, settings, http
+
+
+class _Delegate(_Layer):
+    """Stands in for an SDK's own HTTP client, and shares all its state."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
 
-    def _shared_request(self, exchange: Exchange, loop: object = None) -> _SharedRequest:
-        if not exchange.reads:
-            return _SharedRequest()
-        return exchange.responses._pending.one_for((exchange.identity.key, loop), _SharedRequest)
 
-
-class _Sync(_Proxy):
+class _BlockingDelegate(_Delegate):
     def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
-        exchange = Exchange.of(request, self._settings, self._http)
-        if exchange is None:
-            return self._inner.send(request, stream=stream, **options)
-        shared, hit = self._shared_request(exchange), None
-        with shared.turn(exchange):
-            response = shared.join(exchange, Reader)
-            if response is None and (hit := exchange.look_up()) is None:
-                response = self._inner.send(
-                    exchange.outgoing(), stream=stream and exchange.is_stream, **options
-                )
-                if response.status_code == 200 and exchange.is_stream:
-                    shared.recording = Recording(response, exchange)
-                    response = shared.join(exchange, Reader)
-                elif response.status_code == 200:
-                    exchange.finish_body(response.content)
-        response = exchange.replay(hit) if hit else response
+        link = BlockingLink(self._inner, self._http, **options)
+        response = run_blocking(send(request, self._settings, link))
         if not stream:
-            response.read()
+            run_blocking(link.read(response))
         return response
 
     def close(self) -> None:
         self._inner.close()
 
 
-class _Async(_Proxy):
+class _AsyncDelegate(_Delegate):
     async def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
-        exchange = Exchange.of(request, self._settings, self._http)
-        if exchange is None:
-            return await self._inner.send(request, stream=stream, **options)
-        shared, hit = self._shared_request(exchange, asyncio.get_running_loop()), None
-        async with shared.async_turn(exchange):
-            response = shared.join(exchange, AsyncReader)
-            if response is None and (hit := await asyncio.to_thread(exchange.look_up)) is None:
-                response = await self._inner.send(
-                    exchange.outgoing(), stream=stream and exchange.is_stream, **options
-                )
-                if response.status_code == 200 and exchange.is_stream:
-                    shared.recording = AsyncRecording(response, exchange)
-                    response = shared.join(exchange, AsyncReader)
-                elif response.status_code == 200:
-                    await asyncio.to_thread(exchange.finish_body, response.content)
-        response = exchange.replay(hit) if hit else response
+        link = AsyncLink(self._inner, self._http, **options)
+        response = await send(request, self._settings, link)
         if not stream:
-            await response.aread()
+            await link.read(response)
         return response
+
+    async def aclose(self) -> None:
+        await self._inner.aclose()
+
+
+class _BlockingTransport(_Layer):
+    def handle_request(self, request: Any) -> Any:
+        link = BlockingLink(self._inner, self._http, auth=None, follow_redirects=False)
+        return run_blocking(send(request, self._settings, link))
+
+    def close(self) -> None:
+        self._inner.close()
+
+
+class _AsyncTransport(_Layer):
+    async def handle_async_request(self, request: Any) -> Any:
+        link = AsyncLink(self._inner, self._http, auth=None, follow_redirects=False)
+        return await send(request, self._settings, link)
 
     async def aclose(self) -> None:
         await self._inner.aclose()

@@ -1,79 +1,123 @@
-"""One HTTP request of an SDK, seen by the cache. Nothing here waits for the network."""
+"""One HTTP request, seen by the cache. Nothing here waits for the network."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 from text_cache.hosted import protocols
-from text_cache.hosted.breakpoints import mark_for_anthropic, mark_for_openai
-from text_cache.hosted.echoes import without_private_echoes
-from text_cache.hosted.usage import billed_tokens, input_counts
-from text_cache.responses.cache import Hit, ResponseCache
+from text_cache.hosted.headers import KEY_HEADER, KIND_HEADER, OUR_HEADERS, RequestHeaders
+from text_cache.responses.calls import Call, StoreIf
+from text_cache.responses.pending import Pending
 from text_cache.responses.requests import KeyedRequest
-
-# Credentials, transport and tracing. Any other header, such as anthropic-beta, is part of the key.
-IGNORED_HEADERS = (
-    *("authorization", "proxy-authorization", "x-api-key", "api-key", "cookie", "x-amz-"),
-    *("accept-encoding", "connection", "content-length", "user-agent", "cache-control", "x-stainless-"),
-    *("idempotency-key", "x-request-id", "x-client-request-id", "traceparent", "tracestate", "baggage"),
-    *("sentry-trace", "x-datadog-", "b3", "x-b3-", "x-amzn-trace-id", "x-correlation-id"),
-)
-# With these the provider keeps state, which a replay would skip.
-STATEFUL_FIELDS = ("conversation", "background", "container")
+from text_cache.responses.store import Hit, ResponseStore
+from text_cache.responses.usage import provider_counts, sent_counts
 
 
-class Settings(NamedTuple):
-    responses: ResponseCache
+@dataclass(frozen=True)
+class Settings:
+    store: ResponseStore
+    pending: Pending
     salt: str | None
-    breakpoints: bool
+    breakpoints: bool | None
     on_hit: Callable[[Hit], object] | None
+    tags: list[str]
+    store_if: StoreIf | None
+    shares_between_keys: bool
+    # The hosts and models that have refused a request with our breakpoints, and taken it without.
+    refusing_breakpoints: set[tuple[str, str]] = field(default_factory=set)
 
 
-class Exchange:
-    """`http` is the SDK's HTTP package: httpx2, or httpx."""
+class Reply(NamedTuple):
+    """A whole response, of which any number of callers can get their own."""
 
-    def __init__(self, request: Any, body: dict[str, Any], settings: Settings, http: Any) -> None:
-        self.request, self._body, self._settings, self.http = request, body, settings, http
-        self.responses = settings.responses
-        control = request.headers.get("cache-control", "").lower()
-        self.stores = "no-store" not in control and not any(map(body.get, STATEFUL_FIELDS))
-        self.reads = self.stores and "no-cache" not in control
-        self.is_stream = bool(body.get("stream"))
-        headers = sorted(item for item in request.headers.items() if not item[0].startswith(IGNORED_HEADERS))
-        address = str(request.url.copy_with(userinfo=b""))
-        endpoint = json.dumps([address, headers])
-        self.identity = KeyedRequest(body, endpoint, settings.salt)
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    content: bytes
 
     @classmethod
-    def of(cls, request: Any, settings: Settings, http: Any) -> "Exchange | None":
-        """None for a request that is no chat call."""
-        if request.method == "POST" and request.url.path.endswith(protocols.PATHS):
-            with suppress(ValueError, http.RequestNotRead):
-                if isinstance(body := json.loads(request.content), dict):
-                    return cls(request, body, settings, http)
-        return None
+    def error(cls, status: int, message: str) -> "Reply":
+        """In a form that both providers' SDKs show."""
+        body = {"type": "error", "error": {"type": "response_cache_error", "message": message}}
+        return cls(status, [(b"content-type", b"application/json")], json.dumps(body).encode())
 
-    def look_up(self) -> Hit | None:
-        if not self.stores:
-            self.responses.cache.count({"bypasses": 1})
-        return self.responses._get(self.identity) if self.reads else None
-
-    def replay(self, hit: Hit) -> Any:
-        if self._settings.on_hit:
-            self._settings.on_hit(hit)
-        text = "".join(hit.response) if self.is_stream else json.dumps(hit.response)
-        kind = "text/event-stream" if self.is_stream else "application/json"
-        headers = {"content-type": f"{kind}; charset=utf-8", "x-response-cache": hit.kind}
-        response = self.http.Response(
-            200, headers=headers, stream=self.http.ByteStream(text.encode()), request=self.request
+    def response_to(self, request: Any, http: Any) -> Any:
+        headers = [*self.headers, (b"content-length", b"%d" % len(self.content))]
+        response = http.Response(
+            self.status, headers=headers, stream=http.ByteStream(self.content), request=request
         )
         response.elapsed = timedelta()
         return response
 
-    def count_joining(self) -> None:
-        self.responses.cache.count({"hits": 1, "exact_hits": 1})
+
+class Exchange(ABC):
+    """`http` is the request's package: httpx2, or httpx."""
+
+    is_stream = False
+
+    def __init__(self, request: Any, body: dict[str, Any], settings: Settings, http: Any) -> None:
+        self.request, self.body, self.settings, self.http = request, body, settings, http
+        self.headers, self.store = RequestHeaders(request), settings.store
+        self.stores = self.headers.stores and not protocols.must_reach_provider(body)
+        self.reads = self.stores and self.headers.reads
+        self.model = protocols.model_in(request.url.path)
+        self._endpoint = self.headers.endpoint(settings.shares_between_keys)
+        keyed = self.keyed(body)
+        former = keyed.as_spelled(self.headers.former_endpoint()) if settings.shares_between_keys else None
+        context = self.headers.context(settings.salt, settings.shares_between_keys)
+        max_age = self.headers.max_age  # A client may shorten the cache's lifetime, but not lengthen it.
+        ttl = min(max_age, self.store.ttl or max_age) if max_age else None
+        self.call = Call(keyed, former, context, [*settings.tags, *self.headers.tags], ttl)
+
+    @abstractmethod
+    def look_up(self) -> list[Hit] | None:
+        """The hits that answer the whole request, or None. Only called if `reads`."""
+
+    @abstractmethod
+    def replayed(self, hits: list[Hit]) -> bytes:
+        """The body for those hits."""
+
+    @abstractmethod
+    def rewritten(self) -> dict[str, Any] | None:
+        """A body to send in place of the caller's."""
+
+    @abstractmethod
+    def rewriting_was_refused(self, original_was_taken: bool) -> None:
+        """The answer that follows is to the caller's own body."""
+
+    @abstractmethod
+    def finish_body(self, content: bytes) -> bytes:
+        """Store the provider's answer, and return the caller's."""
+
+    def keyed(self, body: dict[str, Any]) -> KeyedRequest:
+        body = {"model": self.model} | body if self.model else body
+        return KeyedRequest(body, self._endpoint, self.settings.salt, self.headers.sample)
+
+    def replay(self, hits: list[Hit]) -> Reply:
+        for hit in hits if self.settings.on_hit else ():
+            self.settings.on_hit(hit)  # type: ignore[misc]
+        return Reply(200, self.own_headers(hits[0].kind, hits[0]._key), self.replayed(hits))
+
+    def own_headers(self, kind: str, key: str) -> list[tuple[bytes, bytes]]:
+        media_type = "text/event-stream" if self.is_stream else "application/json"
+        headers = {"content-type": f"{media_type}; charset=utf-8", KIND_HEADER: kind, KEY_HEADER: key}
+        return [(name.encode(), value.encode()) for name, value in headers.items()]
+
+    def outgoing(self, body: dict[str, Any] | None = None) -> Any:
+        """The caller's request, with this body if one is given."""
+        request = self.request
+        if body is None and (
+            self.headers.is_signed or not any(name in request.headers for name in OUR_HEADERS)
+        ):
+            return request
+        dropped = ("content-length", "transfer-encoding", *OUR_HEADERS)
+        headers = [one for one in request.headers.raw if one[0].decode().lower() not in dropped]
+        content = request.content if body is None else json.dumps(body)
+        return self.http.Request(
+            "POST", request.url, headers=headers, content=content, extensions=request.extensions
+        )
 
     @property
     def read_timeout(self) -> float | None:
@@ -81,36 +125,5 @@ class Exchange:
         seconds: float | None = self.request.extensions.get("timeout", {}).get("read")
         return seconds
 
-    def timed_out(self) -> Any:
-        return self.http.ReadTimeout(
-            "An equal request is still waiting for its answer.", request=self.request
-        )
-
-    def outgoing(self) -> Any:
-        request = self.request
-        is_signed = request.headers.get("authorization", "").startswith("AWS4")  # Over the body too.
-        if not self._settings.breakpoints or is_signed:
-            return request
-        body = json.loads(request.content)
-        mark = mark_for_anthropic if request.url.path.endswith("/messages") else mark_for_openai
-        try:
-            mark(body, self._settings.salt)
-        except (LookupError, TypeError, AttributeError):  # The provider will say what is wrong with it.
-            return request
-        if body == self._body:
-            return request
-        headers = [item for item in request.headers.multi_items() if item[0] != "content-length"]
-        return self.http.Request(
-            "POST", request.url, headers=headers, content=json.dumps(body), extensions=request.extensions
-        )
-
-    def finish_body(self, content: bytes) -> None:
-        with suppress(ValueError):
-            if protocols.is_finished(body := json.loads(content)):
-                self.finish(body, body.get("usage"))
-
-    def finish(self, response: Any, usage: Any) -> None:
-        self.responses.cache.count(input_counts(usage))
-        if self.stores:
-            stored = without_private_echoes(response)
-            self.responses._put_or_warn(self.identity, stored, billed_tokens({"usage": usage}))
+    def count_sent(self, usage: Any) -> None:
+        self.store.cache.count(provider_counts(usage) | sent_counts(self.call.request.model, usage))

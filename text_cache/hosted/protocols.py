@@ -1,56 +1,46 @@
-"""Telling a finished answer from a failed or broken one, in the three protocols."""
+"""Which HTTP requests are cached, and what they are."""
 
-import json
 import re
+from enum import Enum
 from typing import Any
+from urllib.parse import unquote
 
-PATHS = ("/chat/completions", "/responses", "/v1/messages")
+from text_cache.responses.requests import is_prewarm
 
-_EVENT_END = re.compile(rb"\r\n\r\n|\n\n|\r\r")
+# With these the provider keeps state, which a replay would skip, or one input's vector depends on the others.
+UNCACHEABLE_FIELDS = ("conversation", "background", "container", "thread", "late_chunking")
 
-
-def is_finished(body: Any) -> bool:
-    if not isinstance(body, dict) or body.get("error"):
-        return False
-    if isinstance(choices := body.get("choices"), list):
-        return bool(choices) and all(_has_ended_well(choice) for choice in choices)
-    return body.get("status") in ("completed", "incomplete") or bool(body.get("stop_reason"))
-
-
-def _has_ended_well(choice: Any) -> bool:
-    return isinstance(choice, dict) and choice.get("finish_reason") not in (None, "", "error")
+# Bedrock and Vertex carry Anthropic's Messages, with the model in the path.
+_CLOUD_PATH = re.compile(
+    r"/model/(?P<bedrock>.+)/invoke(-with-response-stream)?$"
+    r"|/publishers/anthropic/models/(?!count-tokens)(?P<vertex>[^/]+):(streamRaw|raw)Predict$"
+)
 
 
-class Transcript:
-    """The server-sent events of one answer, as they arrive."""
+class Protocol(Enum):
+    CHAT = "/chat/completions"
+    RESPONSES = "/responses"
+    MESSAGES = "/v1/messages"
+    EMBEDDINGS = "/embeddings"
 
-    def __init__(self) -> None:
-        self.events: list[str] = []
-        self.usage: dict[str, Any] = {}
-        self.is_finished = False
-        self._rest = b""
-        self._has_failed = self._has_reason = False
 
-    def feed(self, chunk: bytes) -> None:
-        *events, self._rest = _EVENT_END.split(self._rest + chunk)
-        for event in events:
-            try:
-                self.events.append(event.decode() + "\n\n")
-                lines = [line[5:].strip() for line in event.splitlines() if line.startswith(b"data:")]
-                if lines:
-                    self._read(b"\n".join(lines))
-            except (ValueError, AttributeError, TypeError, KeyError):  # The SDK has its own say on that.
-                self._has_failed = True
+def protocol_of(method: str, path: str) -> Protocol | None:
+    if method != "POST":
+        return None
+    if _CLOUD_PATH.search(path):
+        return Protocol.MESSAGES
+    return next((protocol for protocol in Protocol if path.endswith(protocol.value)), None)
 
-    def _read(self, data: bytes) -> None:
-        event: Any = {"type": "done"} if data.startswith(b"[DONE]") else json.loads(data)
-        kind = event.get("type")
-        self._has_failed |= bool(event.get("error")) or kind in ("error", "response.failed")
-        self._has_reason |= any(map(_has_ended_well, event.get("choices") or ()))
-        self._has_reason |= kind == "message_delta" and bool(event["delta"].get("stop_reason"))
-        usage = (event.get("message") or event.get("response") or event).get("usage") or {}
-        self.usage |= {name: value for name, value in usage.items() if value is not None}
-        if kind in ("response.completed", "response.incomplete") or (
-            kind in ("done", "message_stop") and self._has_reason
-        ):
-            self.is_finished = not self._has_failed
+
+def model_in(path: str) -> str | None:
+    match = _CLOUD_PATH.search(path)
+    return unquote(match["bedrock"] or match["vertex"]) if match else None
+
+
+def is_bedrock_stream(path: str) -> bool:
+    """It comes in AWS's binary framing rather than as server-sent events."""
+    return path.endswith("/invoke-with-response-stream")
+
+
+def must_reach_provider(body: dict[str, Any]) -> bool:
+    return any(map(body.get, UNCACHEABLE_FIELDS)) or is_prewarm(body)

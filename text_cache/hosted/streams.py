@@ -1,115 +1,177 @@
 """One live stream from the provider, read by every caller who asks the same while it runs.
 
-Whoever runs out of chunks fetches the next, so no reader waits for another to get on.
+Whoever runs out of chunks fetches the next, so no reader waits for another to get on. Many programs stop
+reading at the finish reason, so from there one more reader, the tail, reads the stream to its end.
 """
 
 import asyncio
+import threading
 import time
 from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from cache_core.forks import ForkSafeLock
-from text_cache.hosted.exchange import Exchange
-from text_cache.hosted.protocols import Transcript
+from text_cache.hosted.chats import ChatExchange
 
 MAX_IDLE_SECONDS = 60  # A stream that nobody has read for so long may have been cut off.
+TAIL_SECONDS = 1  # The longest that the finish reason is held back, so that the answer is stored by then.
+MAX_TAIL_SECONDS = 10
 
 
 class _Recording:
-    def __init__(self, response: Any, exchange: Exchange) -> None:
+    def __init__(self, response: Any, exchange: ChatExchange, reader: type) -> None:
         self.response = response
         self.chunks: list[bytes] = []
         self.has_ended = False
         self.error: BaseException | None = None
-        self._exchange = exchange
-        self._transcript = Transcript()
-        self._is_stored = False
-        self._readers = 0
+        self._exchange, self._reader = exchange, reader
+        self._transcript = exchange.new_transcript()
+        self._is_stored = self._has_tail = False
+        self._readers, self._joiners = 1, 0
         self._counting = ForkSafeLock()
         self._active = time.monotonic()
 
-    def join(self, exchange: Exchange, reader: type, shared: object) -> Any:
+    def first_response(self, headers: list[tuple[bytes, bytes]]) -> Any:
+        return self._response(self._exchange, headers)
+
+    def join(self, exchange: ChatExchange) -> Any:
         """A response that reads this stream from its start, or None if it is too late for that."""
         with self._counting:
-            if self.has_ended or self._is_stored or time.monotonic() - self._active > MAX_IDLE_SECONDS:
+            is_over = self.has_ended or self._is_stored or self._transcript.answer.has_failed
+            if is_over or time.monotonic() - self._active > MAX_IDLE_SECONDS:
                 return None
             self._readers += 1
-        if exchange is not self._exchange:
-            exchange.count_joining()
-        # The chunks are decoded already.
-        headers = [
-            h
-            for h in self.response.headers.multi_items()
-            if h[0] not in ("content-encoding", "content-length")
-        ]
-        stream = _as_byte_stream(reader, exchange.http)(self, shared)
+            self._joiners += 1
+        exchange.store.cache.count({"hits": 1, "exact_hits": 1})
+        return self._response(exchange, exchange.own_headers("joined", exchange.call.request.key))
+
+    def _response(self, exchange: ChatExchange, headers: list[tuple[bytes, bytes]]) -> Any:
+        stream = _as_byte_stream(self._reader, exchange.http)(self)
         return exchange.http.Response(200, headers=headers, stream=stream, request=exchange.request)
 
-    def leave(self) -> bool:
+    def _leave(self) -> bool:
         """Whether that was the last reader."""
         with self._counting:
             self._readers -= 1
             self.has_ended |= not self._readers
             return not self._readers
 
-    def note(self, chunk: bytes | None) -> bool:
+    def _starts_tail(self) -> bool:
+        with self._counting:
+            starts = not self._has_tail and self._transcript.has_finish_reason and self._is_running()
+            self._has_tail |= starts
+            self._readers += starts
+            return starts
+
+    def _is_running(self) -> bool:
+        return not (self.has_ended or self._transcript.is_finished)
+
+    def _note(self, chunk: bytes | None) -> bool:
         """Whether this chunk finishes the answer. SDKs stop reading there, before the connection ends."""
         was_finished, self._active = self._transcript.is_finished, time.monotonic()
         if chunk is None:
             self.has_ended = True
         else:
-            self.chunks.append(chunk)
             self._transcript.feed(chunk)
         return self._transcript.is_finished and not was_finished
 
-    def store(self) -> None:
-        self._exchange.finish(self._transcript.events, self._transcript.usage)
+    def _store(self) -> None:
+        self._exchange.finish_stream(self._transcript, self._joiners)
         self._is_stored = True
 
 
-class Recording(_Recording):
-    def __init__(self, response: Any, exchange: Exchange) -> None:
-        super().__init__(response, exchange)
+class BlockingRecording(_Recording):
+    def __init__(self, response: Any, exchange: ChatExchange) -> None:
+        super().__init__(response, exchange, _BlockingReader)
         self._source, self._fetching = response.iter_bytes(), ForkSafeLock()
 
     def fetch(self, position: int) -> None:
+        self._fetch(position)
+        if self._starts_tail():
+            tail = threading.Thread(target=self._read_tail, daemon=True)
+            tail.start()
+            tail.join(TAIL_SECONDS)
+
+    def leave(self) -> None:
+        if self._leave():
+            self.response.close()
+
+    def _fetch(self, position: int) -> None:
         with self._fetching:
             if position == len(self.chunks) and not self.has_ended:
                 try:
-                    if self.note(next(self._source, None)):
-                        self.store()
+                    if self._note(chunk := next(self._source, None)):
+                        self._store()
                 except BaseException as error:
                     self.error, self.has_ended = error, True
                     raise
+                self.chunks += [chunk] if chunk else []
+
+    def _read_tail(self) -> None:
+        deadline = time.monotonic() + MAX_TAIL_SECONDS
+        with suppress(Exception):  # The other readers find it in `error`.
+            while self._is_running() and time.monotonic() < deadline:
+                self._fetch(len(self.chunks))
+        self.leave()
 
 
 class AsyncRecording(_Recording):
-    def __init__(self, response: Any, exchange: Exchange) -> None:
-        super().__init__(response, exchange)
+    def __init__(self, response: Any, exchange: ChatExchange) -> None:
+        super().__init__(response, exchange, _AsyncReader)
         self._source = response.aiter_bytes()
-        self.fetching: asyncio.Task[None] | None = None
+        self._fetching: asyncio.Task[None] | None = None
+        self._tail: asyncio.Task[None] | None = None
 
     async def fetch(self) -> None:
-        if self.fetching is None or self.fetching.done():
-            self.fetching = asyncio.create_task(self._fetch())
-        await asyncio.shield(self.fetching)  # One reader's cancellation is not the others'.
+        await self._next_chunk()
+        if self._tail:
+            await asyncio.wait([self._tail], timeout=TAIL_SECONDS)
+
+    async def leave(self) -> None:
+        if self._leave():
+            await asyncio.shield(self._close())
+
+    async def _next_chunk(self) -> None:
+        if self._fetching is None or self._fetching.done():
+            self._fetching = asyncio.create_task(self._fetch())
+        await asyncio.shield(self._fetching)  # One reader's cancellation is not the others'.
 
     async def _fetch(self) -> None:
         try:
-            if self.note(await anext(self._source, None)):
-                await asyncio.to_thread(self.store)
+            if self._note(chunk := await anext(self._source, None)):
+                await asyncio.to_thread(self._store)
         except Exception as error:
             self.error, self.has_ended = error, True
+            return
+        self.chunks += [chunk] if chunk else []
+        if self._starts_tail():
+            self._tail = asyncio.create_task(self._read_tail())
+
+    async def _read_tail(self) -> None:
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(MAX_TAIL_SECONDS):
+                    while self._is_running():
+                        await self._next_chunk()
+        finally:
+            await self.leave()
+
+    async def _close(self) -> None:
+        if self._fetching:
+            self._fetching.cancel()
+            await asyncio.wait([self._fetching])
+        await self.response.aclose()
 
 
 class _Reader:
-    def __init__(self, recording: Any, shared: object) -> None:
+    def __init__(self, recording: Any) -> None:
         self._recording, self._position = recording, 0
-        self._shared = shared  # Kept alive, for later callers to find the stream by.
 
     def _has_ended(self) -> bool:
-        if self._position < len(self._recording.chunks) or not self._recording.has_ended:
+        # In this order, because another thread may add the last chunk and then end the stream.
+        if not self._recording.has_ended or self._position < len(self._recording.chunks):
             return False
         if self._recording.error:
             raise self._recording.error
@@ -121,7 +183,7 @@ class _Reader:
         return chunks
 
 
-class Reader(_Reader):
+class _BlockingReader(_Reader):
     def __iter__(self) -> Iterator[bytes]:
         while not self._has_ended():
             if self._position == len(self._recording.chunks):
@@ -129,11 +191,10 @@ class Reader(_Reader):
             yield from self._ready()
 
     def close(self) -> None:
-        if self._recording.leave():
-            self._recording.response.close()
+        self._recording.leave()
 
 
-class AsyncReader(_Reader):
+class _AsyncReader(_Reader):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while not self._has_ended():
             if self._position == len(self._recording.chunks):
@@ -142,15 +203,10 @@ class AsyncReader(_Reader):
                 yield chunk
 
     async def aclose(self) -> None:
-        if self._recording.leave():
-            if fetching := self._recording.fetching:
-                fetching.cancel()
-                await asyncio.wait([fetching])
-            await self._recording.response.aclose()
+        await self._recording.leave()
 
 
 @cache
 def _as_byte_stream(reader: type, http: Any) -> type:
-    return type(
-        reader.__name__, (reader, http.SyncByteStream if reader is Reader else http.AsyncByteStream), {}
-    )
+    base = http.SyncByteStream if reader is _BlockingReader else http.AsyncByteStream
+    return type(reader.__name__, (reader, base), {})

@@ -1,1 +1,1 @@
-"""Whole responses, replayed for equal requests."""
+"""Whole responses: when two requests are equal, which answers are kept, and how they are stored."""

@@ -14,26 +14,44 @@ class Question(NamedTuple):
     vector: NDArray[np.float32]
 
 
+class Details(NamedTuple):
+    """For listing, erasing and explaining entries. Those of the first release have none."""
+
+    stored_at: float
+    expires_at: float | None
+    model: str
+    tags: list[str]
+    context: dict[str, str]  # Hashes of the key's other parts, such as the salt.
+    request: str  # An excerpt, as JSON that a hit needn't parse.
+    output_tokens: int
+
+
 class Entry(NamedTuple):
     body: bytes  # JSON, so that each hit gets objects of its own.
     tokens: int  # What the response was billed.
     question: Question | None
+    details: Details | None = None
 
 
 class EntryCodec(Codec[Entry]):
     def encode(self, value: Entry) -> bytes:
         body = np.frombuffer(value.body, np.uint8)
+        notes = {"tokens": value.tokens, "details": value.details and value.details._asdict()}
         if value.question is None:
-            return packing.pack([body], {"tokens": value.tokens})
+            return packing.pack([body], notes)
         scope, text, vector = value.question
-        return packing.pack([body, vector], {"tokens": value.tokens, "scope": scope, "question": text})
+        return packing.pack([body, vector], notes | {"scope": scope, "question": text})
 
     def decode(self, data: memoryview) -> Entry:
         (body, *vector), notes = packing.unpack(data)
         question = Question(notes["scope"], notes["question"], vector[0].copy()) if vector else None
-        return Entry(body.tobytes(), notes["tokens"], question)
+        details = Details._make(map(notes["details"].get, Details._fields)) if notes.get("details") else None
+        return Entry(body.tobytes(), notes["tokens"], question, details)
 
     def size(self, value: Entry) -> int:
-        return len(value.body) + (
-            len(value.question.text) + value.question.vector.nbytes if value.question else 0
+        question, details = value.question, value.details
+        return (
+            len(value.body)
+            + (len(question.text) + question.vector.nbytes if question else 0)
+            + (len(details.request) if details else 0)
         )

@@ -1,0 +1,57 @@
+"""A request, with how its caller wants the answer kept."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from cache_core.checks import checked_ttl
+from text_cache.responses.excerpts import digest
+from text_cache.responses.requests import KeyedRequest
+
+StoreIf = Callable[[Any, Any], object]
+MAX_TAGS = 100
+
+
+@dataclass(frozen=True)
+class Call:
+    request: KeyedRequest
+    former: KeyedRequest | None = None  # Where the first release would have stored it.
+    context: dict[str, str] = field(default_factory=dict)
+    tags: list[str] = field(default_factory=list)
+    ttl: float | None = None  # How long the answer lives, and the oldest that this call accepts.
+    by_meaning: bool = True
+
+    @classmethod
+    def of(
+        cls,
+        request: Mapping[str, Any],
+        salt: str | None,
+        endpoint: str,
+        sample: int = 0,
+        tags: str | Iterable[str] = (),
+        ttl: float | None = None,
+    ) -> Self:
+        keyed = KeyedRequest(request, endpoint, salt, sample)
+        context = described({"salt": salt, "endpoint": endpoint or None}, sample)
+        return cls(keyed, keyed.as_spelled(endpoint), context, checked_tags(tags), checked_ttl(ttl))
+
+    @property
+    def spellings(self) -> list[KeyedRequest]:
+        return (
+            [self.request, self.former]
+            if self.former and self.former.key != self.request.key
+            else [self.request]
+        )
+
+
+def described(parts: Mapping[str, str | None], sample: int) -> dict[str, str]:
+    """Only as hashes, since a salt, an address or a header may hold a credential."""
+    hashes = {name: digest(value) for name, value in parts.items() if value is not None}
+    return hashes | ({"sample": str(sample)} if sample else {})
+
+
+def checked_tags(tags: str | Iterable[str]) -> list[str]:
+    listed = [tags] if isinstance(tags, str) else list(tags)
+    if len(listed) > MAX_TAGS or not all(isinstance(tag, str) for tag in listed):
+        raise ValueError(f"Tags are strings, {MAX_TAGS} at most.")
+    return listed
