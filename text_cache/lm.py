@@ -17,7 +17,7 @@ from cache_core.stores.locations import LOCATION_VARIABLE, MEMORY, Location
 from text_cache import loading, upstream
 from text_cache.dropin import ModelWrapper
 from text_cache.kv.batch import Batch, token_matrix
-from text_cache.kv.engine import Engine, Prefill, Session, Usage
+from text_cache.kv.engine import Engine, OnUsage, Prefill, Session, Usage, usage_reporter
 from text_cache.kv.fingerprint import Remember
 from text_cache.kv.layers import Unsupported, stock_copy
 from text_cache.kv.request import after_prompt, generation_options, read_generation
@@ -32,7 +32,6 @@ from text_cache.modules.schema import Schema
 DAY = 86_400
 HOT_SHARE_OF_MEMORY = 0.1
 
-OnUsage = Callable[[Usage], object]
 Publish = Callable[[Callable[[], None]], Usage]
 
 
@@ -113,7 +112,7 @@ class CachedLM(ModelWrapper):
         options |= upstream.named_generation_arguments(args, options)
         options, engine = generation_options(options, self.tokenizer), self._engine
         ids = options.pop("input_ids", None) if inputs is None else inputs
-        report = _reporter(on_usage)
+        report = usage_reporter(on_usage)
         with engine.one_at_a_time:
             try:
                 if options.get("inputs_embeds") is not None:
@@ -163,7 +162,7 @@ class CachedLM(ModelWrapper):
         self, prefix_ids: Any, continuations: Any, salt: str | None = None, *, on_usage: OnUsage | None = None
     ) -> Tensor:
         """Each continuation's summed log-probability behind one prefix, as float32. The prefix is stored."""
-        engine, report = self._engine, _reporter(on_usage)
+        engine, report = self._engine, usage_reporter(on_usage)
         prefix = engine.checked(Batch.of(token_matrix(prefix_ids)))
         choices = checked_continuations(engine, prefix, continuations)
         with engine.one_at_a_time:
@@ -249,12 +248,6 @@ class CachedLM(ModelWrapper):
             )
         self.cache.count({"misses": rows, "computed_tokens": tokens, "bypasses": 1, f"bypass: {reason}": 1})
         return Usage(0, tokens)
-
-
-def _reporter(on_usage: OnUsage | None) -> OnUsage:
-    if on_usage is not None and not callable(on_usage):
-        raise TypeError(f"on_usage is a function, such as a list's append, not {type(on_usage).__name__}.")
-    return on_usage or (lambda _: None)
 
 
 def _location(cache: Location) -> Location:

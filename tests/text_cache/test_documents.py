@@ -5,6 +5,8 @@ import functools
 import json
 import math
 import pickle
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -201,6 +203,33 @@ def test_a_small_budget_threads_and_copies_change_no_answer(notes):
             list(pool.map(lambda texts: small.prefill(small.prompt(QUESTION, texts)).logits, orders)),
             expected,
         )
+
+
+def test_generate_reports_each_requests_usage():
+    notes, usages = model_with().documents(SYSTEM), []
+    prompt = notes.prompt(QUESTION, [A, B])
+    for _ in range(2):
+        notes.generate(prompt, max_new_tokens=1, on_usage=usages.append)
+    done = notes.prefill(prompt)
+    assert usages[0].cached_tokens == 0
+    assert (usages[1].cached_tokens, usages[1].computed_tokens) == (done.cached_tokens, done.computed_tokens)
+
+
+def test_threads_that_retrieve_one_new_text_compute_it_once():
+    lm = model_with()
+    notes, arrivals = lm.documents(SYSTEM), lm._engine.arrivals
+    all_arrived = threading.Event()
+
+    def hold(*_):
+        deadline = time.monotonic() + 30  # Reached only if the test fails.
+        while not all_arrived.is_set() and len(arrivals._pending) < 3 and time.monotonic() < deadline:
+            time.sleep(0.001)
+        all_arrived.set()
+
+    lm.model.register_forward_pre_hook(hold)
+    with ThreadPoolExecutor(3) as pool:
+        computed = sorted(done.computed_tokens for done in pool.map(notes.warm, [[A]] * 3))
+    assert computed[:2] == [1, 1] and computed[2] > 40
 
 
 def test_sixteen_bit_keys_move_within_their_rounding(notes):

@@ -15,6 +15,7 @@ from jinja2 import TemplateError
 
 from cache_core import Budget
 from text_cache import upstream
+from text_cache.kv.engine import Usage
 from text_cache.kv.runs import shared_length
 from text_cache.lm import CachedLM
 from text_cache.modules.assembly import Assembler, Prompt
@@ -110,7 +111,7 @@ class Assistant:
         if context := upstream.context_length(self.lm.model):
             max_new_tokens = max(min(max_new_tokens, context - ids.shape[1]), 1)
         generate = partial(self.lm.generate, ids, attention_mask=torch.ones_like(ids))
-        return self._timed(generate, ids.shape[1], show, max_new_tokens, temperature)
+        return self._timed(generate, show, max_new_tokens, temperature)
 
     def answer_with_modules(
         self, text: str, choice: Choice, show: Callable[[str], None], max_new_tokens: int, temperature: float
@@ -135,25 +136,26 @@ class Assistant:
     ) -> Answer:
         room = upstream.plain_positions(self.lm.model) - int(prompt.position_ids[0, -1])
         generate = partial(source.generate, prompt)
-        return self._timed(generate, len(prompt), show, min(max_new_tokens, room), temperature)
+        return self._timed(generate, show, min(max_new_tokens, room), temperature)
 
     def _timed(
         self,
         generate: Callable[..., Any],
-        tokens: int,
         show: Callable[[str], None],
         max_new_tokens: int,
         temperature: float,
     ) -> Answer:
-        streamer, before = _Streamer(self.lm.tokenizer, show), self.lm.cache.stats.counters
+        streamer = _Streamer(self.lm.tokenizer, show)
+        usages: list[Usage] = []
         start = time.perf_counter()
         generate(
             salt=self.salt,
+            on_usage=usages.append,
             streamer=streamer,
             max_new_tokens=max_new_tokens,
             do_sample=temperature > 0,
             num_beams=1,
             **({"temperature": max(temperature, 1e-4)} if temperature else {}),
         )
-        cached = self.lm.cache.stats.counters.get("cached_tokens", 0) - before.get("cached_tokens", 0)
-        return Answer("".join(streamer.pieces), cached, tokens - cached, streamer.times[1] - start)
+        (usage,), seconds = usages, streamer.times[1] - start
+        return Answer("".join(streamer.pieces), usage.cached_tokens, usage.computed_tokens, seconds)

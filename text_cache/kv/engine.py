@@ -1,6 +1,6 @@
-"""What exact prefixes and prompt modules share: one model, what is known of it, and its cache."""
+"""What prefixes, documents and modules share: one model, what is known of it, and its cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -34,6 +34,15 @@ class Usage:
 
     cached_tokens: int
     computed_tokens: int
+
+
+OnUsage = Callable[[Usage], object]
+
+
+def usage_reporter(on_usage: OnUsage | None) -> OnUsage:
+    if on_usage is not None and not callable(on_usage):
+        raise TypeError(f"on_usage is a function, such as a list's append, not {type(on_usage).__name__}.")
+    return on_usage or (lambda _: None)
 
 
 class Session(NamedTuple):

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from cache_core import make_key
 from text_cache import upstream
 from text_cache.kv.batch import Batch
-from text_cache.kv.engine import Engine, Prefill, Session
+from text_cache.kv.engine import Engine, OnUsage, Prefill, Session, Usage, usage_reporter
 from text_cache.kv.layers import Unsupported, stock_copy
 from text_cache.kv.request import generation_options, read_generation
 from text_cache.kv.reuse import Reuse
@@ -61,16 +62,22 @@ class Assembler(ABC, Generic[Prompt]):
                 output = self._engine.forward(batch, cache.get_seq_length(), cache=cache)
             return Prefill(output.logits[:, -1].clone(), cached, len(prompt) - cached)
 
-    def generate(self, prompt: Prompt, salt: str | None = None, **options: Any) -> Any:
-        """`model.generate` on the prompt. As there, each sequence starts with the prompt's own tokens."""
-        batch, model = self._batch_of(prompt), self._engine.model
+    def generate(
+        self, prompt: Prompt, salt: str | None = None, *, on_usage: OnUsage | None = None, **options: Any
+    ) -> Any:
+        """`model.generate` on the prompt. As there, each sequence starts with the prompt's own tokens.
+
+        `on_usage` is called before the first new token, with `.cached_tokens` and `.computed_tokens`.
+        """
+        batch, model, report = self._batch_of(prompt), self._engine.model, usage_reporter(on_usage)
         options = generation_options(options, self._tokenizer) | {"attention_mask": batch.mask}
         with self._session(salt) as session:
             generation = read_generation(model, batch.ids, options)
             room = self._limit - int(batch.positions[0, -1])
             if generation.max_columns - len(prompt) > room:
                 raise ValueError(f"After this prompt, {room:,} tokens fit. Lower max_new_tokens.")
-            with self._assembled(session, prompt, generation.copies) as (cache, _):
+            with self._assembled(session, prompt, generation.copies) as (cache, cached):
+                report(Usage(cached, len(prompt) - cached))
                 options |= {"position_ids": batch.positions, upstream.CACHE: cache}
                 result = model.generate(input_ids=batch.ids, **options)
                 if not isinstance(result, Tensor):
@@ -136,7 +143,11 @@ class Assembler(ABC, Generic[Prompt]):
             engine.prefixes.touch(path)
             return Stored(path, length)
         batch = self._batch(span)
-        with engine.computing(layers.layout, 1, length) as workspace, torch.no_grad():
+        with (
+            engine.arrivals.turn(root, batch.rows, partial(Reuse.cached_length, engine.prefixes, root)),
+            engine.computing(layers.layout, 1, length) as workspace,
+            torch.no_grad(),
+        ):
             reuse = Reuse(engine.prefixes, layers, root, batch, workspace)
             engine.forward(batch, reuse.covered, cache=reuse.cache)
             if engine.is_model_unchanged(session):
