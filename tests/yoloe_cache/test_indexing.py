@@ -85,6 +85,23 @@ def test_only_new_content_runs_the_network_and_the_result_equals_a_fresh_index(i
     assert len(files("objects")) == 1
 
 
+def test_an_output_folder_inside_the_archive_is_indexed_only_if_named(index):
+    drawings("in/a.jpg")
+    index.update("in")
+    run("search", *QUERY, "--save-dir=in/out")
+    with pytest.warns(UserWarning, match="Passed over .*out: it is an output folder"):
+        assert index.update("in") == Update(unchanged=1)
+    assert index.update(["in", "in/out"]) == Update(indexed=1, unchanged=1)
+
+
+def test_copies_do_not_enlarge_a_sample(index):
+    drawings("in/a.jpg")
+    index.update("in")
+    shutil.copy("in/a.jpg", "in/b.jpg")
+    index.update("in")
+    assert index.recall(QUERY, 1).sampled == 1
+
+
 def test_a_moved_archive_is_followed_and_an_unplugged_one_is_kept(index):
     drawings("in/a.jpg", "in/b.jpg", "drive/c.jpg")
     index.update(["in", "drive"])
@@ -120,7 +137,7 @@ def test_what_was_refused_is_not_remembered(index):
     index.update("a.jpg")
     with pytest.raises(ValueError, match="imgsz"):
         index.update("a.jpg", imgsz=0)
-    write_encoder(Path("other.ts"))
+    write_encoder(Path("other.ts"), output=64)
     assert "this model needs" in run("index", "a.jpg", "--encoder=other.ts", status=1).stderr
     assert paths_in(PhotoIndex("index")) == ["a.jpg"]
 

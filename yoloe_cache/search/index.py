@@ -1,7 +1,6 @@
 """`PhotoIndex`: an index's folder, with the model that it belongs to."""
 
 import os
-import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, fields, replace
@@ -17,7 +16,6 @@ from cache_core.files import user_path
 from cache_core.stores.locations import resolve_location
 from yoloe_cache import bundled
 from yoloe_cache.detector import DEFAULT_MODEL, Detector, model_of
-from yoloe_cache.labelling import sources
 from yoloe_cache.labelling.cluster import spread
 from yoloe_cache.labelling.frames import Fault, count_frames
 from yoloe_cache.labelling.media import Clip
@@ -27,6 +25,7 @@ from yoloe_cache.search import verifying
 from yoloe_cache.search.extraction import Extracted, Extractor, Recipe
 from yoloe_cache.search.folder import DamagedManifestError, IndexFolder, Manifest
 from yoloe_cache.search.objects import ObjectChooser, broad_names
+from yoloe_cache.search.photos import find_photos
 from yoloe_cache.search.ranking import Match, Ranking
 from yoloe_cache.search.scan import Query
 from yoloe_cache.search.verifying import Recall
@@ -75,7 +74,7 @@ class PhotoIndex:
         given = [photos] if isinstance(photos, str | os.PathLike) else photos
         Recipe(**settings)  # Wrong settings and a wrong folder are refused before any work.
         self._surviving_manifest()
-        found = sources.search([os.fspath(one) for one in given], lambda _: False)
+        found = find_photos([os.fspath(one) for one in given])
         detector = self._detector(runs_network=not ray)
         named = None if classes is None else detector.vocabulary(classes, template, settings.get("imgsz"))
         with self._folder.locked():
@@ -87,8 +86,6 @@ class PhotoIndex:
             manifest.settings = asdict(replace(recipe, start=0.0, end=None))
             writer = IndexWriter(self._folder, manifest, len(model_of(detector).backbone.projections))
             update = Update(skipped=dict(found.unreadable))
-            for path in found.passed_over:
-                warnings.warn(f"Passed over {path}: folders aren't searched for this kind.", stacklevel=2)
             if todo := writer.follow(found, recipe, update):
                 clip = Clip(recipe.stride, recipe.start, recipe.end)
                 total = sum(count_frames(source, clip) for source in todo) if progress else 0

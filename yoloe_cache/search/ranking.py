@@ -71,7 +71,8 @@ class Ranking:
             try:
                 segments = self._folder.segments(self._manifest)
                 chosen = heapq.nsmallest(count, self._live(segments), lambda _: draw.random())
-                return [match for entry, match in self._resolved(segments, chosen) if self._holds(entry)]
+                found = [match for entry, match in self._resolved(segments, chosen) if self._holds(entry)]
+                return draw.sample(found, min(count, len(found)))  # A copied file's frame comes twice.
             except _Merged:
                 continue
 
