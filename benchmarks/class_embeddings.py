@@ -1,6 +1,6 @@
 """`set_classes` and whole `detect` processes beside stock, with seeded full-size models and encoders.
 
-`python -m benchmarks.class_embeddings frozen` runs only the comparison on YOLOE-26's frozen encoder.
+Arguments choose among the parts `processes`, `unseen` and `long_lists`. By default all run.
 """
 
 import json
@@ -15,7 +15,7 @@ from benchmarks.measure import ROOT, Figures, duration, medians, process, report
 
 MODEL = "yoloe-11s-seg.pt"
 FROZEN_MODEL = "yoloe-26s-seg.pt"  # Its encoder is frozen TorchScript.
-REPEATS = 7
+REPEATS = 3  # Each of stock's turns takes seconds.
 
 
 def load(side: str, checkpoint: str = MODEL) -> Any:
@@ -76,13 +76,13 @@ def first_call(side: str) -> Figures:
 
 
 def stock_script(prompts: str) -> Figures:
-    model = load("stock")
+    model, figures = load("stock"), {}
     if prompts == "npz":
         model.load_prompt_embeddings("coco.npz")
     else:
-        model.set_classes(coco())
+        figures["call"] = timed(lambda: model.set_classes(coco()))["seconds"]
     model.predict("bus.jpg")
-    return {}
+    return figures
 
 
 def many_names(copies: str) -> Figures:
@@ -107,18 +107,14 @@ def child(step: Callable[..., Figures], *arguments: str) -> Callable[[], Figures
 
 
 def compare_unseen(checkpoint: str, encoder: str) -> None:
-    unseen = child(unseen_names, checkpoint)()
-    report(f"set_classes, 80 unseen names, {encoder} loaded", unseen["stock"], unseen["ours"])
-    print(f"  largest difference from stock's embeddings: {unseen['difference']:.1e}")
+    run = child(unseen_names, checkpoint)()
+    report(f"set_classes, 80 unseen names, {encoder} loaded", run["stock"], run["ours"])
+    print(f"  largest difference from stock's embeddings: {run['difference']:.1e}")
 
 
-def set_classes() -> None:
+def unseen() -> None:
     compare_unseen(FROZEN_MODEL, "YOLOE-26's frozen encoder")
     compare_unseen(MODEL, "encoder")
-    first = medians({side: child(first_call, side) for side in ("stock", "ours")}, REPEATS)
-    report(
-        "set_classes, 80 cached names, first call in a process", first["stock"]["call"], first["ours"]["call"]
-    )
 
 
 def processes() -> None:
@@ -127,9 +123,10 @@ def processes() -> None:
     )
     print(f"The first detect process, which converts the network: {duration(detect()['seconds'])}")
     peers = {"Ultralytics": "encode", "Ultralytics with an NPZ file": "npz"}
-    runs = medians(
-        {name: child(stock_script, how) for name, how in peers.items()} | {"ours": detect}, REPEATS
-    )
+    turns = {name: child(stock_script, how) for name, how in peers.items()}
+    runs = medians(turns | {"ours": detect, "first call": child(first_call, "ours")}, REPEATS)
+    calls = runs["Ultralytics"]["call"], runs.pop("first call")["call"]
+    report("set_classes, 80 cached names, first call in a process", *calls)
     ours = runs["yoloe-cache, warm"] = runs.pop("ours")
     for name in peers:
         report(f"warm detect process; the peer is {name}", runs[name]["seconds"], ours["seconds"])
@@ -141,11 +138,11 @@ def processes() -> None:
 
 def long_lists() -> None:
     sizes = {"1,203": child(many_names, "1"), "12,030": child(many_names, "10")}
-    for count, figures in medians(sizes, 3).items():
+    for count, figures in medians(sizes, REPEATS).items():
         print(f"{count} unseen names: {duration(figures['call'])}, peak memory +{figures['added']:.0f} MB")
 
 
-PARTS = {part.__name__: part for part in (set_classes, processes, long_lists)}
+PARTS = {part.__name__: part for part in (processes, unseen, long_lists)}
 
 if __name__ == "__main__":
     if set(sys.argv[1:]) <= PARTS.keys():

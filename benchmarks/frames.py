@@ -10,13 +10,14 @@ from cachetools import LRUCache
 
 from benchmarks.measure import Figures, medians, report, timed, workplace
 
-REPEATS = 31
+REPEATS = 11
 DETECTIONS = 20
+LISTS = 8  # A round draws seven, so no model gets the same one twice running.
 
 
 def seconds(contenders: dict[str, Callable[[], object]]) -> Figures:
     timers = {name: partial(timed, run) for name, run in contenders.items()}
-    medians(timers, 3)
+    medians(timers, 2)
     return {name: figures["seconds"] for name, figures in medians(timers, REPEATS).items()}
 
 
@@ -32,7 +33,7 @@ def compare(checkpoint: str, nms: bool | None) -> None:
     image, lvis = cv2.imread(str(PHOTOS[0])), dataset_names("lvis")
     stock, ours = load_stock(checkpoint), CachedYOLOE(checkpoint)
     lists = itertools.cycle(
-        [(lvis[n : n + 80], ours.get_text_pe(lvis[n : n + 80])) for n in range(0, 560, 80)]
+        [(lvis[n : n + 80], ours.get_text_pe(lvis[n : n + 80])) for n in range(0, 80 * LISTS, 80)]
     )
 
     def frame_for(names: list[str]) -> Callable[[Any], Any]:

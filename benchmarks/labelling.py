@@ -1,4 +1,7 @@
-"""Whole `detect` processes: beside `yolo predict`, resumed, with the image cache, and as a folder grows."""
+"""Whole `detect` processes: beside `yolo predict`, resumed, with the image cache, and as a folder grows.
+
+Arguments choose among the parts `beside_stock`, `resumed`, `with_image_cache` and `memory`.
+"""
 
 import shutil
 import sys
@@ -7,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.measure import Figures, medians, process, report, workplace
 
-IMAGES, JOB_IMAGES, REPEATS = 60, 1000, 2
+IMAGES, JOB_IMAGES, REPEATS = 60, 1000, 3
 FORMATS = [f"--format={name}" for name in ("yolo", "coco", "csv", "html")]
 
 detect = partial(process, "-m", "yoloe_cache.cli", "detect", "--json")
@@ -26,9 +29,8 @@ def prepare() -> None:
     Path("first.txt").write_text("\n".join(names[:40]))
     Path("second.txt").write_text("\n".join(names[40:]))
     model.save_prompt_embeddings("all.npz")
-    Detector("shapes").vocabulary(
-        ["red circle", "yellow circle"]
-    )  # Each is converted once, outside the timing.
+    # Each is converted once, outside the timing.
+    Detector("shapes").vocabulary(["red circle", "yellow circle"])
     Detector("yoloe-11s-seg.pt").vocabulary(names)
     photos = [cv2.imread(str(photo)) for photo in seeded.PHOTOS]
     for folder in ("job", "photos", "100", "2000"):
@@ -91,15 +93,13 @@ def memory() -> None:
         print(f"{count} images with the toy model, four formats: peak memory {run['megabytes']:.0f} MB")
 
 
-def main() -> None:
-    process("-m", "benchmarks.labelling", "prepare")
-    for part in (beside_stock, resumed, with_image_cache, memory):
-        part()
-
+PARTS = {part.__name__: part for part in (beside_stock, resumed, with_image_cache, memory)}
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        {"prepare": prepare, "predict": predict}[sys.argv[1]]()
-    else:
+    if set(sys.argv[1:]) <= PARTS.keys():
         with workplace():
-            main()
+            process("-m", "benchmarks.labelling", "prepare")
+            for name in sys.argv[1:] or PARTS:
+                PARTS[name]()
+    else:
+        {"prepare": prepare, "predict": predict}[sys.argv[1]]()

@@ -77,7 +77,7 @@ def medians(contenders: Mapping[str, Callable[[], Figures]], repeats: int) -> di
     }
 
 
-def steady_seconds(contenders: Mapping[str, Callable[[], object]], rounds: int = 7) -> Figures:
+def steady_seconds(contenders: Mapping[str, Callable[[], object]], rounds: int = 5) -> Figures:
     """Each turn is a short burst after untimed runs, in which the last runtime's threads stop spinning."""
 
     def turn(work: Callable[[], object]) -> Figures:

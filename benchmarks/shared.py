@@ -45,6 +45,7 @@ def outage(server: servers.Server) -> None:
 
 def main(server: servers.Server) -> None:
     child = partial(process, "-m", "benchmarks.shared")
+    process("-m", "benchmarks.class_embeddings", "write_models")
     child("prepare")
     stock = partial(process, "-m", "benchmarks.class_embeddings", "first_call", "stock")
     first = medians({"stock": stock, "ours": partial(child, "embeddings")}, 5)
