@@ -1,4 +1,4 @@
-"""A Prometheus collector over `Cache.stats`. It needs the "metrics" extra."""
+"""A Prometheus collector over `Cache.stats`."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -7,6 +7,7 @@ import gzip
 import json
 import threading
 import time
+import zlib
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -39,7 +40,9 @@ class Provider(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.requests, self.prefixes = [], set()
+        self.requests, self.headers, self.prefixes = [], [], set()
+        self.edit = lambda text: text  # Changes each body or event, as JSON text.
+        self.refuses = lambda request, headers: None  # A status, or None.
         self.units = 0.0
         self.delay, self.fault = 0, None
         self.was_asked, self.may_answer = threading.Event(), threading.Event()
@@ -187,17 +190,41 @@ def messages_answer(request, text, total, read, written):
     return head | {"content": content, "stop_reason": reason}, [*events, {"type": "message_stop"}]
 
 
+def embeddings_answer(request):
+    inputs = request["input"]
+    inputs = [inputs] if isinstance(inputs, str) or isinstance(inputs[0], int) else inputs
+    data = [
+        {"object": "embedding", "index": index, "embedding": [zlib.crc32(repr(one).encode()) / 2**32, 0.5]}
+        for index, one in enumerate(inputs)
+    ]
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, inputs)))
+    return {"object": "list", "model": request["model"], "data": data, "usage": usage}
+
+
 class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        """Says what it got."""
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.headers.append(self.headers)
+        self._send(207, {"method": self.command, "path": self.path, "body": body.hex()})
+
+    do_PUT = do_DELETE = do_GET
+
     def do_POST(self):
         server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.requests.append(request)
+        server.headers.append(self.headers)
         text, fault, server.fault = f"Answer {len(server.requests)} \u2713", server.fault, None
         server.was_asked.set()
         server.may_answer.wait()
         time.sleep(server.delay)
-        answer = {"completions": chat_answer, "responses": responses_answer, "messages": messages_answer}
-        answer = answer[self.path.partition("?")[0].rpartition("/")[2]]
         error = {"type": "error", "error": {"type": "api_error", "message": "Overloaded"}}
+        if status := server.refuses(request, self.headers):
+            return self._send(status, error)
+        if (name := self.path.partition("?")[0].rpartition("/")[2]) == "embeddings":
+            return self._send(200, embeddings_answer(request))
+        answer = {"completions": chat_answer, "responses": responses_answer}.get(name, messages_answer)
+        request = {"model": "in the path"} | request
         try:
             body, events = answer(request, text, *server.bill(request, answer is messages_answer))
         except Refused as reason:
@@ -213,7 +240,7 @@ class Handler(BaseHTTPRequestHandler):
             name = f"event: {event['type']}\n" if "type" in event else ""
             data = event if isinstance(event, str) else json.dumps(event, ensure_ascii=False)
             time.sleep(server.delay / 5)
-            self.wfile.write(f"{name}data: {data}\n\n".encode())
+            self.wfile.write(f"{name}data: {server.edit(data)}\n\n".encode())
         return None
 
     def _send(self, status, body):
@@ -221,7 +248,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Encoding", "gzip")
         self.end_headers()
-        self.wfile.write(gzip.compress(json.dumps(body).encode()))
+        self.wfile.write(gzip.compress(self.server.edit(json.dumps(body, ensure_ascii=False)).encode()))
 
     def log_message(self, *arguments):
         pass

@@ -2,7 +2,19 @@ import pytest
 import torch
 
 from tests.support.language import tiny
-from text_cache import CachedLM, loading
+from tests.support.providers import provider
+from text_cache import CachedLM, ResponseCache, loading
+
+
+@pytest.fixture
+def server():
+    with provider() as server:
+        yield server
+
+
+@pytest.fixture
+def responses():
+    return ResponseCache()
 
 
 @pytest.fixture

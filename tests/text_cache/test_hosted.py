@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import inspect
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,74 +11,22 @@ import anthropic
 import openai
 import pytest
 
-from tests.support.providers import MARKERS, blocks_of, provider, run_agent
+from tests.support.providers import provider, run_agent
+from tests.support.sdks import (
+    HELLO,
+    LONG,
+    REQUESTS,
+    SCHEMA,
+    SECRET,
+    ask,
+    ask_async,
+    both_ways,
+    client_of,
+    every_api,
+    marked,
+    resource,
+)
 from text_cache import Prices, ResponseCache, first_difference
-
-SECRET = "sk-not-to-be-stored"
-HELLO = [{"role": "user", "content": "Hello"}]
-SCHEMA = {"type": "object", "properties": {"for": {"type": "string"}}}
-LONG = "Work with care. " * 400
-REQUESTS = {
-    "chat": {
-        "model": "gpt-5.6-sol",
-        "messages": HELLO,
-        "tools": [{"type": "function", "function": {"name": "look"}}],
-    },
-    "responses": {"model": "gpt-5.6-sol", "input": HELLO, "tools": [{"type": "function", "name": "look"}]},
-    "messages": {
-        "model": "claude-sonnet-5",
-        "max_tokens": 9,
-        "messages": HELLO,
-        "tools": [{"name": "look", "input_schema": SCHEMA}],
-    },
-}
-every_api = pytest.mark.parametrize("api", REQUESTS)
-both_ways = pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
-
-
-@pytest.fixture
-def server():
-    with provider() as server:
-        yield server
-
-
-@pytest.fixture
-def responses():
-    return ResponseCache()
-
-
-def client_of(server, api, is_async=False, **options):
-    kinds = (
-        (anthropic.Anthropic, anthropic.AsyncAnthropic)
-        if api == "messages"
-        else (openai.OpenAI, openai.AsyncOpenAI)
-    )
-    return kinds[is_async](**({"api_key": SECRET, "base_url": server.url, "max_retries": 0} | options))
-
-
-def resource(client, api):
-    return client.chat.completions if api == "chat" else getattr(client, api)
-
-
-async def ask_async(client, api, **options):
-    answer = await resource(client, api).create(**(REQUESTS[api] | options))
-    return [event async for event in answer] if options.get("stream") else answer
-
-
-def ask(client, api, **options):
-    if inspect.iscoroutinefunction(client.close):
-        return asyncio.run(ask_async(client, api, **options))
-    answer = resource(client, api).create(**(REQUESTS[api] | options))
-    return list(answer) if options.get("stream") else answer
-
-
-def marked(request):
-    return [
-        (role, block[name].get("ttl"))
-        for role, block in blocks_of(request)
-        for name in MARKERS
-        if name in block
-    ]
 
 
 @every_api
@@ -150,7 +97,8 @@ def test_concurrent_equal_requests_make_one_call(server, responses, stream):
         client = responses.wrap(client_of(server, "messages", is_async=True))
         tasks = [asyncio.create_task(ask_async(client, "messages", stream=stream)) for _ in range(6)]
         if stream:
-            await asyncio.sleep(0.35)
+            while responses.cache.stats.hits < 10:  # Until all have joined the first one's stream.
+                await asyncio.sleep(0.01)
             tasks.pop(0).cancel()
         return await asyncio.gather(*tasks)
 
@@ -293,7 +241,7 @@ def test_a_turn_of_over_20_blocks_still_reads_the_previous_one(server, responses
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("api", "field"), [("chat", "messages"), ("responses", "input")])
 def test_openai_gets_a_breakpoint_on_the_system_prompt_from_5_6_on(server, responses, api, field, stream):
-    client = responses.wrap(client_of(server, api))
+    client = responses.wrap(client_of(server, api), breakpoints=True)
     options = {"stream": stream} | (
         {"stream_options": {"include_usage": True}} if stream and api == "chat" else {}
     )

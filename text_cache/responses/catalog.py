@@ -80,8 +80,8 @@ class Selection:
                 yield key, entry
         if passed_over:
             warnings.warn(
-                f"{passed_over:,} entries were passed over: an earlier release stored them, with no salt, tag "
-                "or model on record. Choosing by age alone includes them.",
+                f"{passed_over:,} entries were passed over: an earlier release stored them, with no salt, "
+                "tag or model on record. Choosing by age alone includes them.",
                 stacklevel=2,
             )
 

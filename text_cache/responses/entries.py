@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 class EntryCodec(Codec[Entry]):
     def encode(self, value: Entry) -> bytes:
         body = np.frombuffer(value.body, np.uint8)
-        notes = {"tokens": value.tokens, "details": value.details and value.details._asdict()}
+        notes = {"tokens": value.tokens, "details": value.details}
         if value.question is None:
             return packing.pack([body], notes)
         scope, text, vector = value.question
@@ -45,7 +45,7 @@ class EntryCodec(Codec[Entry]):
     def decode(self, data: memoryview) -> Entry:
         (body, *vector), notes = packing.unpack(data)
         question = Question(notes["scope"], notes["question"], vector[0].copy()) if vector else None
-        details = Details._make(map(notes["details"].get, Details._fields)) if notes.get("details") else None
+        details = Details._make(notes["details"][: len(Details._fields)]) if notes.get("details") else None
         return Entry(body.tobytes(), notes["tokens"], question, details)
 
     def size(self, value: Entry) -> int:
