@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.measure import Figures, medians, report, timed, workplace
+from benchmarks.measure import THREADS, Figures, medians, report, timed, workplace
 from benchmarks.prefixes import load, prefix_of
 from tests.support.language import SMOL
 from text_cache import CachedLM
@@ -76,6 +76,7 @@ def arriving(lm: CachedLM) -> None:
 
 if __name__ == "__main__":
     with workplace():
+        torch.set_num_threads(THREADS)
         model = load(SMOL)
         scoring(model)
         arriving(model)

@@ -1,30 +1,33 @@
 """Documents on SmolLM2: right answers and the first token for several shares, beside the plain prompt.
 
-Name parts to run only those: `speed`, `lookups` (which the selection was tuned on) or `purchases`.
-`diaries` runs only if named, because SmolLM2 fails it even with the plain prompt.
+Name parts to run only those. `speed` times first tokens on a few questions of every task, and a task's name
+counts its right answers. The choice of tokens was tuned on `lookups` alone.
 """
 
 import random
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
+import click
 import numpy as np
 import torch
 
 from benchmarks.measure import THREADS, Figures, medians, report, timed, workplace
 from benchmarks.modules import SYSTEM, first_named
 from benchmarks.prefixes import ONE_TOKEN, load
-from tests.support.diaries import GOODS, PEOPLE, diary, shopping_diary
+from tests.support.articles import NUMBERS, articles
+from tests.support.diaries import GOODS, shopping_diary
 from tests.support.language import SMOL
 from tests.support.lookups import FACTS, TOWNS, world
 from text_cache import CachedLM, upstream
 from text_cache.kv.attention import reusing_prefixes
 from text_cache.kv.runs import shared_length
 
-DEFAULT, SHARES = 0.3, (0, 0.15, 0.3, 0.5)
+SHARES = (0, 0.15, 0.3, 0.5)
+TIMED_QUESTIONS, TIMED_LONG_QUESTIONS = 7, 3
 WORLDS, QUESTIONS_PER_WORLD, TEXTS_PER_PROMPT, MAX_ANSWER_TOKENS = 6, 10, 3, 20
 
 
@@ -33,7 +36,7 @@ class Case(NamedTuple):
     texts: list[str]
     choices: Sequence[str]
     answer: str
-    likely_start: str
+    likely_start: str = ""
 
 
 def lookups(fillers: int = 6) -> Iterator[Case]:
@@ -49,14 +52,14 @@ def lookups(fillers: int = 6) -> Iterator[Case]:
             )
 
 
-def diaries() -> Iterator[Case]:
+def readings() -> Iterator[Case]:
     chance = random.Random(0)
     for seed in range(WORLDS):
-        entries = diary(seed, asides=6)
+        answers = articles(seed)
         for _ in range(QUESTIONS_PER_WORLD):
-            texts = chance.sample(list(entries), TEXTS_PER_PROMPT)
-            deed, person = chance.choice(list(entries[chance.choice(texts)].items()))
-            yield Case(f"Who {deed}?", texts, PEOPLE, person, f"The person who {deed} was")
+            texts = chance.sample(list(answers), TEXTS_PER_PROMPT)
+            question, number = chance.choice(list(answers[chance.choice(texts)].items()))
+            yield Case(question, texts, NUMBERS, number)
 
 
 def purchases() -> Iterator[Case]:
@@ -103,41 +106,49 @@ def quality(lm: CachedLM, title: str, cases: list[Case], shares: Sequence[float]
     print(f"{title}, about {len(prompt)} tokens; right of {len(cases)}: {scores}", flush=True)
 
 
-def speed(lm: CachedLM, title: str, case: Case, shares: Sequence[float], rounds: int) -> None:
-    """Our side includes tokenising. Nothing of a prompt is kept, so asking again is no quicker."""
+def speed(lm: CachedLM, title: str, cases: list[Case], shares: Sequence[float]) -> None:
+    """Each round asks another question. Our side includes tokenising."""
     sides = {share: lm.documents(SYSTEM, recompute=share) for share in shares}
-    sides[DEFAULT].warm(case.texts)
-    ids = sides[DEFAULT].prompt(case.question, case.texts).input_ids
+    notes = sides[shares[0]]
+    notes.warm({text for case in cases for text in case.texts})
+    prompts = [notes.prompt(case.question, case.texts).input_ids for case in cases]
 
-    def first_token(notes: Any) -> Figures:
+    def first_token(notes: Any, unasked: Iterator[Case]) -> Figures:
+        case = next(unasked)
         return timed(lambda: notes.generate(notes.prompt(case.question, case.texts), **ONE_TOKEN))
 
-    def plain() -> Figures:
+    def plain(unasked: Iterator[torch.Tensor]) -> Figures:
         with reusing_prefixes():  # The same quicker layers as ours, so that only reuse is measured.
-            return timed(lambda: lm.model.generate(ids, **ONE_TOKEN))
+            return timed(partial(lm.model.generate, next(unasked), **ONE_TOKEN))
 
-    contenders = {f"recompute={share}": partial(first_token, notes) for share, notes in sides.items()}
-    times = medians({"plain": plain, **contenders}, rounds)
-    for name in contenders:
-        report(
-            f"first token, {title}, {ids.shape[1]:,} tokens, {name}",
-            times["plain"]["seconds"],
-            times[name]["seconds"],
-        )
+    ours = {f"recompute={share}": partial(first_token, notes, iter(cases)) for share, notes in sides.items()}
+    times = medians({"plain": partial(plain, iter(prompts)), **ours}, len(cases))
+    tokens = sum(ids.shape[1] for ids in prompts) // len(prompts)
+    for name in ours:
+        row = f"first token, {title}, {tokens:,} tokens, {name}"
+        report(row, times["plain"]["seconds"], times[name]["seconds"])
+
+
+TASKS = {"lookups": lookups, "readings": readings, "purchases": purchases}
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(["speed", *TASKS]))
+@click.option("--share", "shares", type=float, multiple=True, default=SHARES, show_default=True)
+@click.option("--questions", type=click.IntRange(1), help="Only the first few of each task.")
+def main(parts: tuple[str, ...], shares: tuple[float, ...], questions: int | None) -> None:
+    with workplace():
+        torch.set_num_threads(THREADS)
+        lm = load(SMOL)
+        if not parts or "speed" in parts:
+            for name, task in TASKS.items():
+                speed(lm, name, list(islice(task(), questions or TIMED_QUESTIONS)), shares)
+            long = islice(lookups(fillers=50), questions or TIMED_LONG_QUESTIONS)
+            speed(lm, "long lookups", list(long), shares)
+        for name, task in TASKS.items():
+            if not parts or name in parts:
+                quality(lm, name, list(islice(task(), questions)), shares)
 
 
 if __name__ == "__main__":
-    parts = sys.argv[1:] or ["speed", "lookups", "purchases"]
-    with workplace():
-        torch.set_num_threads(THREADS)
-        smol = load(SMOL)
-        if "speed" in parts:
-            speed(smol, "look-ups", next(lookups()), SHARES, rounds=5)
-            speed(smol, "purchases", next(purchases()), [DEFAULT], rounds=5)
-            speed(smol, "look-ups", next(lookups(fillers=50)), SHARES, rounds=3)
-        if "lookups" in parts:
-            quality(smol, "look-ups", list(lookups()), SHARES)
-        if "purchases" in parts:
-            quality(smol, "purchases", list(purchases()), [DEFAULT])
-        if "diaries" in parts:
-            quality(smol, "diaries", list(diaries()), [0, DEFAULT])
+    main()

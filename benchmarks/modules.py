@@ -1,8 +1,12 @@
-"""Prompt modules on SmolLM2: the first token, and the cost in right answers, beside the plain prompt."""
+"""Prompt modules on SmolLM2: the first token, and the cost in right answers, beside the plain prompt.
+
+Name a part to run only that: `speed` or `quality`.
+"""
 
 import itertools
 import random
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,8 +19,8 @@ from tests.support.language import SMOL
 from tests.support.lookups import FACTS, TOWNS, world
 from text_cache import CachedLM, Schema
 
-DOCUMENT_TOKENS, ROUNDS = 600, 9
-WORLDS, QUESTIONS_A_WORLD = 10, 6
+DOCUMENT_TOKENS, ROUNDS = 600, 5
+WORLDS, QUESTIONS_PER_WORLD = 10, 6
 SYSTEM = "Answer from the notes below."
 
 
@@ -71,7 +75,7 @@ def quality(lm: CachedLM, used: int, fillers: int) -> None:
     for seed in range(WORLDS):
         documents, answers = world(seed, fillers)
         modules = lm.modules(Schema({"system": SYSTEM, **documents}))
-        for _ in range(QUESTIONS_A_WORLD):
+        for _ in range(QUESTIONS_PER_WORLD):
             towns, fact = chance.sample(TOWNS, used), chance.choice(list(FACTS))
             prompt = modules.prompt(f"What is the {fact} of {towns[0]}?", ["system", *towns])
             decoding = {
@@ -86,7 +90,7 @@ def quality(lm: CachedLM, used: int, fillers: int) -> None:
                 text = lm.tokenizer.decode(output[0, len(prompt) :])
                 right[name] += first_named(FACTS[fact], text) == answers[towns[0], fact].lower()
     scores = ", ".join(f"{name} {count}" for name, count in right.items())
-    print(f"{used} of 6 documents, {len(prompt)} tokens; right of {WORLDS * QUESTIONS_A_WORLD}: {scores}")
+    print(f"{used} of 6 documents, {len(prompt)} tokens; right of {WORLDS * QUESTIONS_PER_WORLD}: {scores}")
 
 
 def first_named(values: Sequence[str], text: str) -> str | None:
@@ -95,8 +99,11 @@ def first_named(values: Sequence[str], text: str) -> str | None:
 
 
 if __name__ == "__main__":
+    parts = sys.argv[1:] or ["speed", "quality"]
     with workplace():
         torch.set_num_threads(THREADS)
-        first_token(load(SMOL))
-        for used in (1, 3):
-            quality(load(SMOL), used, fillers=6)
+        if "speed" in parts:
+            first_token(load(SMOL))
+        if "quality" in parts:
+            for used in (1, 3):
+                quality(load(SMOL), used, fillers=6)

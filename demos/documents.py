@@ -10,12 +10,15 @@ lm = CachedLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", cache="memo
 notes = lm.documents(system="Answer from the notes, in one sentence.")
 print(f"Computed {notes.warm([LISBON, OSLO, KYOTO]).computed_tokens} tokens of documents.")
 
+
+def show(usage):
+    print(f"{usage.cached_tokens} tokens cached, {usage.computed_tokens} computed:", end=" ")
+
+
 for question, retrieved in (
     ("Where is the best view in Kyoto?", [OSLO, LISBON, KYOTO]),
     ("What is the local sweet in Lisbon?", [KYOTO, LISBON]),
 ):
     prompt = notes.prompt(question, retrieved)
-    counts = notes.prefill(prompt)
-    output = notes.generate(prompt, max_new_tokens=20, stop_strings=".")
-    print(f"{counts.cached_tokens} tokens cached, {counts.computed_tokens} computed:", end=" ")
+    output = notes.generate(prompt, max_new_tokens=20, stop_strings=".", on_usage=show)
     print(lm.tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True))

@@ -1,4 +1,4 @@
-"""Which of the moved tokens to compute again. docs/documents.md has what other rules scored."""
+"""Which of the moved tokens to compute again."""
 
 import torch
 import torch.nn.functional as F
