@@ -62,7 +62,7 @@ def running(port: int, *command: object, **variables: str) -> Iterator[int]:
 
 
 def litellm(upstream_url: str, cache: dict[str, object]):
-    """One worker, as ours is, with the settings of its guide to production and no access log."""
+    """One worker, as ours is, in production mode, and logging only errors."""
     (port,) = servers.free_ports(1)
     model = {"model": "openai/gpt-4o", "api_base": f"{upstream_url}/v1", "api_key": KEY}
     settings = {
@@ -71,23 +71,16 @@ def litellm(upstream_url: str, cache: dict[str, object]):
         "general_settings": {"master_key": KEY},
     }
     Path("litellm.yaml").write_text(json.dumps(settings))
-    quiet = {
-        "version": 1,
-        "disable_existing_loggers": False,
-        "loggers": {"uvicorn.access": {"level": "ERROR"}},
-    }
-    Path("logging.json").write_text(json.dumps(quiet))
-    options = [
-        "--config",
-        "litellm.yaml",
-        "--log_config",
-        "logging.json",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-    ]
-    variables = {"LITELLM_LOG": "ERROR", "LITELLM_MODE": "PRODUCTION", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+    options = ["--config", "litellm.yaml", "--host", "127.0.0.1", "--port", port]
+    offline = (
+        "MODEL_COST_MAP",
+        "ANTHROPIC_BETA_HEADERS",
+        "AUTOROUTER_PRESETS",
+        "BLOG_POSTS",
+        "POLICY_TEMPLATES",
+    )
+    variables = {f"LITELLM_LOCAL_{name}": "True" for name in offline}
+    variables |= {"LITELLM_LOG": "ERROR", "LITELLM_MODE": "PRODUCTION"}
     return running(port, os.environ["LITELLM"], *options, **variables)
 
 
