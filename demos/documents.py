@@ -1,5 +1,7 @@
 """Retrieved texts are computed once, and then serve prompts in any order."""
 
+from typing import Any
+
 from text_cache import CachedLM
 
 LISBON = "Notes on Lisbon. Tram 28 climbs through the old town. The local sweet is a custard tart."
@@ -11,7 +13,7 @@ notes = lm.documents(system="Answer from the notes, in one sentence.")
 print(f"Computed {notes.warm([LISBON, OSLO, KYOTO]).computed_tokens} tokens of documents.")
 
 
-def show(usage):
+def show(usage: Any) -> None:
     print(f"{usage.cached_tokens} tokens cached, {usage.computed_tokens} computed:", end=" ")
 
 
