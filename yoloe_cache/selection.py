@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from yoloe_cache.network.backbone import Array, Backbone, Features, row_maxima, to_numpy
+from yoloe_cache.network.backbone import Array, Backbone, Features, row_maxima, sigmoid, to_numpy
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 BLOCK_LOGITS = 2**19  # Small enough to stay in the processor's cache.
@@ -93,10 +93,6 @@ def nms(
 def logit_floor(conf: float) -> float:
     """A little low, so that the exact test on the score decides."""
     return math.log(conf / (1 - conf)) - 0.01 if 0 < conf < 0.999 else -math.inf
-
-
-def sigmoid(logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    return np.asarray(1 / (1 + np.exp(np.minimum(-logits, 80))), np.float32)
 
 
 def _logits(backbone: Backbone, features: Features, vocabulary: Vocabulary) -> Iterator[tuple[int, Array]]:

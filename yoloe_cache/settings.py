@@ -8,8 +8,8 @@ from numbers import Integral, Real
 import numpy as np
 
 from yoloe_cache.detections import Detections
+from yoloe_cache.messages import quoted
 from yoloe_cache.selection import Rules
-from yoloe_cache.vocabulary.names import quoted
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 DEFAULT_MAX_DET = 300

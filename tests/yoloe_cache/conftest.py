@@ -8,7 +8,7 @@ from tests.support import seeded
 from yoloe_cache import CachedYOLOE, Detector
 from yoloe_cache.encoder.conversion import PROBES
 from yoloe_cache.encoder.encoders import Encoder
-from yoloe_cache.network import sessions
+from yoloe_cache.runtimes import sessions
 
 
 @pytest.fixture(autouse=True)

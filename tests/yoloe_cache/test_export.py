@@ -14,12 +14,12 @@ from click.testing import CliRunner
 from tests.support.detections import assert_equal
 from tests.support.processes import ROOT
 from tests.support.seeded import PHOTOS
-from yoloe_cache import Detector
+from yoloe_cache import Detector, quantization
 from yoloe_cache.bundled import PICTURE
 from yoloe_cache.cli import main
+from yoloe_cache.export import export
 from yoloe_cache.labelling.sources import find_sources
-from yoloe_cache.network import package, quantization
-from yoloe_cache.network.export import export
+from yoloe_cache.network import package
 
 SHAPES = ["red circle", "blue square", "green triangle"]
 VERSION_1 = ROOT / "tests" / "formats" / "export-1"

@@ -13,8 +13,9 @@ from hypothesis.extra.numpy import arrays
 
 from text_cache import Schema
 from yoloe_cache import load_prompt_embeddings
+from yoloe_cache.fingerprint import Fingerprint
 from yoloe_cache.vocabulary.class_files import read_classes
-from yoloe_cache.vocabulary.npz import Fingerprint, PromptEmbeddings, save_prompt_embeddings
+from yoloe_cache.vocabulary.npz import PromptEmbeddings, save_prompt_embeddings
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)

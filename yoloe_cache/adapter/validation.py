@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from yoloe_cache.messages import quoted
 from yoloe_cache.upstream import Network, hooks, networks
-from yoloe_cache.vocabulary.names import quoted
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 

@@ -12,7 +12,7 @@ from cache_core.installs import MissingPackageError
 from yoloe_cache.encoder.encoders import Encoder
 from yoloe_cache.encoder.sources import EncoderFile, Source
 from yoloe_cache.encoder.tower import ACTIVATIONS, Floats, TextTower
-from yoloe_cache.network.sessions import GRAPH_RUNTIMES
+from yoloe_cache.runtimes.sessions import GRAPH_RUNTIMES
 from yoloe_cache.weights import weights_folder
 
 if TYPE_CHECKING:

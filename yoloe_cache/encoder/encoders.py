@@ -6,7 +6,7 @@ from pathlib import Path
 from yoloe_cache.encoder.graph_blocks import GraphBlocks
 from yoloe_cache.encoder.tokens import tokenizer
 from yoloe_cache.encoder.tower import Floats, RunBlocks, TextTower
-from yoloe_cache.network.sessions import GRAPH_RUNTIMES
+from yoloe_cache.runtimes.sessions import GRAPH_RUNTIMES
 
 
 class Encoder:

@@ -14,7 +14,7 @@ from cache_core.files import replacing
 from yoloe_cache.encoder.encoders import Encoder
 from yoloe_cache.encoder.tokens import MERGES_FILE, installed_merges
 from yoloe_cache.encoder.tower import TextTower
-from yoloe_cache.vocabulary.names import quoted
+from yoloe_cache.messages import quoted
 
 FORMAT_VERSION = 1
 RECORD = "encoder.json"

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yoloe_cache.encoder.tower import Floats, TextTower
-from yoloe_cache.network.sessions import GRAPH_RUNTIMES, Session
+from yoloe_cache.runtimes.sessions import GRAPH_RUNTIMES, Session
 
 # Compiled from block.onnxtxt. The parser takes longer to import than 80 names take to encode.
 GRAPH = Path(__file__).with_name("block.onnx")

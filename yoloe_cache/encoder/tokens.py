@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from cache_core.installs import needing_full_install
-from yoloe_cache.vocabulary.names import quoted
+from yoloe_cache.messages import quoted
 
 CONTEXT_LENGTH = 77
 MERGES_FILE = "bpe_simple_vocab_16e6.txt.gz"

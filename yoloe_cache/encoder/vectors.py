@@ -28,7 +28,7 @@ from yoloe_cache.encoder.identity import (
 from yoloe_cache.encoder.sources import Source, parse_source
 from yoloe_cache.encoder.tokens import installed_merges, warn_of_overlong
 from yoloe_cache.encoder.tower import TextTower
-from yoloe_cache.vocabulary.names import quoted
+from yoloe_cache.messages import quoted
 
 EMBEDDINGS = Namespace("embeddings")
 

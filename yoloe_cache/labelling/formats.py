@@ -1,10 +1,6 @@
 """The output formats. A new one is a `Writer` in writers/, and a row here."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from yoloe_cache.labelling.writers.base import Writer
+from typing import NamedTuple
 
 
 class Format(NamedTuple):
@@ -12,11 +8,6 @@ class Format(NamedTuple):
     writer: str  # Module and class, imported on demand.
     uses_masks: bool = False
     needs_masks: bool = False
-
-    def writer_class(self) -> type["Writer"]:
-        module, _, name = self.writer.partition(".")
-        found: type[Writer] = getattr(import_module(f"yoloe_cache.labelling.writers.{module}"), name)
-        return found
 
 
 FORMATS = {

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from itertools import chain, groupby
 
 from cache_core import make_key
@@ -56,7 +57,7 @@ class Job:
         folder.expect(goal.settings, inventory.entries, inventory.others)
         self._check_numbering()
         dataset = Dataset(goal.setup.names, goal.setup.provenance, goal.split, goal.placeholders)
-        self._writers = {name: FORMATS[name].writer_class()(folder, dataset) for name in goal.formats}
+        self._writers = {name: _writer_class(name)(folder, dataset) for name in goal.formats}
         self._per_source = [n for n, one in self._writers.items() if type(one).source is not Writer.source]
         self._states: dict[Source, str | None] = {}
         self.todo: dict[Source, list[str]] = {}  # Each source to detect in, with the formats that it lacks.
@@ -218,3 +219,9 @@ class Job:
     def _whole_key(self, name: str, inputs: str) -> str:
         files = sorted(one.name for one in self._journal.files_of(None) if place_of(one) in places_of([name]))
         return make_key(inputs, *(str(state_of(f"{self._folder.path}/{file}")) for file in files))
+
+
+def _writer_class(format_name: str) -> type[Writer]:
+    module, _, name = FORMATS[format_name].writer.partition(".")
+    found: type[Writer] = getattr(import_module(f"yoloe_cache.labelling.writers.{module}"), name)
+    return found

@@ -21,6 +21,10 @@ def to_numpy(array: Array) -> NDArray[Any]:
     return array if isinstance(array, np.ndarray) else np.asarray(array.cpu())
 
 
+def sigmoid(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    return np.asarray(1 / (1 + np.exp(np.minimum(-logits, 80))), np.float32)
+
+
 def row_maxima(array: Array) -> NDArray[np.float32]:
     return to_numpy(array.max(1) if isinstance(array, np.ndarray) else array.amax(1))
 

@@ -12,13 +12,12 @@ from torch import Tensor, nn
 
 from yoloe_cache import bundled
 from yoloe_cache.network import package
-from yoloe_cache.network.backbone import Backbone
+from yoloe_cache.network.backbone import Backbone, sigmoid
 from yoloe_cache.network.checkpoint import Checkpoint
 from yoloe_cache.network.errors import ConversionError
 from yoloe_cache.network.graph_backbone import GraphBackbone
 from yoloe_cache.network.torch_backbone import TorchBackbone
 from yoloe_cache.pictures import Picture
-from yoloe_cache.selection import sigmoid
 from yoloe_cache.upstream.networks import fingerprint_of
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 

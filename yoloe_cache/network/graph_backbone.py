@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from yoloe_cache.network.backbone import Array, Backbone, Features, Masks
 from yoloe_cache.network.linear import linear
 from yoloe_cache.network.package import FEATURES_GRAPH, MASKS_GRAPH, Package
-from yoloe_cache.network.sessions import Session
+from yoloe_cache.runtimes.sessions import Session
 
 
 def graph_input(image: NDArray[np.uint8]) -> NDArray[np.float32]:

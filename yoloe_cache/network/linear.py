@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from yoloe_cache.network.sessions import Session
+from yoloe_cache.runtimes.sessions import Session
 
 # linear.onnx is this, as `onnx.parser.parse_model` compiles it. The slim install has no such parser.
 SOURCE = """

@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING
 from cache_core.digests import Digests, file_state
 from cache_core.files import user_path
 from yoloe_cache import weights
+from yoloe_cache.fingerprint import Fingerprint
 from yoloe_cache.network.backbone import Backbone
 from yoloe_cache.network.conversion_cache import converted, keeps_conversion
 from yoloe_cache.network.errors import ConversionError, NeedsUltralyticsError
 from yoloe_cache.network.graph_backbone import GraphBackbone
 from yoloe_cache.network.linear import linear
 from yoloe_cache.network.package import MANIFEST, Package, is_export
-from yoloe_cache.network.sessions import GRAPH_RUNTIMES, compiler
+from yoloe_cache.runtimes.sessions import GRAPH_RUNTIMES, compiler
 from yoloe_cache.vocabulary.embedder import BoxEmbedder, PromptHead
-from yoloe_cache.vocabulary.npz import Fingerprint
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

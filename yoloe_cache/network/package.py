@@ -15,8 +15,8 @@ import safetensors.numpy
 from cache_core import make_key
 from cache_core.digests import Digests
 from cache_core.files import user_path
+from yoloe_cache.fingerprint import Fingerprint
 from yoloe_cache.network.backbone import Projection
-from yoloe_cache.vocabulary.npz import Fingerprint
 from yoloe_cache.vocabulary.text_layer import TextLayer
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 

@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yoloe_cache.detections import Detections
-from yoloe_cache.network.backbone import Classifier
+from yoloe_cache.network.backbone import Classifier, sigmoid
 from yoloe_cache.network.linear import linear
 from yoloe_cache.search.objects import Objects
 from yoloe_cache.search.segments import Table
-from yoloe_cache.selection import Rules, logit_floor, nms, sigmoid
+from yoloe_cache.selection import Rules, logit_floor, nms
 from yoloe_cache.tiling import absorb_pieces
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 

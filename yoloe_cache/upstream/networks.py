@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ultralytics.nn.autobackend import check_class_names
 from ultralytics.nn.tasks import YOLOEModel
 
+from yoloe_cache.fingerprint import Fingerprint
 from yoloe_cache.upstream import YOLOE, Network
-from yoloe_cache.vocabulary.npz import Fingerprint
 
 _MASK_PARTS = ("proto", "cv5", "one2one_cv5")
 

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from cache_core.forks import ForkSafeLock
 from yoloe_cache.encoder.vectors import TextVectors
+from yoloe_cache.fingerprint import Fingerprint
 from yoloe_cache.letterbox import input_size
 from yoloe_cache.vocabulary.examples import BoxEmbedder, embed_examples
 from yoloe_cache.vocabulary.names import checked_names
-from yoloe_cache.vocabulary.npz import Fingerprint, PromptEmbeddings, load_prompt_embeddings
+from yoloe_cache.vocabulary.npz import PromptEmbeddings, load_prompt_embeddings
 from yoloe_cache.vocabulary.prompts import Classes, Prompts, read_prompts
 from yoloe_cache.vocabulary.text_layer import Linear, TextLayer
 from yoloe_cache.vocabulary.vocabulary import Vocabulary

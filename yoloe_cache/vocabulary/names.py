@@ -3,8 +3,10 @@
 import reprlib
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Set
 from itertools import islice
+
+from yoloe_cache.messages import quoted
 
 MAX_CLASSES = 100_000
 MAX_NAME_CHARACTERS = 10_000
@@ -48,9 +50,3 @@ def check_distinct(names: list[str]) -> None:
             "which the text encoder ignores.",
             stacklevel=3,
         )
-
-
-def quoted(names: Sequence[str], most: int = 3) -> str:
-    """The first few names, for a message."""
-    shown = ", ".join(repr(name if len(name) <= 60 else name[:57] + "...") for name in names[:most])
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

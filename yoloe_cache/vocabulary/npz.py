@@ -9,28 +9,18 @@ import os
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from yoloe_cache.fingerprint import Fingerprint
 from yoloe_cache.vocabulary.names import MAX_CLASSES
 
 ARRAYS = ("embeddings", "names", "model")
 MAX_UNPACKED_BYTES = 10**9
 COMMENT_PREFIX = b"yoloe-cache "
 COMMENT_VERSION = 1
-
-
-class Fingerprint(NamedTuple):
-    """SHA-256 of all of a checkpoint's weights, and of all but its mask branch."""
-
-    weights: str
-    detector: str
-
-    def fits(self, other: "Fingerprint") -> bool:
-        """Whether the weights are the same, or one model is the other without its masks."""
-        return self.weights in other or other.weights in self
 
 
 @dataclass(frozen=True, eq=False)

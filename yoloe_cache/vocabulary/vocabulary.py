@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from yoloe_cache.vocabulary.names import MAX_CLASSES, quoted
-from yoloe_cache.vocabulary.npz import Fingerprint
+from yoloe_cache.fingerprint import Fingerprint
+from yoloe_cache.messages import quoted
+from yoloe_cache.vocabulary.names import MAX_CLASSES
 
 SAME_PROMPT = 1 - 1e-5  # The cosine above which two embeddings differ only by rounding.
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from cache_core.files import user_path
 from cache_core.texts import Text
-from yoloe_cache.vocabulary.names import MAX_CLASSES, checked_names, quoted
+from yoloe_cache.messages import quoted
+from yoloe_cache.vocabulary.names import MAX_CLASSES, checked_names
 from yoloe_cache.vocabulary.prompts import Classes, read_prompts
 
 # A plain "background" is not one: YOLOE takes it as a prompt. LABEL_7 is transformers', and unused 7 is ours.

@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from cache_core.installs import needing_extra
-from yoloe_cache.network.sessions import Run
+from yoloe_cache.runtimes.sessions import Run
 
 # OpenVINO reports each import to Intel, unless it can't import this package.
 _TELEMETRY = "openvino_telemetry"

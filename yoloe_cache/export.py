@@ -51,7 +51,7 @@ def export(
     with _replacing_folder(folder) as draft:
         vectors.export_encoder(manifest.encoder, draft, with_encoder)
         if sources:
-            from yoloe_cache.network.quantization import calibration_photos, quantized
+            from yoloe_cache.quantization import calibration_photos, quantized
 
             files |= quantized(files, calibration_photos(sources, size, manifest.stride))
             identity = make_key(*sorted(package.file_digests(files).values()))

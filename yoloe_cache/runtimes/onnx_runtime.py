@@ -2,7 +2,7 @@
 
 import os
 
-from yoloe_cache.network.sessions import Run
+from yoloe_cache.runtimes.sessions import Run
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Its builds report usage otherwise, from the import on.
 import onnxruntime

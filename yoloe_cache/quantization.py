@@ -17,10 +17,10 @@ from yoloe_cache.labelling.frames import Fault, read_frames
 from yoloe_cache.labelling.sources import Source
 from yoloe_cache.letterbox import letterbox
 from yoloe_cache.network.graph_backbone import graph_input
-from yoloe_cache.network.onnx_runtime import compile_graph  # Before its quantizer: it turns telemetry off.
 from yoloe_cache.network.package import FEATURES_GRAPH, MASKS_GRAPH
-from yoloe_cache.network.sessions import thread_count
 from yoloe_cache.pictures import Picture, Pixels
+from yoloe_cache.runtimes.onnx_runtime import compile_graph  # Before its quantizer: it turns telemetry off.
+from yoloe_cache.runtimes.sessions import thread_count
 
 with needing_full_install("Exporting in int8"):
     import onnx

@@ -1,0 +1,14 @@
+"""Which weights a checkpoint has."""
+
+from typing import NamedTuple
+
+
+class Fingerprint(NamedTuple):
+    """SHA-256 of all of a checkpoint's weights, and of all but its mask branch."""
+
+    weights: str
+    detector: str
+
+    def fits(self, other: "Fingerprint") -> bool:
+        """Whether the weights are the same, or one model is the other without its masks."""
+        return self.weights in other or other.weights in self

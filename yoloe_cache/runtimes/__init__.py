@@ -1,0 +1,1 @@
+"""Running ONNX graphs, for the network and the text encoder alike."""
