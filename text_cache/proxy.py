@@ -1,5 +1,6 @@
 """`ResponseCache.http_client` as an ASGI application, before one upstream."""
 
+import asyncio
 import hmac
 import logging
 from collections.abc import AsyncIterator, Iterable
@@ -93,6 +94,11 @@ class _Forwarder:
         self._client, self._upstream, self._max_body, self._token = client, upstream, max_body, token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The server cancels what outlasts its shutdown, and would log a traceback for each.
+        with suppress(asyncio.CancelledError):
+            await self._forward(scope, receive, send)
+
+    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             outgoing = await self._outgoing(Request(scope, receive))
         except ClientDisconnect:
@@ -111,10 +117,8 @@ class _Forwarder:
             raise _Refusal(401, f"Send this proxy's token in the header {TOKEN_HEADER.decode()}.")
         url = self._url(request.scope)
         dropped = {b"host", b"content-length", b"expect", TOKEN_HEADER}
-        if protocol_of(
-            request.method, url.path
-        ):  # We read the answer, and can't unpack all that clients can.
-            dropped.add(b"accept-encoding")
+        if protocol_of(request.method, url.path):
+            dropped.add(b"accept-encoding")  # We read the answer, and can't unpack all that clients can.
         headers = _end_to_end(request.headers.raw, dropped)
         return httpx2.Request(request.method, url, headers=headers, content=await self._body(request))
 

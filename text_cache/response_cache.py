@@ -218,12 +218,18 @@ class ResponseCache:
         model: str | None = None,
         older_than: float | None = None,
     ) -> int:
-        """Delete one entry, or those that meet all given conditions, and return how many went."""
+        """Delete one entry, or those that meet all given conditions, and return how many went.
+
+        Raises `OSError` if the store failed meanwhile, since entries may then be left.
+        """
         selection = Selection(salt, tag, model, older_than)
         if bool(key) == (selection != Selection()):
             raise ValueError("Say what to erase: either a key, or any of a salt, a tag, a model and an age.")
+        errors = self.cache.stats.errors
         keys = [entry_at(self.cache, key)[0]] if key else [found for found, _ in selection.of(self.cache)]
         self.cache.delete_many(keys)
+        if self.cache.stats.errors > errors:
+            raise OSError("The store failed, so entries may be left. Erase them again when it works.")
         return len(keys)
 
     def explain(

@@ -317,3 +317,17 @@ def test_embeddings_that_dont_match_their_inputs_are_not_stored(server, response
     server.edit = lambda text: json.dumps(json.loads(text) | {"data": json.loads(text)["data"][:1]})
     responses.wrap(client_of(server, "chat")).embeddings.create(model="e", input=["a", "b"])
     assert responses.list() == []
+
+
+def test_a_batch_is_sent_whole_if_the_answer_to_its_part_cant_be_read(server, responses):
+    server.edit = lambda text: json.dumps(json.loads(text)["data"])
+    answer = responses.http_client().post(
+        f"{server.url}/embeddings", json={"model": "e", "input": ["a", "a"]}
+    )
+    assert [item["index"] for item in answer.json()] == [0, 1]
+
+
+def test_a_running_stream_doesnt_show_its_user_to_another(server, responses):
+    client = responses.wrap(client_of(server, "responses"))
+    with client.responses.create(**REQUESTS["responses"], user="alice", stream=True):
+        assert "alice" not in repr(ask(client, "responses", user="bob", stream=True))

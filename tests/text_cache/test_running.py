@@ -1,6 +1,7 @@
 """Listing, showing, erasing and explaining stored responses, and what they saved."""
 
 import json
+import socket
 
 import pytest
 from click.testing import CliRunner
@@ -92,6 +93,27 @@ def test_of_a_request_only_an_excerpt_is_stored(tmp_path):
     assert responses.list()[0].request["messages"][-1]["content"].startswith("Hello… #")
     stored = b"".join(file.read_bytes() for file in (tmp_path / "store").rglob("*") if file.is_file())
     assert b"Hello" in stored and b"my-private" not in stored and SECRET[:5].encode() not in stored
+
+
+def test_a_data_sources_key_and_a_signed_address_are_not_stored(responses):
+    source = {"parameters": {"authentication": {"type": "api_key", "key": SECRET}}}
+    responses.put({"data_sources": [source], "input": [{"file_url": f"https://host/a?sig={SECRET}"}]}, "a")
+    assert SECRET not in repr(responses.list())
+
+
+def test_erasing_fails_if_the_store_does():
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        url = f"redis://127.0.0.1:{unanswered.getsockname()[1]}"
+        assert "may be left" in run("erase", "--salt", "ann", "--cache", url, status=1)
+
+
+def test_calls_that_report_no_usage_are_counted(server, responses):
+    responses.get_or_call({}, lambda _: "a")
+    responses.wrap(client_of(server, "chat")).chat.completions.create(
+        model="m", messages=HELLO, stream=True
+    ).close()
+    assert responses.savings().unmeasured_calls == 2
 
 
 def test_a_miss_is_explained_by_the_nearest_request(responses):

@@ -25,9 +25,8 @@ def wrapped(client: Client, settings: Settings) -> Client:
     http, is_async = kind
     bases = (_AsyncDelegate, http.AsyncClient) if is_async else (_BlockingDelegate, http.Client)
     copy: Client = sdk_client.copy(http_client=type("CachingClient", bases, {})(inner, settings, http))
-    if type(copy) is not type(
-        client
-    ):  # A wrapper, such as instructor's, passed the call on to its SDK client.
+    # A wrapper, such as instructor's, passes that call on to its SDK client.
+    if type(copy) is not type(client):
         raise TypeError(
             f"{name} is built on an SDK's client. Wrap that client first, and build {name} on the result."
         )

@@ -9,6 +9,11 @@ _OF_A_TOOL = ("authorization", "headers")  # An MCP server's credentials.
 _DATA = re.compile(r"^data:(.*)$", re.MULTILINE)
 
 
+def of_the_caller(request: dict[str, Any]) -> list[Any]:
+    """What a live answer repeats, and may differ between equal requests."""
+    return [] if "messages" in request else [request.get(name) for name in _OF_THE_CALLER]
+
+
 def without_private_echoes(response: Any) -> Any:
     """A body, or a list of server-sent events, with those fields set to null."""
     if isinstance(response, list):
@@ -17,7 +22,7 @@ def without_private_echoes(response: Any) -> Any:
         return response
     cleaned = _nulled(response, _OF_THE_CALLER)
     if isinstance(tools := cleaned.get("tools"), list):
-        cleaned["tools"] = [_nulled(tool, _OF_A_TOOL) for tool in tools]
+        cleaned["tools"] = [_nulled(tool, _OF_A_TOOL) if isinstance(tool, dict) else tool for tool in tools]
     return cleaned
 
 

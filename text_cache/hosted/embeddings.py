@@ -61,16 +61,14 @@ class EmbeddingExchange(Exchange):
     def rewriting_was_refused(self, original_was_taken: bool) -> None:
         self._is_reduced = False
 
-    def finish_body(self, content: bytes) -> bytes:
+    def finish_body(self, content: bytes) -> bytes | None:
         sent = self._sent
         try:
             body = json.loads(content)
             singles = _split(body, [len(call.request.fields["input"]) for call in sent])
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            if not self._is_reduced:
-                return content
-            message = "The provider's answer doesn't have one embedding for each input."
-            raise self.http.DecodingError(message, request=self.request) from error
+        except (ValueError, LookupError, TypeError, AttributeError):
+            was_reduced, self._is_reduced = self._is_reduced, False
+            return None if was_reduced else content
         self.count_sent(usage_of(body))
         answers = [(call, single, usage_of(single)) for call, single in zip(sent, singles, strict=True)]
         if self.stores and self.store.accepts(None, self.settings.store_if, self.body, body):

@@ -88,8 +88,8 @@ class Exchange(ABC):
         """The answer that follows is to the caller's own body."""
 
     @abstractmethod
-    def finish_body(self, content: bytes) -> bytes:
-        """Store the provider's answer, and return the caller's."""
+    def finish_body(self, content: bytes) -> bytes | None:
+        """Store the provider's answer, and return the caller's. None asks for the original to be sent."""
 
     def keyed(self, body: dict[str, Any]) -> KeyedRequest:
         body = {"model": self.model} | body if self.model else body

@@ -121,8 +121,8 @@ async def _answer(exchange: Exchange, link: Link) -> Any:
     return await _forward(exchange, link)
 
 
-async def _forward(exchange: Exchange, link: Link) -> Any:
-    rewritten = None if exchange.headers.is_signed else exchange.rewritten()
+async def _forward(exchange: Exchange, link: Link, may_rewrite: bool = True) -> Any:
+    rewritten = exchange.rewritten() if may_rewrite and not exchange.headers.is_signed else None
     response = await _ask(exchange, rewritten, link)
     if rewritten and response.status_code in REFUSALS:
         response = await _ask(exchange, None, link)
@@ -132,10 +132,13 @@ async def _forward(exchange: Exchange, link: Link) -> Any:
         raise _ErrorStatus(Reply(response.status_code, headers, response.content))
     if not isinstance(exchange, ChatExchange) or not exchange.is_stream:
         content = await link.offload(exchange.finish_body, response.content)
+        if content is None:
+            return await _forward(exchange, link, may_rewrite=False)
         return Reply(200, _with_key(headers, exchange), content).response_to(exchange.request, link.http)
     recording = link.recording(response, exchange)
+    is_events = "json" not in response.headers.get("content-type", "")  # Some servers ignore `stream`.
     # A caller's rule may keep this answer from others, and that is known only at its end.
-    if exchange.stores and not exchange.settings.store_if:
+    if is_events and exchange.stores and not exchange.settings.store_if:
         exchange.settings.pending.offer_stream(key, link, recording)
     return recording.first_response(_with_key(headers, exchange))
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from cache_core.forks import ForkSafeLock
 from text_cache.hosted.chats import ChatExchange
+from text_cache.hosted.echoes import of_the_caller
 
 MAX_IDLE_SECONDS = 60  # A stream that nobody has read for so long may have been cut off.
 TAIL_SECONDS = 1  # The longest that the finish reason is held back, so that the answer is stored by then.
@@ -37,7 +38,9 @@ class _Recording:
         return self._response(self._exchange, headers)
 
     def join(self, exchange: ChatExchange) -> Any:
-        """A response that reads this stream from its start, or None if it is too late for that."""
+        """A response that reads this stream from its start, or None if it is too late or private."""
+        if of_the_caller(exchange.body) != of_the_caller(self._exchange.body):
+            return None
         with self._counting:
             is_over = self.has_ended or self._is_stored or self._transcript.answer.has_failed
             if is_over or time.monotonic() - self._active > MAX_IDLE_SECONDS:
@@ -55,8 +58,11 @@ class _Recording:
         """Whether that was the last reader."""
         with self._counting:
             self._readers -= 1
-            self.has_ended |= not self._readers
-            return not self._readers
+            is_last = not self._readers
+            self.has_ended |= is_last
+        if is_last and not self._transcript.is_finished:  # A part of an answer is billed too.
+            self._exchange.count_sent(self._transcript.usage)
+        return is_last
 
     def _starts_tail(self) -> bool:
         with self._counting:

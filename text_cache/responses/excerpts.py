@@ -5,9 +5,10 @@ from typing import Any
 
 from cache_core import make_key
 
-# A request may carry credentials for its tools, such as an MCP server's.
+# A request may carry credentials for its tools, such as an MCP server's, and an address may be signed.
 _SECRET_FIELD = re.compile(
-    r"authorization|headers|secret|password|credential|api.?key|token$|server_url|^url$", re.IGNORECASE
+    r"authorization|authentication|headers|secret|password|credential|api.?key|(key|token|url)$",
+    re.IGNORECASE,
 )
 
 

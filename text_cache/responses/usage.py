@@ -101,14 +101,13 @@ def usage_of(response: Any) -> Any:
 
 def provider_counts(usage: Any) -> dict[str, int]:
     tokens = token_counts(usage)
-    if not any(tokens.values()):
-        return {UNMEASURED: 1}
-    return {f"provider_{kind}_tokens": tokens[kind] for kind in INPUT_KINDS}
+    return {f"provider_{kind}_tokens": tokens[kind] for kind in INPUT_KINDS if any(tokens.values())}
 
 
 def sent_counts(model: str, usage: Any) -> dict[str, int]:
     """Counted for each model, since their prices differ a hundredfold."""
-    return {f"{model}: sent_{kind}_tokens": count for kind, count in token_counts(usage).items() if count}
+    counts = {f"{model}: sent_{kind}_tokens": count for kind, count in token_counts(usage).items() if count}
+    return counts or {UNMEASURED: 1}
 
 
 def replayed_counts(model: str, tokens: int, output_tokens: int) -> dict[str, int]:
