@@ -1,4 +1,4 @@
-"""Hits by meaning, with the real all-MiniLM-L6-v2. The pairs in tests/data are model-labelled."""
+"""Hits by meaning, with the real models. The pairs in tests/data are model-labelled."""
 
 import copy
 import functools
@@ -11,14 +11,19 @@ from tests.support.forks import holding, in_a_fork
 from tests.support.processes import ROOT
 from tests.support.questions import asking, pairs_in, served
 from text_cache import ResponseCache
-from text_cache.semantic import matcher
+from text_cache.responses.entries import EntryCodec
+from text_cache.semantic import index, judge, matcher
 
 STORED, ASKED = "How do I reset my password?", "How can I reset my password?"
 
 
+load_embedder, load_entailment_model = map(functools.cache, (matcher.Embedder, judge.EntailmentModel))
+
+
 @pytest.fixture(autouse=True)
-def one_model(monkeypatch, load=functools.cache(matcher.Embedder)):  # noqa: B008
-    monkeypatch.setattr(matcher, "Embedder", load)
+def models_loaded_once(monkeypatch):
+    monkeypatch.setattr(matcher, "Embedder", load_embedder)
+    monkeypatch.setattr(judge, "EntailmentModel", load_entailment_model)
 
 
 @pytest.fixture
@@ -46,7 +51,103 @@ def test_arithmetic_in_words(responses):
 def test_no_near_miss_is_served_and_most_paraphrases_are(responses):
     misses = pairs_in(ROOT / "tests/data/near_misses.tsv", same=False)
     assert served(responses, misses + [pair[::-1] for pair in misses]) == [] and len(misses) == 48
-    assert len(served(responses, pairs_in(ROOT / "tests/data/paraphrases.tsv", same=True))) >= 24
+    assert len(served(responses, pairs_in(ROOT / "tests/data/paraphrases.tsv", same=True))) >= 26
+
+
+def both_ways(pairs):
+    return pairs + [pair[::-1] for pair in pairs]
+
+
+def test_greetings_thanks_capitals_and_typos_do_not_matter(responses):
+    typed = [
+        "Hi! How do I reset my password? Thanks \U0001f64f",
+        "hey there \U0001f44b how do i reset my password thx",
+        "Good morning,\n\nHow do I reset my password?\n\nThank you very much in advance!",
+        "Hello team - quick question: how do I reset my password? \U0001f642",
+        "HOW DO I RESET MY PASSWORD",
+        "How Do I Reset My Password",
+        "How do I RESET my password???",
+        *(
+            f"how do i reset my {word}"
+            for word in ("pasword", "passwrod", "passwird", "passwor", "passwordd")
+        ),
+        "hwo do i reset my password",
+        "How do I resett my password?",
+    ]
+    pairs = [(STORED, text) for text in typed] + [
+        ("When will I receive my refund?", "when will i recieve my refund"),
+        ("What is the capital of Australia?", "What is the capital of Austrlia?"),
+        ("Convert 10 GB to MB", "convert 10 gb to mb"),
+        ("Who is the US president?", "WHO IS THE US PRESIDENT"),
+        ("¿Cómo cambio mi contraseña?", "¡Hola! cómo cambio mi contrseña? Muchas gracias"),
+    ]
+    assert served(responses, both_ways(pairs)) == both_ways(pairs)
+
+
+def test_what_only_looks_like_a_courtesy_or_a_typo(responses):
+    pairs = [
+        ("What is the French for thanks", "What is the French for cheers"),
+        ("Translate into French: See you, thanks", "Translate into French: See you"),
+        ("What does this mean? \U0001f64f", "What does this mean? \U0001f44d"),
+        ('Why does "pasword" fail the check?', 'Why does "password" fail the check?'),
+        ("How do I spell pasword?", "How do I spell password?"),
+        ("What is an alkane?", "What is an alkyne?"),
+        ("How do I start a trial?", "How do I start a trail?"),
+        ("How do I install gunicorn?", "How do I install unicorn?"),
+        ("Convert 10 mb to bytes", "Convert 10 Mb to bytes"),
+    ]
+    assert served(responses, both_ways(pairs)) == []
+
+
+def test_endings_and_grammar_that_change_the_question_in_any_language(responses):
+    pairs = [
+        ("Cuántos años tienes?", "Cuántos años tiene?"),
+        ("Wo wohnst du?", "Wo wohntest du?"),
+        ("Quand arrive le train ?", "Quand arrivera le train ?"),
+        ("Waar is de winkel?", "Waar is de winkeltje?"),
+        ("Где работает Иван?", "Где работал Иван?"),
+        ("Who owns Twitter?", "Who owned Twitter?"),
+        ("Who teaches the class?", "Who taught the class?"),
+        ("Who wins the election?", "Who will win the election?"),
+        ("Where can I recycle glass?", "Where can I recycle glasses?"),
+        ("Who is the best actor?", "Who is the best actress?"),
+        ("Find a cheap hotel in Rome", "Find the cheapest hotel in Rome"),
+        ("I am a child. Can I take aspirin?", "I have a child. Can I take aspirin?"),
+        ("Do dogs eat grapes?", "Can dogs eat grapes?"),
+        ("Can I pay with PayPal?", "Can I get paid with PayPal?"),
+    ]
+    assert served(responses, both_ways(pairs)) == []
+
+
+SYNONYMS = ("How often should I water a cactus?", "How frequently should I water a cactus?")
+VETOED = ("Why is the cat in the box?", "Why is the cat on the box?")
+
+
+def test_the_nli_model_accepts_synonyms_and_vetoes_what_the_rules_pass(responses):
+    assert served(responses, [SYNONYMS, VETOED]) == [SYNONYMS]
+
+
+def test_without_the_nli_model_the_rules_go_on_alone(monkeypatch, tmp_path):
+    monkeypatch.setattr(judge, "NLI_MODEL", str(tmp_path))
+    with pytest.warns(UserWarning, match="rules alone"):
+        responses = ResponseCache(semantic=True)
+    passed = [(STORED, "Hi, how can i reset my pasword"), VETOED]
+    assert served(responses, [*passed, SYNONYMS]) == passed
+    assert served(responses, pairs_in(ROOT / "tests/data/near_misses.tsv", same=False)) == []
+
+
+def test_a_new_process_reads_only_the_entries_since_the_snapshot(monkeypatch):
+    monkeypatch.setattr(index, "ENTRIES_AT_ONCE", 10)
+    writer = ResponseCache(semantic=True)
+    for number in range(23):
+        writer.put(asking(f"What is {number}+1?"), number)
+    writer.report(writer.get(asking("What is 5+1?")))
+    decoded, decode = [], EntryCodec.decode
+    monkeypatch.setattr(EntryCodec, "decode", lambda *given: decoded.append(1) or decode(*given))
+    reader = ResponseCache(semantic=True)
+    assert len(decoded) == 3
+    assert [reader.get(asking(f"Add {number} and 1")).response for number in (0, 22)] == [0, 22]
+    assert reader.get(asking("Add 5 and 1")) is None
 
 
 def test_a_refused_candidate_gives_way_to_the_next(responses):
@@ -172,12 +273,13 @@ def test_a_fork_serves_by_meaning_while_other_threads_search_and_embed(responses
     responses.put(asking(STORED), "answer")
 
     def child():
-        assert responses.get(asking("How would I reset my password?")).response == "answer"
+        assert responses.get(asking("How would I reset the password?")).response == "answer"
 
-    with holding(responses._matcher._lock, responses._pending._lock):
+    with holding(responses._matcher._index._lock, responses._pending._lock):
         in_a_fork(child)
-    with holding(responses._matcher._embedder._lock, seconds=0.1):
-        in_a_fork(child)
+    for model in (responses._matcher._embedder, responses._matcher._judge._model):
+        with holding(model._lock, seconds=0.1):
+            in_a_fork(child)
 
 
 def test_a_reported_match_is_served_by_nobody_again(responses):

@@ -1,19 +1,23 @@
-"""What the guards know of English. A word in none of these lists must be matched, so gaps cost hits."""
+"""What the guards know of English: its grammar. What words mean is left to the NLI model."""
 
 # Ways to say the same, as (pattern, replacement). They apply in order, ignoring case.
 REWRITES = [
-    (r"\bcan't\b|\bcannot\b", "can not"),
-    (r"\bwon't\b", "will not"),
-    (r"n't\b", " not"),
-    (r"\b(what|who|where|when|how|why|it|that|there)'s\b", r"\1 is"),
+    (r"\bcan'?t\b|\bcannot\b", "can not"),
+    (r"\bwon'?t\b", "will not"),
+    (r"n't\b|(?<=\b(?:do|is))nt\b", " not"),
+    (r"\b(does|did|are|was|were|has|have|would|should|could)nt\b", r"\1 not"),
+    (r"\b(what|who|where|when|how|why|that|there)'?s\b|\b(it)'s\b", r"\1\2 is"),
     (r"'re\b", " are"),
-    (r"'m\b", " am"),
-    (r"'ve\b", " have"),
+    (r"'m\b|(?<=\bi)m(?= \w)", " am"),
+    (r"'ve\b|(?<=\bi)ve\b", " have"),
     (r"'ll\b", " will"),
+    (r"(?<=\bi)'d\b", " would"),
     (r"(?<=\w)'s\b", ""),
-    (r"\b(please|kindly)\b,?|^(hi|hello|hey)\b[,!]|\b(thanks|thank you)[.!]?$", ""),
-    (r"^\s*(can|could|would|will) you (?=\w)", ""),
-    (r"^\s*(tell me|explain|describe|do you know|i (?:want|would like|need) to know) (?=wh|how)", ""),
+    (r"\b(can|could|would|will|do|did|are) u\b", r"\1 you"),
+    (r"\b(please|kindly|pls|plz)\b,?", ""),
+    (r"^\s*(can|could|would|will) (you|someone|anyone|somebody) (?=\w)", ""),
+    (r"^\s*((tell|show) me|explain|describe|(do you|(does )?anyone) know|any idea) (?=wh|how)", ""),
+    (r"^\s*i ((want|would like|need) to know|(am|was) wondering|wonder) (?=wh|how)", ""),
     (r"^\s*(tell me about|explain|describe|define|calculate|compute|work out) ", "what is "),
     (r"\bhow (do|can|could|would|should) (i|you|we|one)\b", "how to"),
     (
@@ -21,24 +25,14 @@ REWRITES = [
         "how to",
     ),
     (r"^\s*(yes,|no,(?=.*\b(not|no)\b))", ""),  # Only where the rest says as much.
-    (r"^\s*what (makes|causes)\b", "why"),
     (r"^\s*(?:how much|what) is (\d\S* \w+) in\b", r"convert \1 to"),
-    *(
-        (rf"^\s*how {adjective} (is|are|was|were)\b", rf"what \1 the {noun} of")
-        for adjective, noun in (
-            ("tall", "height"),
-            ("wide", "width"),
-            ("deep", "depth"),
-            ("old", "age"),
-            ("heavy", "weight"),
-            ("big", "size"),
-        )
-    ),
-    (r"\b(turn|switch) on\b", "enable"),
-    (r"\b(turn|switch) off\b", "disable"),
     (r"\b(in order|so as) to\b", "to"),
-    (r"\b(it is|is it) possible to\b|\b(is|are|am) able to\b", "can"),
-    (r"\b(such as|for example|for instance)\b", "like"),
+    (r"\b(is it possible|is there (a|any) way|am i able) to\b", "can I"),
+    (r"\bit is possible to\b", "you can"),
+    (r"\b(is|are|am) able to\b", "can"),
+    (r"\b(?:at )?what time (?=do)", "when "),
+    (r"\b(have|has) to\b", "must"),
+    (r"\b(such as|for example|for instance)\b|\be\.g\.", "like"),
     (r"\bas well as\b", "and"),
     (r"\bnon-(?=\w)", "not "),
 ]
@@ -67,7 +61,9 @@ def _words(text: str) -> frozenset[str]:
 
 
 # Never compared.
-EMPTY = _words("a an the be been being do that which what there it its also then")
+EMPTY = _words(
+    "a an the be been being do that which what there it its also then exactly actually basically really"
+)
 
 # One question may have these and the other not. But two of one group, one on each side, are a difference.
 OPTIONAL_GROUPS = [
@@ -78,123 +74,62 @@ OPTIONAL_GROUPS = [
     _words("and or but"),
     _words("this those"),
 ]
-PREPOSITIONS = _words("in of to from for with about by as")
-NEVER_OPTIONAL = _words("can should must or i he she")
+PREPOSITIONS = _words("in of to from for with about by as through")
 FORMS = {
-    "is": "are am has have",
+    "is": "are am",
+    "has": "have",
     "was": "were did had",
     "will": "shall",
     "can": "could",
     "may": "might",
     "should": "ought",
     "i": "me my mine we us our",
-    "you": "your yours",
+    "you": "your yours ur",
     "he": "him his",
     "she": "her hers",
     "they": "them their",
     "in": "on at within inside",
     "to": "into onto",
     "about": "regarding concerning",
-    "with": "via through using",
+    "with": "via using",
     "this": "these",
     "not": "no",
     "each": "every",
+    "if": "whether",
 }
-
-# Embeddings place these close to their opposites and siblings, so only the very same word matches.
-EXACT = _words("""
-    not never without only except none always more less most least fewer unless until
-    before after above below outside against versus
-    first last next previous now today tomorrow yesterday tonight ago early late earlier later
-    morning afternoon evening night second minute hour day week month quarter year daily weekly monthly yearly
-    monday tuesday wednesday thursday friday saturday sunday spring summer autumn winter
-    january february march april june july august september october november december
-    north south east west left right top bottom front back half double twice
+AUXILIARIES = _words("""
+    is are am was were be been being do does did has have had will would can could should must may
 """)
+MODALS = _words("can should must may will")
+QUESTION_WORDS = _words("what which who whom whose when where why how")
 
-# A reworded text may add or drop one of these, but not exchange it for another, nor start with another.
+# The model often overlooks these, so only a long and reworded text may lack one.
+LIMITS = _words("never without only except least most unless until before after last")
+
+# A question may add or drop one of these, but not exchange it for another.
 RELATIONS = _words("""
     who whom whose when where why how if since because than during over under up down off out near between
     all each any some both either many much few often sometimes still again once one
 """)
 
-OPPOSITES = """
-    good/bad best/worst better/worse high/low higher/lower highest/lowest long/short big/small large/small
-    fast/slow hot/cold old/new easy/hard cheap/expensive safe/dangerous true/false right/wrong public/private
-    positive/negative local/remote add/remove add/delete create/delete open/close start/stop start/end
-    buy/sell gain/lose win/lose send/receive read/write push/pull accept/reject allow/deny allow/block
-    show/hide raise/lower rise/fall increase/reduce success/failure pass/fail love/hate input/output
-    maximum/minimum max/min pros/cons lend/borrow arrive/depart man/woman men/women adult/child
+# What a stemmer can't see. Each verb is followed by its past forms.
+IRREGULAR_VERBS = """
+    become/became begin/began/begun break/broke/broken bring/brought build/built buy/bought catch/caught
+    choose/chose/chosen come/came draw/drew/drawn drink/drank/drunk drive/drove/driven eat/ate/eaten
+    fall/fell/fallen feel/felt fight/fought find/found fly/flew/flown forget/forgot/forgotten
+    freeze/froze/frozen get/got/gotten give/gave/given go/went/gone grow/grew/grown hold/held keep/kept
+    know/knew/known lead/led lend/lent lose/lost make/made mean/meant meet/met pay/paid run/ran say/said
+    see/saw/seen sell/sold send/sent sing/sang/sung speak/spoke/spoken spend/spent steal/stole/stolen
+    take/took/taken teach/taught tell/told think/thought wear/wore/worn win/won write/wrote/written
 """
+
+# Signs of an English text.
+COMMON = QUESTION_WORDS | _words("""
+    the and you your with this that it is are does can should to of for from my
+""")
 
 # The answer to such a request depends on its very words.
 ABOUT_WORDING = _words("""
     translate translation spell spelling spelled pronounce rhyme rhymes proofread grammar grammatical
     rephrase paraphrase rewrite plural synonym antonym anagram syllables letters repeat say sentence typo
 """)
-
-NEGATING_PREFIXES = ("un", "in", "im", "il", "ir", "non", "dis")
-
-# Common words that stand in for each other. An embedding can't tell these from mere relatives.
-SYNONYMS = """
-    make create build construct generate produce form
-    get obtain acquire retrieve fetch
-    use employ utilize utilise apply
-    give provide offer supply return yield
-    show display present view see
-    include contain comprise consist encompass
-    allow enable permit let
-    need require necessary necessitate
-    help assist aid facilitate
-    find locate discover
-    change alter modify adjust
-    convert transform turn
-    delete remove erase eliminate
-    start begin commence initiate launch
-    end finish complete
-    run execute perform
-    fix repair solve resolve
-    choose select pick
-    buy purchase
-    keep retain preserve maintain
-    check verify confirm
-    describe explain outline detail
-    specify indicate state mention
-    combine merge join
-    split divide separate
-    handle manage process
-    happen occur
-    try attempt
-    write wrote written author
-    win won winner
-    method way approach technique means
-    purpose goal aim objective
-    kind type sort
-    problem issue difficulty trouble
-    mistake error
-    option choice alternative
-    benefit advantage
-    drawback disadvantage downside
-    information info detail
-    example instance illustration
-    part portion section
-    number count amount quantity
-    tip advice suggestion recommendation guidance
-    price cost
-    picture image photo
-    movie film
-    folder directory
-    parameter argument
-    big large huge
-    biggest largest
-    small little tiny
-    fast quick rapid
-    cheap inexpensive affordable
-    easy simple straightforward
-    hard difficult
-    main primary principal chief
-    different various several multiple
-    specific particular certain given
-    whole entire full
-    usually typically generally normally commonly
-"""

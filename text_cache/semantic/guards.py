@@ -1,166 +1,196 @@
-"""Reasons to refuse two questions that an embedding finds alike.
+"""Differences that an embedding and an NLI model both overlook: figures, names, grammar and word order."""
 
-Lists of opposites are never complete. So the burden is the other way round: each word of one question must be
-accounted for in the other, as itself or as a known synonym. Only a long text that is reworded throughout, and
-that the embedding finds very close, may leave ordinary words over.
-"""
+import re
+from collections import Counter
+from itertools import pairwise, product
 
-from collections import Counter, defaultdict
-from difflib import SequenceMatcher
-from itertools import combinations, pairwise, product
-
-from text_cache.semantic import english
-from text_cache.semantic.wording import Role, Word, Wording, stem
-
-# What makes two texts rewordings. Sizes count both texts, less the small words.
-MIN_SIZE, MIN_SCORE = 10, 0.85
-MIN_EDITS, MIN_EDITS_IN_ONE_FRAME = 2, 4
-MAX_SHARE_LEFT_OVER = 0.5
-
-_SYNONYMS: defaultdict[str, set[int]] = defaultdict(set)
-for _group, _line in enumerate(english.SYNONYMS.splitlines()):
-    for _word in _line.split():
-        _SYNONYMS[stem(_word)].add(_group)
-_OPPOSITES = {frozenset(map(stem, pair.split("/"))) for pair in english.OPPOSITES.split()}
+from text_cache.semantic import english, order
+from text_cache.semantic.comparison import Comparison
+from text_cache.semantic.spelling import shared_start
+from text_cache.semantic.wording import Role, Word, Wording, keys
 
 
-def refusal(one: Wording, other: Wording, score: float) -> str | None:
+def refusal(pair: Comparison, is_english: bool) -> str | None:
     """Why one's answer may not serve the other, if there is a reason."""
+    one, other = pair.one, pair.other
     if one.verbatim != other.verbatim:
         return "quoted text"
-    if not one.verbatim and all(word.role is Role.OPTIONAL for word in one.words):
-        return "other words"  # All of "Thanks!" and of "Hello!" is in what the comparison leaves out.
-    if _keys(one.words, Role.FIGURE) != _keys(other.words, Role.FIGURE):
+    if not one.verbatim and all(word.is_small for word in one.words):
+        return "other words"  # Nothing is left to compare.
+    if _figures_differ(pair):
         return "numbers"
-    first, second = _split_negations(one.words, other.words), _split_negations(other.words, one.words)
-    if _keys(first).count("not") != _keys(second).count("not"):
-        return "negation"
-    is_recast = _is_recast(first, second)
-    first = _with_synonyms_of(second, first)
-    only_first, only_second = _lacking(first, second), _lacking(second, first)
-    size = sum(word.role is not Role.OPTIONAL for word in first + second)
-    is_reworded = size >= MIN_SIZE and is_recast and score >= MIN_SCORE
-    left_over = only_first + only_second
-    if any(word.role is Role.EXACT for word in left_over):
+    if _capitals_differ(one, other):
         return "names and terms"
-    if any(_are_opposed(*pair) for pair in product(only_first, only_second)):
-        return "opposites"
-    if _grammar_differs(first, second, is_reworded):
-        return "grammar"
-    # Where the words are all but the same, only their order can hold a difference.
-    if _roles_differ(first, second) or (len(left_over) <= 2 and _is_shuffled(first, second)):
-        return "word order"
-    is_substitution = len(only_first) == len(only_second) == 1
-    if left_over and (is_substitution or not is_reworded or len(left_over) > MAX_SHARE_LEFT_OVER * size):
+    if pair.has_same_words:
+        return None
+    if _endings_differ(pair):
+        return "word endings"
+    if not is_english:  # Neither these rules nor the NLI model can tell which words matter.
         return "other words"
-    return None
+    if _negations(pair.first, pair.second) != _negations(pair.second, pair.first):
+        return "negation"
+    if _lacks_a_term(pair.only_first, other) or _lacks_a_term(pair.only_second, one):
+        return "names and terms"
+    if _relations_differ(pair):
+        return "opposites"
+    if _small_words_differ(pair) or _kinds_differ(pair) or _voices_differ(one, other):
+        return "grammar"
+    return "word order" if order.differs(pair) else None
 
 
-def _keys(words: list[Word], role: Role | None = None) -> list[str]:
-    return [word.key for word in words if role in (None, word.role)]
+def _figures_differ(pair: Comparison) -> bool:
+    ones, others = keys(pair.first, Role.FIGURE), keys(pair.second, Role.FIGURE)
+    if ones != others and pair.is_reworded and not (ones and others):
+        return bool({*ones, *others} - {"1", "1st"})  # "One" and "first" are often mere words.
+    return ones != others
 
 
-def _is_recast(first: list[Word], second: list[Word]) -> bool:
-    """Whether the sentence itself has changed. Other words in the same frame are rather another question."""
-    opcodes = SequenceMatcher(None, _keys(first), _keys(second), False).get_opcodes()
-    edits = [(first[a:b], second[c:d]) for tag, a, b, c, d in opcodes if tag != "equal"]
-    ones, others = ({word.key for edit in edits for word in edit[side]} for side in (0, 1))
-    has_moved = bool(ones & others)
-    has_other_grammar = any(gone and come and _keys(gone + come, Role.OPTIONAL) for gone, come in edits)
-    return len(edits) >= (MIN_EDITS if has_moved or has_other_grammar else MIN_EDITS_IN_ONE_FRAME)
+def _capitals_differ(one: Wording, other: Wording) -> bool:
+    """MB is not Mb, though either may be typed as mb."""
+    ones, others = ({word.cased for word in wording.words} for wording in (one, other))
+    return any(a.lower() == b.lower() != "" for a, b in product(ones - others, others - ones))
 
 
-def _lacking(words: list[Word], others: list[Word]) -> list[Word]:
-    present = set(_keys(others))
-    return [word for word in words if word.key not in present and word.role is not Role.OPTIONAL]
+def _endings_differ(pair: Comparison) -> bool:
+    """Whether a word has another ending that the words around it don't explain. In any language."""
+    ones, others = ({word.text for word in wording.words} for wording in (pair.one, pair.other))
+    has_other_auxiliary = _auxiliaries(pair.one) != _auxiliaries(pair.other)
+    for (before, word, after), (other_before, other, other_after) in product(
+        _in_context(pair.one.words, ones - others), _in_context(pair.other.words, others - ones)
+    ):
+        if not (word.key == other.key or _share_a_root(word.text, other.text)):
+            continue
+        if (
+            before == other_before
+            and after == other_after
+            and not (has_other_auxiliary and word.key == other.key)
+        ):
+            return True
+        is_superlative = word.text.endswith("est") != other.text.endswith("est")
+        if not pair.is_reworded and (is_superlative or (before == other_before and not has_other_auxiliary)):
+            return True
+    return False
 
 
-def _split_negations(words: list[Word], others: list[Word]) -> list[Word]:
-    """Turn "unsafe" into "not safe", if the other question says that."""
-    negated = {after.text: [word, after] for word, after in pairwise(others) if word.key == "not"}
-    forms = {prefix + text: pair for text, pair in negated.items() for prefix in english.NEGATING_PREFIXES}
-    return [part for word in words for part in forms.get(word.text, [word])]
+def _auxiliaries(wording: Wording) -> set[str]:
+    """Whatever their number, so that "are" doesn't explain a plural."""
+    return {word.key.replace("does", "do") for word in wording.words if word.text in english.AUXILIARIES}
 
 
-def _with_synonyms_of(others: list[Word], words: list[Word]) -> list[Word]:
-    """`words`, in the other question's terms where it has a synonym."""
-    spare, replaced = _lacking(others, words), {}
-    for word in _lacking(words, others):
-        if match := next((other for other in spare if _are_synonyms(word, other)), None):
-            spare.remove(match)
-            replaced[word.key] = match
-    return [replaced.get(word.key, word) for word in words]
+def _in_context(words: list[Word], wanted: set[str]) -> list[tuple[str, Word, str]]:
+    texts = ["", *(word.text for word in words), ""]
+    return [
+        (texts[place], word, texts[place + 2])
+        for place, word in enumerate(words)
+        if word.text in wanted and not word.is_small and word.text not in english.RELATIONS
+    ]
 
 
-def _are_synonyms(one: Word, other: Word) -> bool:
-    if one.role is other.role is Role.CONTENT:
-        return bool(_SYNONYMS.get(one.key, set()) & _SYNONYMS.get(other.key, set()))
-    shorter, longer = sorted((one.text, other.text), key=len)
-    return len(shorter) > 4 and shorter.endswith("a") and longer == shorter + "n"  # Africa and African.
+def _share_a_root(one: str, other: str) -> bool:
+    return shared_start(one, other) >= max(3, min(len(one), len(other)) - 2)
 
 
-def _are_opposed(one: Word, other: Word) -> bool:
-    """A known pair, or one root behind different prefixes, as in "upload" and "download"."""
-    if one.role is other.role is Role.RELATION:
-        return True
-    return {one.key, other.key} in _OPPOSITES or (len(one.key) > 3 and one.key[-4:] == other.key[-4:])
+def _negations(words: list[Word], others: list[Word]) -> int:
+    """Counts "unsafe" too, if the other question says "not safe"."""
+    negated = [after.text for word, after in pairwise(others) if word.key == "not"]
+    forms = {prefix + text for text in negated for prefix in ("un", "in", "im", "il", "ir", "dis")}
+    return sum(word.key == "not" or word.text in forms for word in words)
 
 
-def _grammar_differs(first: list[Word], second: list[Word], is_reworded: bool) -> bool:
-    """Whether a small word that matters is missing, or has given its place to another of its kind."""
-    ones, others = Counter(_keys(first, Role.OPTIONAL)), Counter(_keys(second, Role.OPTIONAL))
-    if not is_reworded and (ones.keys() ^ others.keys()) & english.NEVER_OPTIONAL:
-        return True
-    groups = [*english.OPTIONAL_GROUPS, {"from", "to"} if is_reworded else english.PREPOSITIONS]
-    places = _places(first, ones - others), _places(second, others - ones)
+def _lacks_a_term(words: list[Word], other: Wording) -> bool:
+    """Africa may stand for African."""
+    texts = {word.text for word in other.words}
     return any(
-        place == other_place and any({key, other_key} <= group for group in groups)
-        for (key, place), (other_key, other_place) in product(*places)
+        word.role is Role.EXACT
+        and not (len(word.text) > 4 and {word.text + "n", word.text.removesuffix("n")} & texts)
+        for word in words
     )
 
 
-def _places(words: list[Word], wanted: Counter[str]) -> set[tuple[str, str]]:
-    """Each wanted small word, with the next word that isn't small."""
-    places, following = set(), ""
-    for word in reversed(words):
-        if word.role is not Role.OPTIONAL:
-            following = word.key
-        elif word.key in wanted:
-            places.add((word.key, following))
-    return places
-
-
-def _roles_differ(first: list[Word], second: list[Word]) -> bool:
-    links, other_links = (set(pairwise(["^", *_keys(words), "$"])) for words in (first, second))
-    lost, gained = (
-        {link for link in only if "and" not in link} for only in (links - other_links, other_links - links)
-    )
-    # Two words have traded places: "from A to B", "A beat B".
-    if any((p, b) in gained and (q, a) in gained for (p, a), (q, b) in combinations(lost, 2)):
+def _relations_differ(pair: Comparison) -> bool:
+    ones, others = ({word.text for word in only} for only in (pair.only_first, pair.only_second))
+    if ones & english.LIMITS and others & english.LIMITS:
         return True
-    # Neighbours have: "milk chocolate".
-    small = set(_keys(first, Role.OPTIONAL))
-    if any(link[::-1] in gained and not small & set(link) for link in lost):
+    if pair.is_reworded:
+        return False
+    return bool((ones | others) & english.LIMITS or (ones & english.RELATIONS and others & english.RELATIONS))
+
+
+def _small_words_differ(pair: Comparison) -> bool:
+    """Whether a small word has given its place to another of its kind."""
+    ones, others = (Counter(w.key for w in wording.words if w.is_small) for wording in (pair.one, pair.other))
+    for (before, word, after), (other_before, other, other_after) in product(
+        _places(pair.one.words, ones - others), _places(pair.other.words, others - ones)
+    ):
+        groups = [*english.OPTIONAL_GROUPS, {"from", "to"}]
+        if before == other_before and not pair.is_reworded:  # Another verb may take another preposition.
+            groups += [english.PREPOSITIONS, {"is", "has"}]
+        is_exchanged = any({word.key, other.key} <= group for group in groups)
+        if after == other_after and (is_exchanged or {word.text, other.text} in ({"my", "a"}, {"my", "an"})):
+            return True
+    return False
+
+
+def _places(words: list[Word], wanted: Counter[str]) -> list[tuple[str, Word, str]]:
+    """Each wanted small word, between the word before it and the next that isn't small."""
+    return [
+        (
+            words[place - 1].key if place else "",
+            word,
+            next((w.key for w in words[place:] if not w.is_small), ""),
+        )
+        for place, word in enumerate(words)
+        if word.is_small and word.key in wanted
+    ]
+
+
+def _kinds_differ(pair: Comparison) -> bool:
+    """Whether only one asks for a yes or no, or has a tense or a modal verb."""
+    if _is_yes_or_no(pair.one) != _is_yes_or_no(pair.other):
         return True
-    # The same words, but one is passive: "who was beaten by A".
-    return any(
-        (verb, agent) in active and ("by", agent) in passive and (verb, "by") in passive
-        for active, passive in ((lost, gained), (gained, lost))
-        for verb, agent in active
+    if pair.left_over or pair.is_reworded:  # Other words may say as much.
+        return False
+    return _is_past(pair.one.words) != _is_past(pair.other.words) or _modals(pair.one) != _modals(pair.other)
+
+
+def _modals(wording: Wording) -> set[str]:
+    """Without those of "where can I" and "why won't it", which say no more than "do"."""
+    return {
+        word.key
+        for word, after in pairwise(wording.words)
+        if word.key in english.MODALS and (after.key not in ("i", "you", "not") or _is_yes_or_no(wording))
+    }
+
+
+def _is_yes_or_no(wording: Wording) -> bool:
+    verb = "|".join(english.AUXILIARIES - {"be", "been", "being"})
+    is_inverted = re.search(
+        rf"(?:^|[.?!] )(?:{verb}) |\b(?:{verb}) (?:i|you|there)\b", wording.request.lower()
     )
+    return bool(is_inverted) and english.QUESTION_WORDS.isdisjoint(word.text for word in wording.words)
 
 
-def _is_shuffled(first: list[Word], second: list[Word]) -> bool:
-    """Whether the order differs by more than one phrase that has moved to the front or the end."""
-    ones, others = (
-        _numbered([w.key for w in words if w.role is not Role.OPTIONAL]) for words in (first, second)
-    )
-    order = [others[key] for key in ones if key in others]
-    steps_back = sum(after < before for before, after in pairwise(order))
-    has_fixed_ends = len(order) > 5 and (order[0], order[-1]) == (min(order), max(order))
-    return steps_back > (not has_fixed_ends)
+def _is_past(words: list[Word]) -> bool:
+    """After "is" or "get", a past form is a passive."""
+    is_passive = any(word.key in ("is", "be", "get") and not word.is_past for word in words)
+    return any(word.key == "was" or (word.is_past and not is_passive) for word in words)
 
 
-def _numbered(keys: list[str]) -> dict[tuple[str, int], int]:
-    """The place of each key's first, second and later use."""
-    return {(key, keys[:place].count(key)): place for place, key in enumerate(keys)}
+def _voices_differ(one: Wording, other: Wording) -> bool:
+    """Whether one subject acts in one question, and is acted on in the other: "I sued", "I was sued"."""
+    (active, passive), (other_active, other_passive) = _voices(one.words), _voices(other.words)
+    return bool((active - other_active) & other_passive or (other_active - active) & passive)
+
+
+def _voices(words: list[Word]) -> tuple[set[tuple[str, str]], set[tuple[str, str]]]:
+    """The active and the passive pairs of a word and the next, less the auxiliaries between them."""
+    voices: tuple[set[tuple[str, str]], set[tuple[str, str]]] = set(), set()
+    subject, follows_be = "", False
+    for word in words:
+        if word.key == "get" or word.text in ("is", "are", "am", "was", "were", "be", "been", "being"):
+            follows_be = True
+        elif word.text not in english.AUXILIARIES:
+            if word.role is Role.CONTENT:
+                voices[follows_be and word.is_past].add((subject, word.key))
+            subject, follows_be = word.key, False
+    return voices

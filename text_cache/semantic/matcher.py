@@ -1,27 +1,26 @@
-"""The semantic fallback: candidates from the index, and then the guards, the reports and the verifier."""
+"""The semantic fallback: candidates from the index, and then the judge, the reports and the verifier."""
 
 import logging
-import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Self
 
 from cache_core import BytesCodec, Cache, Namespace, make_key
 from cache_core.budget import MB
-from cache_core.forks import ForkAware
 from text_cache.responses.entries import Entry, Question
 from text_cache.responses.requests import KeyedRequest, Unmatchable
-from text_cache.semantic import guards, wording
+from text_cache.semantic import wording
 from text_cache.semantic.embedder import Embedder
-from text_cache.semantic.index import SignIndex
+from text_cache.semantic.index import QuestionIndex
+from text_cache.semantic.judge import MODELS_REFUSALS, Judge
 
 logger = logging.getLogger(__name__)
 
 REPORTS = Namespace("reports", default_hot_bytes=4 * MB, default_disk_bytes=16 * MB)
-ENTRIES_AT_ONCE = 500
+MAX_CHARACTERS = 10_000
+MAX_SLOW_REFUSALS = 3  # A miss waits for each run of the NLI model.
 
 
-class Matcher(ForkAware):
+class Matcher:
     def __init__(
         self,
         cache: Cache[Entry],
@@ -30,95 +29,58 @@ class Matcher(ForkAware):
         threshold: float,
         verifier: Callable[[str, str], bool] | None,
     ) -> None:
-        self._cache, self._threshold, self._verifier = cache, threshold, verifier
+        self._threshold, self._verifier = threshold, verifier
         self._embedder = Embedder(model)
+        self._judge = Judge(self._embedder)
+        self._index = QuestionIndex(cache, location, self._embedder.dimensions)
         self._reports = Cache(REPORTS, BytesCodec(), location)
-        self._reset()
-        self.watch_forks()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Without the index, which is built again from the store."""
-        kept = ("_cache", "_threshold", "_verifier", "_embedder", "_reports")
-        return {name: getattr(self, name) for name in kept}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._reset()
-        self.watch_forks()
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # As its cache is. Without a store, only this index knows the cache's questions.
 
-    def _reset(self) -> None:
-        self._lock = threading.RLock()
-        self._indexes: defaultdict[str, SignIndex] = defaultdict(SignIndex)
-        self._cursor: str | None = None
-        self._additions_until_sweep = ENTRIES_AT_ONCE
-
-    def after_fork(self, in_child: bool) -> None:
-        if in_child and not self._lock.acquire(blocking=False):  # A vanished thread was changing the index.
-            self._reset()
-        elif in_child:
-            self._lock.release()
-
     def question(self, identity: KeyedRequest) -> Question:
         """Raises `Unmatchable`."""
         scope, text = identity.split()
-        if reason := self._embedder.why_unreadable(text):
+        if len(text) > MAX_CHARACTERS:
+            raise Unmatchable("too long")
+        if reason := self._embedder.why_unreadable(wording.without_courtesies(text)):
             raise Unmatchable(reason)
         vector = self._embedder.embed(wording.read(text).text)
         return Question(make_key(scope, self._embedder.fingerprint), text, vector)
 
     def add(self, key: str, question: Question) -> None:
-        with self._lock:
-            self._indexes[question.scope].add(key, question.vector)
-            self._additions_until_sweep -= 1
+        self._index.add(key, question)
 
     def candidates(self, asked: Question) -> Iterator[tuple[str, Entry, float, str | None]]:
         """Key, entry, score and any reason to refuse, for each entry over the threshold, best first."""
         scored = [
-            (min(float(entry.question.vector @ asked.vector), 1.0), key, entry, entry.question.text)
-            for key, entry in self._nearest(asked).items()
+            (*self._scored(asked, entry.question), key, entry, entry.question.text)
+            for key, entry in self._index.nearest(asked).items()
             if entry.question and entry.question.scope == asked.scope
         ]
-        for score, key, entry, text in sorted(scored, reverse=True):
-            if score >= self._threshold:
-                yield key, entry, score, self._refusal(asked.text, text, score)
+        slow_refusals = 0
+        for score, mended, key, entry, text in sorted(scored, reverse=True):
+            if score < self._threshold or slow_refusals == MAX_SLOW_REFUSALS:
+                return
+            refusal = self._judge.refusal(*mended, score) or self._objection(asked.text, text, mended)
+            slow_refusals += refusal in MODELS_REFUSALS
+            yield key, entry, score, refusal
 
     def report(self, asked: str, matched: str) -> None:
-        self._reports.put_many(dict.fromkeys(_pair_keys(asked, matched), b"\1"))
+        pair_keys = _pair_keys((asked, matched), self._judge.without_typos(asked, matched))
+        self._reports.put_many(dict.fromkeys(pair_keys, b"\1"))
 
-    def _nearest(self, asked: Question) -> dict[str, Entry]:
-        with self._lock:
-            self._catch_up()
-            index = self._indexes.get(asked.scope)
-            keys = index.nearest(asked.vector, self._threshold) if index else []
-        entries = self._cache.peek_many(keys)[0]
-        if len(entries) < len(keys) / 2:  # Entries that are gone may be crowding out live ones.
-            with self._lock:
-                self._additions_until_sweep -= ENTRIES_AT_ONCE
-        return entries
+    def _scored(self, asked: Question, stored: Question) -> tuple[float, tuple[str, str]]:
+        """The similarity and the texts, less their typos: one typo can move a vector a long way."""
+        texts = self._judge.without_typos(asked.text, stored.text)
+        one, other = (
+            question.vector if text == question.text else self._embedder.embed(wording.read(text).text)
+            for question, text in zip((asked, stored), texts, strict=True)
+        )
+        return min(float(one @ other), 1.0), texts
 
-    def _catch_up(self) -> None:
-        keys, self._cursor = self._cache.added(self._cursor)
-        for start in range(0, len(keys), ENTRIES_AT_ONCE):
-            for key, entry in self._cache.peek_many(keys[start : start + ENTRIES_AT_ONCE])[0].items():
-                if entry.question:
-                    self.add(key, entry.question)
-        if self._additions_until_sweep <= 0:
-            errors, live = self._cache.stats.errors, set(self._cache.keys())
-            if self._cache.stats.errors == errors:  # A failing store lists nothing.
-                for index in self._indexes.values():
-                    index.keep(live.__contains__)
-                self._indexes = defaultdict(
-                    SignIndex, {s: index for s, index in self._indexes.items() if index}
-                )
-            self._additions_until_sweep = max(len(live), ENTRIES_AT_ONCE)
-
-    def _refusal(self, asked: str, matched: str, score: float) -> str | None:
-        if reason := guards.refusal(wording.read(asked), wording.read(matched), score):
-            return reason
-        if self._reports.peek_many(_pair_keys(asked, matched))[0]:
+    def _objection(self, asked: str, matched: str, mended: tuple[str, str]) -> str | None:
+        if self._reports.peek_many(_pair_keys((asked, matched), mended))[0]:
             return "reported"
         try:
             return "verifier" if self._verifier and not self._verifier(asked, matched) else None
@@ -127,11 +89,10 @@ class Matcher(ForkAware):
             return "verifier"
 
 
-def _pair_keys(*questions: str) -> list[str]:
+def _pair_keys(texts: tuple[str, str], mended: tuple[str, str]) -> list[str]:
     """One of the texts outlasts a change of the guards, and one of their words a slight rewording."""
 
     def essence(read: wording.Wording) -> str:
-        words = (word.key.casefold() for word in read.words if word.role is not wording.Role.OPTIONAL)
-        return make_key(read.verbatim, *words)
+        return make_key(read.verbatim, *(word.key.casefold() for word in read.words if not word.is_small))
 
-    return [make_key(*sorted(texts)) for texts in (questions, [essence(wording.read(q)) for q in questions])]
+    return [make_key(*sorted(pair)) for pair in (texts, [essence(wording.read(text)) for text in mended])]

@@ -1,6 +1,6 @@
 """Vectors reduced to their signs, 48 bytes for MiniLM. The share of signs that differs gives the angle."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Self
 
 import numpy as np
@@ -11,16 +11,12 @@ from cache_core import packing
 from text_cache.responses.entries import Question
 
 
-def _signs(vector: NDArray[np.float32]) -> NDArray[np.uint64]:
-    return np.packbits(np.pad(vector > 0, (0, -len(vector) % 64))).view(np.uint64)
-
-
-def _scope(question: Question) -> np.uint64:
-    return np.uint64(xxhash.xxh3_64_intdigest(question.scope.encode()))
-
-
 class SignTable:
     """A column for each key: a hash of its scope, and then its signs. The caller holds a lock."""
+
+    _keys: list[str]
+    _columns: dict[str, int]
+    _table: NDArray[np.uint64]
 
     def __init__(self, dimensions: int) -> None:
         self._dimensions = dimensions
@@ -29,31 +25,29 @@ class SignTable:
     def __len__(self) -> int:
         return len(self._keys)
 
-    def add(self, key: str, question: Question) -> None:
-        if len(question.vector) != self._dimensions:  # Another model's.
-            return
-        column = self._columns.setdefault(key, len(self))
-        if column == len(self):
-            self._keys.append(key)
-        if column == self._table.shape[1]:
-            self._table = np.pad(self._table, ((0, 0), (0, column + 1)))
-        self._table[0, column], self._table[1:, column] = _scope(question), _signs(question.vector)
-
-    def hide(self, key: str) -> None:
-        """Take a key out of its scope, which is much cheaper than `keep`."""
-        if key in self._columns:
-            self._table[0, self._columns[key]] = 0
+    def add(self, questions: Mapping[str, Question]) -> None:
+        # Another length is another model's.
+        fitting = {key: one for key, one in questions.items() if len(one.vector) == self._dimensions}
+        for key in fitting:
+            if self._columns.setdefault(key, len(self)) == len(self):
+                self._keys.append(key)
+        if len(self) > self._table.shape[1]:
+            self._table = np.pad(self._table, ((0, 0), (0, len(self))))
+        if fitting:
+            self._table[:, [self._columns[key] for key in fitting]] = _columns_of(list(fitting.values()))
 
     def keep(self, is_wanted: Callable[[str], bool]) -> None:
         keys = list(filter(is_wanted, self._keys))
-        self._set(keys, np.ascontiguousarray(self._table[:, [self._columns[key] for key in keys]]))
+        if len(keys) < len(self):
+            self._set(keys, np.ascontiguousarray(self._table[:, [self._columns[key] for key in keys]]))
 
     def nearest(self, question: Question, count: int) -> list[str]:
-        scopes, *rows = self._table[:, : len(self)]
+        """Within the question's scope."""
+        (scopes, *rows), (scope, *words) = self._table[:, : len(self)], _columns_of([question])[:, 0]
         distances = np.zeros(len(self), np.uint16)
-        for row, word in zip(rows, _signs(question.vector), strict=True):
+        for row, word in zip(rows, words, strict=True):
             distances += np.bitwise_count(row ^ word)
-        columns = np.flatnonzero(scopes == _scope(question))
+        columns = np.flatnonzero(scopes == scope)
         return [self._keys[column] for column in columns[distances[columns].argsort(kind="stable")[:count]]]
 
     def packed(self, cursor: str) -> bytes:
@@ -70,3 +64,10 @@ class SignTable:
     def _set(self, keys: list[str], table: NDArray[np.uint64]) -> None:
         self._keys, self._table = keys, table
         self._columns = {key: column for column, key in enumerate(keys)}
+
+
+def _columns_of(questions: list[Question]) -> NDArray[np.uint64]:
+    scopes = np.array([xxhash.xxh3_64_intdigest(question.scope.encode()) for question in questions], "<u8")
+    bits = np.array([question.vector for question in questions]) > 0
+    signs = np.packbits(np.pad(bits, ((0, 0), (0, -bits.shape[1] % 64))), axis=1).view("<u8")
+    return np.vstack([scopes, signs.T])
