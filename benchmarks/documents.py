@@ -118,7 +118,7 @@ def speed(lm: CachedLM, title: str, cases: list[Case], shares: Sequence[float]) 
         return timed(lambda: notes.generate(notes.prompt(case.question, case.texts), **ONE_TOKEN))
 
     def plain(unasked: Iterator[torch.Tensor]) -> Figures:
-        with reusing_prefixes():  # The same quicker layers as ours, so that only reuse is measured.
+        with reusing_prefixes():  # The same kernels as ours, so that only reuse is measured.
             return timed(partial(lm.model.generate, next(unasked), **ONE_TOKEN))
 
     ours = {f"recompute={share}": partial(first_token, notes, iter(cases)) for share, notes in sides.items()}

@@ -119,3 +119,9 @@ def test_a_layer_compiles_whole_and_is_freed_without_the_collector():
         assert weight() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("vendor", "expected"), [("GenuineIntel", True), ("AuthenticAMD", False)])
+def test_the_processors_maker_is_recognised(vendor, expected, monkeypatch):
+    monkeypatch.setattr(linear.Path, "read_text", lambda *_, **__: f"vendor_id\t: {vendor}\n")
+    assert linear._is_intel() is expected

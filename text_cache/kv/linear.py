@@ -5,7 +5,9 @@ row on one thread. The weights stay as they are, so nothing here can go stale, a
 layer computes as stock does.
 """
 
+import platform
 import weakref
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +17,16 @@ from transformers.pytorch_utils import Conv1D
 from text_cache import upstream
 from text_cache.kv.attention import is_reusing_prefixes
 
-# With AVX2 alone, oneDNN's fixed cost for each call outweighs its gain on a few rows.
-IS_QUICKER = upstream.has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+def _is_intel() -> bool:
+    try:
+        return "GenuineIntel" in Path("/proc/cpuinfo").read_text()
+    except OSError:  # Not Linux.
+        return "AuthenticAMD" not in platform.processor()
+
+
+# On Intel's processors MKL is the quicker. With AVX2 alone, oneDNN's cost for each call outweighs its gain.
+IS_QUICKER = upstream.has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512" and not _is_intel()
 
 _KINDS = (nn.Linear, Conv1D)
 

@@ -96,7 +96,11 @@ def _in_rows(cache: Any, layers: Layers, rows: int) -> Any:
     branches = stock_copy(cache)
     if layers.states:  # `stock_copy` shares recurrent layers, which a pass changes in place.
         branches = copy.deepcopy(branches)
-    branches.reorder_cache(torch.zeros(rows, dtype=torch.long))
+        branches.reorder_cache(torch.zeros(rows, dtype=torch.long))
+        return branches
+    for layer in branches.layers:  # Views will do, because the pass copies them as it appends.
+        if getattr(layer, "keys", None) is not None:
+            layer.keys, layer.values = (kv.expand(rows, -1, -1, -1) for kv in (layer.keys, layer.values))
     return branches
 
 
