@@ -1,4 +1,4 @@
-"""The cache that every front shares: a hot tier of live objects over a store of bytes."""
+"""The cache that detectors and language models share: a hot tier of live objects over a store of bytes."""
 
 from cache_core.budget import Budget
 from cache_core.cache import Cache

@@ -180,7 +180,7 @@ class Cache(ForkAware, Generic[V]):
     def count(self, counts: Mapping[str, int], hot_hits: int = 0) -> None:
         """Add to the counters that `stats` shows and the store sums over processes.
 
-        A front that peeks counts its own "hits" and "misses", and says how many hits needed no store.
+        A caller that peeks counts its own "hits" and "misses", and says how many hits needed no store.
         """
         self._record((), checked_counts(counts), checked_count(hot_hits))
 

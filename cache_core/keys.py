@@ -28,7 +28,7 @@ class Namespace:
     """Which values belong together.
 
     Namespaces of one `kind` share a disk budget. `version` is that of the values' format. `fingerprint`
-    identifies, by content, what computed them; a front whose model can change puts it in each key instead.
+    identifies, by content, what computed them; a caller whose model can change puts it in each key instead.
     """
 
     kind: str

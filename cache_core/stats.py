@@ -18,7 +18,7 @@ class TierStats:
 class Stats:
     """A snapshot of one `Cache` object since it was opened.
 
-    `tiers` has "hot" and then the store, if there is one. `counters` holds what a front counts beside.
+    `tiers` has "hot" and then the store, if there is one. `counters` holds what callers count beside.
     """
 
     hits: int
