@@ -22,6 +22,7 @@ from text_cache.responses.pending import Pending
 from text_cache.responses.store import Hit, ResponseStore
 from text_cache.responses.usage import Prices, ProviderUsage, Savings, sent_counts, usage_of
 from text_cache.responses.waiting import Awaiting, Blocking, Waiter, run_blocking
+from text_cache.semantic.index import delete_snapshots
 
 if TYPE_CHECKING:
     from text_cache.semantic.matcher import Matcher
@@ -72,7 +73,7 @@ class ResponseCache:
             raise ValueError("A verifier checks semantic hits, so it needs semantic=True.")
         if not isinstance(excerpt, int) or excerpt < 0:
             raise ValueError(f"An excerpt is a number of characters, from 0, not {excerpt!r}.")
-        location = resolve_location(cache)
+        self._location = location = resolve_location(cache)
         # Over a store there is no hot tier, so that another process's refresh or report holds at once.
         namespace = Namespace(
             "responses", default_hot_bytes=64 * MB if location == MEMORY else 0, followed=True
@@ -228,6 +229,8 @@ class ResponseCache:
         errors = self.cache.stats.errors
         keys = [entry_at(self.cache, key)[0]] if key else [found for found, _ in selection.of(self.cache)]
         self.cache.delete_many(keys)
+        if keys:
+            delete_snapshots(self._location)
         if self.cache.stats.errors > errors:
             raise OSError("The store failed, so entries may be left. Erase them again when it works.")
         return len(keys)

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 
-from cache_core import Budget
+from cache_core import Budget, BytesCodec, Cache
 from tests.support.forks import holding, in_a_fork
 from tests.support.processes import ROOT
 from tests.support.questions import asking, pairs_in, served
@@ -148,6 +148,8 @@ def test_a_new_process_reads_only_the_entries_since_the_snapshot(monkeypatch):
     assert len(decoded) == 3
     assert [reader.get(asking(f"Add {number} and 1")).response for number in (0, 22)] == [0, 22]
     assert reader.get(asking("Add 5 and 1")) is None
+    snapshots = Cache(index.SNAPSHOTS, BytesCodec())
+    assert snapshots.keys() and ResponseCache().erase(writer.list()[0].key) and not snapshots.keys()
 
 
 def test_a_refused_candidate_gives_way_to_the_next(responses):

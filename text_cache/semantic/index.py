@@ -19,6 +19,13 @@ ENTRIES_AT_ONCE = 500
 SHARE_BETWEEN_SNAPSHOTS = 0.05  # A new process reads at most about this share of the entries.
 
 
+def delete_snapshots(location: str) -> None:
+    """They hold a trace of each question, even of one whose entry is erased."""
+    snapshots = Cache(SNAPSHOTS, BytesCodec(), location)
+    if keys := snapshots.keys():
+        snapshots.delete_many(keys)
+
+
 class QuestionIndex(ForkAware):
     def __init__(self, cache: Cache[Entry], location: str, dimensions: int) -> None:
         self._cache, self._location, self._dimensions = cache, location, dimensions
