@@ -41,11 +41,12 @@ def test_many_values_come_in_one_round_trip(redis_server, monkeypatch):
     assert senders.count(threading.current_thread()) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*get_connection")  # redis-py 5 needs its argument.
 def test_many_requests_at_once_are_no_outage(redis_server):
     cache = open_cache(redis_server.url)
     cache.put("a", b"x")
     with open_store(redis_server.url)._link.client() as client:
-        busy = [client.connection_pool.get_connection() for _ in range(150)]
+        busy = [client.connection_pool.get_connection("GET") for _ in range(150)]
         assert cache.get("a") == b"x"
         for connection in busy:
             client.connection_pool.release(connection)

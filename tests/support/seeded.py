@@ -5,7 +5,7 @@ import sys
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import cv2
 import torch
@@ -38,7 +38,8 @@ def tokenize(texts, truncate=True):
 
 def stock_yoloe(model, **options):
     """Stock Ultralytics. Its `clip` package comes from git, so open_clip's equal tokenizer stands in."""
-    sys.modules["clip"] = SimpleNamespace(clip=SimpleNamespace(tokenize=tokenize))
+    sys.modules["clip"] = ModuleType("clip")
+    sys.modules["clip"].clip = SimpleNamespace(tokenize=tokenize)
     return ultralytics.YOLOE(model, **options)
 
 

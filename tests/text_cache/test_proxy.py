@@ -101,7 +101,8 @@ def test_langchain(running, responses, door):
     server, front = running
     options = {"model": "m", "api_key": SECRET, "base_url": front.url}
     if door == "http_client":
-        options |= {"base_url": server.url, "http_client": responses.http_client()}
+        inner = httpx.Client() if issubclass(openai.DefaultHttpxClient, httpx.Client) else None
+        options |= {"base_url": server.url, "http_client": responses.http_client(inner)}
     chat, embedder = ChatOpenAI(**options), OpenAIEmbeddings(**options, check_embedding_ctx_length=False)
     for _ in range(2):
         assert chat.invoke("Hello").content == "Answer 1 \u2713"

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import socket
 from contextlib import suppress
@@ -63,6 +64,10 @@ async def ask(port, question, limit=None, has_begun=lambda: None):
     return re.findall(rb"data: .*\n\n", received), is_complete
 
 
+def open_connections():
+    return sum(connection.pid == os.getpid() for connection in psutil.net_connections())
+
+
 async def until(condition):
     async with asyncio.timeout(120):
         while not condition():
@@ -70,17 +75,17 @@ async def until(condition):
 
 
 async def storm(responses):
-    upstream, process, begun = Upstream(), psutil.Process(), []
+    upstream, begun = Upstream(), []
     listening = await asyncio.start_server(upstream.serve, "127.0.0.1", 0, backlog=STREAMS)
     url = checked_upstream(f"http://127.0.0.1:{listening.sockets[0].getsockname()[1]}")
     server = uvicorn.Server(uvicorn.Config(proxy_app(responses, url, max_body=999), log_config=None))
     listener = socket.create_server(("127.0.0.1", 0))
     port, serving = listener.getsockname()[1], asyncio.create_task(server.serve([listener]))
     await until(lambda: server.started)
-    tasks, connections = asyncio.all_tasks(), len(process.net_connections())
+    tasks, connections = asyncio.all_tasks(), open_connections()
 
     def is_idle():
-        return asyncio.all_tasks() == tasks and len(process.net_connections()) == connections
+        return asyncio.all_tasks() == tasks and open_connections() == connections
 
     limits = [(None, None, None, 0, 1, 2, 5)[number % 7] for number in range(STREAMS)]
     asking = [

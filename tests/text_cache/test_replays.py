@@ -1,6 +1,7 @@
 """Which answers are replayed, and for which requests."""
 
 import asyncio
+import inspect
 import json
 from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
@@ -282,6 +283,8 @@ def test_blocks_that_take_no_marker_get_none(server, responses):
     ],
 )
 def test_bedrock_and_vertex_are_cached_for_each_model(server, responses, kind, options):
+    if options.keys() - inspect.signature(kind).parameters.keys():
+        pytest.skip("This SDK reaches Bedrock only with AWS's own package.")
     client = responses.wrap(kind(base_url=server.url, max_retries=0, **options))
     first, again, other = (ask(client, "messages", model=model) for model in ("a", "a", "b"))
     assert first == again != other and len(server.requests) == 2

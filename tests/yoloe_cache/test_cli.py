@@ -36,7 +36,7 @@ def test_the_demo_finds_the_prompted_shapes_three_ways_for_a_new_user():
 def test_a_full_size_model_prints_stocks_detections_and_nothing_else(in_full_size):
     done = run_program("yoloe-cache", "detect", PHOTOS[0], "--classes", "person, fire truck", "--json")
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("\n") == 1 and "0 hits, 2 misses" in done.stderr
+    assert len(done.stderr.strip().splitlines()) == 1 and "0 hits, 2 misses" in done.stderr
     stock = stock_yoloe("yoloe-11s-seg.pt")
     stock.set_classes(["person", "fire truck"])
     expected = stock.predict(PHOTOS[0])[0].boxes
