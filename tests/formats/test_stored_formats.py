@@ -71,7 +71,10 @@ def test_images_and_kv_decode(folder):
     assert all(tensor.dtype == torch.float32 and tensor.any() for run in runs for tensor in run.tensors)
 
 
-def test_responses_hit_exactly_and_by_meaning_and_reports_hold(folder):
+def test_responses_hit_exactly_and_by_meaning_and_reports_hold(folder, monkeypatch):
+    """Vectors belong to the model as sentence-transformers describes it, which its versions change."""
+    description = VERSION_1.with_name("version-1-embedder.txt").read_text()
+    monkeypatch.setattr("sentence_transformers.SentenceTransformer.__str__", lambda _: description)
     responses = ResponseCache(folder, semantic=True)
     assert responses.get(asking("How do I reset my password?"), salt="tenant").response == {
         "text": "Under Settings."
