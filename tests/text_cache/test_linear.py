@@ -51,7 +51,9 @@ def test_hits_and_decoding_equal_stock(kind, beams, products, two_threads):
 
 @pytest.mark.parametrize("shape", [(6,), (1, 1, 6), (2, 3, 6), (0, 6), (2, 0, 6)])
 @pytest.mark.parametrize("outputs", [4, 5])
-def test_any_shape_equals_stock(shape, outputs, two_threads):
+@pytest.mark.parametrize("is_intel", [False, True])
+def test_any_shape_equals_stock(shape, outputs, is_intel, two_threads, monkeypatch):
+    monkeypatch.setattr(linear, "IS_INTEL", is_intel)
     layer, rows = torch.nn.Linear(6, outputs), torch.randn(shape)
     stock = layer(rows)
     linear.speed_up_linear_layers(layer)

@@ -1,8 +1,8 @@
 """Quicker float32 linear layers on the CPU, for the models that we load ourselves.
 
-torch gives these products to MKL, which on AMD's processors leaves AVX-512 unused, and multiplies a single
-row on one thread. The weights stay as they are, so nothing here can go stale, and outside our own calls a
-layer computes as stock does.
+torch gives these products to MKL. On AMD's processors it leaves AVX-512 unused, and multiplies a single row
+on one thread; on Intel's it shares a few rows badly between threads. The weights stay as they are, so
+nothing here can go stale, and outside our own calls a layer computes as stock does.
 """
 
 import platform
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -25,8 +26,10 @@ def _is_intel() -> bool:
         return "AuthenticAMD" not in platform.processor()
 
 
-# On Intel's processors MKL is the quicker. With AVX2 alone, oneDNN's cost for each call outweighs its gain.
-IS_QUICKER = upstream.has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512" and not _is_intel()
+# With AVX2 alone, oneDNN's cost for each call outweighs its gain.
+IS_QUICKER = upstream.has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+IS_INTEL = _is_intel()
+FEW_ROWS = range(4, 49)  # As in a question behind a cached prefix.
 
 _KINDS = (nn.Linear, Conv1D)
 
@@ -65,9 +68,11 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     (outputs, inputs), threads = weight.shape, torch.get_num_threads()
-    if rows.numel() != inputs or outputs % threads or not weight.is_contiguous():
-        return upstream.onednn_linear(rows, weight, bias)
-    # One row is bound by memory, so each thread streams its own part of the weights.
-    column = rows.view(1, inputs).T.expand(threads, -1, -1)
-    product = torch.bmm(weight.view(threads, -1, inputs), column).view(*rows.shape[:-1], outputs)
+    count = rows.numel() // inputs
+    if outputs % threads or not weight.is_contiguous() or not (count in FEW_ROWS if IS_INTEL else count == 1):
+        return (F.linear if IS_INTEL else upstream.onednn_linear)(rows, weight, bias)
+    # So few rows are bound by memory, so each thread streams its own part of the weights.
+    parts, flat = weight.view(threads, -1, inputs), rows.view(count, inputs).expand(threads, -1, -1)
+    product = torch.bmm(flat, parts.mT).transpose(0, 1) if IS_INTEL else torch.bmm(parts, flat.mT)
+    product = product.reshape(*rows.shape[:-1], outputs)
     return product if bias is None else product.add_(bias)
