@@ -1,6 +1,6 @@
 """Lets a wrapper go where a transformers model goes, such as into `pipeline`."""
 
-from typing import Any, Self
+from typing import Any
 
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
@@ -34,7 +34,7 @@ class ModelWrapper:
         if name not in _CHAINED:
             return attribute
 
-        def chained(*args: Any, **options: Any) -> Self:
+        def chained(*args: Any, **options: Any) -> ModelWrapper:
             attribute(*args, **options)
             return self
 

@@ -16,6 +16,7 @@ from cache_core import Cache
 from yoloe_cache.adapter.classes import NetworkClasses, check_not_renamed
 from yoloe_cache.adapter.predictor import Predictor
 from yoloe_cache.encoder.vectors import TextVectors
+from yoloe_cache.fingerprint import Fingerprint
 from yoloe_cache.network import torch_backbone
 from yoloe_cache.network.checkpoint import DEFAULT_IMGSZ
 from yoloe_cache.upstream import (
@@ -136,7 +137,7 @@ class PromptedYOLOE(YOLOE):  # type: ignore[misc]
 
         digests = self._vectors.digests
         text = digests.remember("checkpoint", state_of_file, compute) if state_of_file else compute()
-        self._fingerprint = npz.Fingerprint(*text.split())
+        self._fingerprint = Fingerprint(*text.split())
         if self.ckpt_path:
             self._vectors.checkpoint_folders.append(Path(self.ckpt_path).absolute().parent)
 
