@@ -65,7 +65,7 @@ async def ask(port, question, limit=None, has_begun=lambda: None):
 
 
 def open_connections():
-    return sum(connection.pid == os.getpid() for connection in psutil.net_connections())
+    return {(one.laddr, one.raddr) for one in psutil.net_connections() if one.pid == os.getpid()}
 
 
 async def until(condition):
@@ -85,7 +85,8 @@ async def storm(responses):
     tasks, connections = asyncio.all_tasks(), open_connections()
 
     def is_idle():
-        return asyncio.all_tasks() == tasks and open_connections() == connections
+        """Connections of earlier tests may close meanwhile."""
+        return asyncio.all_tasks() == tasks and open_connections() <= connections
 
     limits = [(None, None, None, 0, 1, 2, 5)[number % 7] for number in range(STREAMS)]
     asking = [
