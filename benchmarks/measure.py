@@ -34,6 +34,7 @@ def workplace() -> Iterator[Path]:
             PYTHONWARNINGS="ignore::FutureWarning",
             PYTHONPATH=str(ROOT),
         )
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # pip compiled the peers, but not this checkout.
         warnings.simplefilter("ignore", FutureWarning)
         os.chdir(folder)
         print(f"{THREADS} threads on each side; medians\n")
