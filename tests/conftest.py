@@ -1,8 +1,14 @@
+import functools
+import gc
 import os
+import ssl
+import sys
 import time
 
 import pytest
 from filelock import FileLock
+
+from tests.support.hashing import remembering_hashlib
 
 # Ultralytics reads these on import.
 os.environ["YOLO_OFFLINE"] = "true"
@@ -10,6 +16,27 @@ os.environ["YOLO_AUTOINSTALL"] = "false"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Two workers run at once, and OpenMP's threads stall each other when they outnumber the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The workers' malloc keeps freed tensors' memory, since new pages are dear on a virtual machine.
+os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of many child processes compiles our code.
+gc.set_threshold(100_000)  # Each full collection walks all of torch and transformers.
+
+HASHING_WEIGHTS = (
+    "cache_core.digests",
+    "text_cache.kv.fingerprint",
+    "text_cache.semantic.embedder",
+    "yoloe_cache.upstream.networks",
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _slow_plumbing_once():
+    """Hashing weights, and reading the system's certificates for each HTTP client."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in sys.modules.keys() & HASHING_WEIGHTS:
+            patch.setattr(sys.modules[name], "hashlib", remembering_hashlib)
+        patch.setattr(ssl, "create_default_context", functools.cache(ssl.create_default_context))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +83,29 @@ def converting_once(built_once, monkeypatch):
 
     monkeypatch.setattr(conversion, "convert", remembered)
     return convert
+
+
+@pytest.fixture(scope="session")
+def _loaded():
+    return {}
+
+
+@pytest.fixture
+def shared_models(monkeypatch, _loaded):
+    """Real text models are loaded once for all tests that ask for this, so they must not change them."""
+    from text_cache import loading
+    from text_cache.semantic import judge, matcher
+
+    def once(load):
+        def remembered(*arguments):
+            if (key := repr((load, arguments))) not in _loaded:
+                _loaded[key] = load(*arguments)
+            return _loaded[key]
+
+        return remembered
+
+    for module, name in ((loading, "load"), (matcher, "Embedder"), (judge, "EntailmentModel")):
+        monkeypatch.setattr(module, name, once(getattr(module, name)))
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ import pytest
 from tests.support.processes import ROOT
 from yoloe_cache.cli import main
 
+pytestmark = pytest.mark.usefixtures("shared_models")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
 DEMOS = {

@@ -36,7 +36,7 @@ def test_prefixes(url):
     assert reused == [0, 70]
 
 
-def test_responses_also_by_meaning(url):
+def test_responses_also_by_meaning(url, shared_models):
     one, other = (ResponseCache(url, semantic=True) for _ in range(2))
     assert other.get(asking("What is 2+2?")) is None
     one.put(asking("What is 2+2?"), "4")

@@ -1,7 +1,6 @@
 """Hits by meaning, with the real models. The pairs in tests/data are model-labelled."""
 
 import copy
-import functools
 import pickle
 
 import pytest
@@ -15,15 +14,7 @@ from text_cache.responses.entries import EntryCodec
 from text_cache.semantic import index, judge, matcher
 
 STORED, ASKED = "How do I reset my password?", "How can I reset my password?"
-
-
-load_embedder, load_entailment_model = map(functools.cache, (matcher.Embedder, judge.EntailmentModel))
-
-
-@pytest.fixture(autouse=True)
-def models_loaded_once(monkeypatch):
-    monkeypatch.setattr(matcher, "Embedder", load_embedder)
-    monkeypatch.setattr(judge, "EntailmentModel", load_entailment_model)
+pytestmark = pytest.mark.usefixtures("shared_models")
 
 
 @pytest.fixture
