@@ -1,7 +1,5 @@
-import functools
 import gc
 import os
-import ssl
 import sys
 import time
 
@@ -30,12 +28,10 @@ HASHING_WEIGHTS = (
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _slow_plumbing_once():
-    """Hashing weights, and reading the system's certificates for each HTTP client."""
+def _hashing_weights_once():
     with pytest.MonkeyPatch.context() as patch:
         for name in sys.modules.keys() & HASHING_WEIGHTS:
             patch.setattr(sys.modules[name], "hashlib", remembering_hashlib)
-        patch.setattr(ssl, "create_default_context", functools.cache(ssl.create_default_context))
         yield
 
 
