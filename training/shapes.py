@@ -85,8 +85,9 @@ def write_dataset(folder: str | Path, count: int, seed: int, names: Sequence[str
     for part in ("images", "labels"):
         (root / part).mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(seed)
+    sizes = [(640, 480), (480, 640), (640, 360), (320, 320)]
     for index in range(count):
-        width, height = rng.choice([(640, 480), (480, 640), (640, 360), (320, 320)]).tolist()
+        width, height = sizes[rng.integers(len(sizes))]
         scene = draw_scene(rng, names, width, height)
         cv2.imwrite(str(root / "images" / f"{index:05}.jpg"), scene.image)
         with (root / "labels" / f"{index:05}.txt").open("w") as labels:

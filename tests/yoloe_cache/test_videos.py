@@ -129,8 +129,9 @@ def test_colours_follow_the_videos_own_matrix():
     luma = probe("a.mp4")[1][0].to_ndarray()[0, 0]
     assert luma == pytest.approx(16 + 219 / 255 * np.dot([0.0722, 0.7152, 0.2126], green[0, 0]), abs=1.5)
     assert_alike(read("a.mp4")[0].picture.pixels, green, 2.5)
-    encode("hdr.mov", numbered(2), **HEVC, pix_fmt="yuv420p10le", color_trc=18, color_primaries=9)
-    assert len(read("hdr.mov")) == 2
+    # With under three frames, x265 sometimes gives times that can't be written.
+    encode("hdr.mov", numbered(8), **HEVC, pix_fmt="yuv420p10le", color_trc=18, color_primaries=9)
+    assert len(read("hdr.mov")) == 8
 
 
 def test_a_gif_of_an_odd_size_keeps_its_delays():
@@ -204,6 +205,13 @@ def test_file_names_stay_text(name):
     with writing_video(Path(name)) as add:
         add(frames[1].picture.pixels, 1)
     assert [frame.duration for frame in read(name)] == [1]
+
+
+def test_a_tag_need_not_be_utf8():
+    data = Path(encode("a.mov", numbered(2))).read_bytes()
+    assert b"VideoHandler" in data
+    Path("a.mov").write_bytes(data.replace(b"VideoHandler", "VidéoHandler".encode("latin-1")))
+    assert len(read("a.mov")) == 2
 
 
 def test_media_that_is_not_read_is_told_from_other_files():

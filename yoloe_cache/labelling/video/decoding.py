@@ -28,6 +28,8 @@ _FORMATS = (
 # Where each packet is one frame and carries its time, so that frames can be counted without decoding them.
 _COUNTABLE_FORMATS = {"mov", "matroska"}
 _COUNTABLE_CODECS = {"h264", "hevc", "vp9", "av1", "mpeg4", "prores", "mjpeg"}
+# Before PyAV 19, which dropped this argument, a title that isn't UTF-8 keeps the file from opening.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 Packet = Any  # `av.Packet` is generic only in newer releases.
 
@@ -44,7 +46,7 @@ def opened(path: str) -> Iterator["Video"]:
     with Path(path).open("rb") as file:
         limits = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
         try:
-            container = av.open(file, "r", container_options=limits, metadata_errors="replace")
+            container = av.open(file, "r", container_options=limits, **_ANY_TAGS)
         except (av.FFmpegError, OSError) as error:  # The latter from a seek in an empty file.
             raise ValueError(NOT_A_VIDEO) from error
         with container:
@@ -65,7 +67,7 @@ class Video:
         self.stream = stream = next((one for one in streams if one is best), streams[0])
         if not stream.codec_context:
             raise ValueError("its video is in a codec that can't be read here")
-        check_size(path, stream.width, stream.height)
+        check_size(path, stream.codec_context.width, stream.codec_context.height)
         stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
         stream.codec_context.thread_type, stream.codec_context.thread_count = "AUTO", THREADS
         rates = stream.guessed_rate, stream.average_rate

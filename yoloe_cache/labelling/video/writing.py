@@ -39,7 +39,8 @@ class _Encoder:
 
     def add(self, pixels: Pixels, seconds: float) -> None:
         stream = self._stream = self._stream or self._new_stream(pixels, seconds)
-        frame = av.VideoFrame.from_ndarray(_fitted(pixels, stream.width, stream.height), "bgr24")
+        codec = stream.codec_context
+        frame = av.VideoFrame.from_ndarray(_fitted(pixels, codec.width, codec.height), "bgr24")
         frame = frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
         frame.time_base = Fraction(1, TICKS_A_SECOND)
         self._seconds += seconds
@@ -58,8 +59,8 @@ class _Encoder:
         # B-frames would make the length wrong at a variable frame rate.
         stream = self._file.add_stream("libx264", rate, {"preset": "veryfast", "crf": "20", "bf": "0"})
         scale = min(MAX_SIDE / max(pixels.shape), 1)
-        stream.height, stream.width = ((int(side * scale) + 1) // 2 * 2 or 2 for side in pixels.shape[:2])
         codec = stream.codec_context
+        codec.height, codec.width = ((int(side * scale) + 1) // 2 * 2 or 2 for side in pixels.shape[:2])
         codec.pix_fmt, codec.thread_type = "yuv420p", "AUTO"
         codec.time_base = stream.time_base = Fraction(1, TICKS_A_SECOND)
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
