@@ -19,6 +19,7 @@ from yoloe_cache import CachedYOLOE, bundled
 from yoloe_cache.encoder import graph_blocks, trees
 from yoloe_cache.encoder.conversion import converted_encoder, load_encoder
 from yoloe_cache.encoder.encoders import Encoder
+from yoloe_cache.encoder.source_models import SourceModel
 from yoloe_cache.encoder.sources import EncoderFile
 from yoloe_cache.encoder.tower import ACTIVATIONS, TextTower
 from yoloe_cache.encoder.vectors import TextVectors
@@ -154,6 +155,18 @@ def test_the_callers_precision_settings_do_not_reach_the_cache(checkpoint):
     warm = CachedYOLOE(checkpoint, encoder=file)
     torch.testing.assert_close(warm.get_text_pe(NAMES), expected, atol=1e-6, rtol=0)
     assert warm.cache.stats.misses == 0
+
+
+def test_a_source_model_runs_in_full_precision_and_leaves_the_callers_setting():
+    """Only some processors act on the setting, so the model reports it."""
+    matmul = torch.backends.mkldnn.matmul
+    model = SourceModel(tokenize, lambda ids: torch.tensor([[matmul.fp32_precision == "ieee"]]))
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert model(["bus"]).all()
+        assert matmul.fp32_precision == "bf16" and torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.fixture

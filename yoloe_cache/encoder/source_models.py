@@ -15,6 +15,8 @@ with needing_full_install("Loading a text encoder that has not been converted"):
     import torch
     from torch import Tensor
 
+    from yoloe_cache.precision import full_cpu_precision
+
 BATCH = 80
 
 
@@ -25,8 +27,7 @@ class SourceModel:
 
     def __call__(self, names: Sequence[str]) -> NDArray[np.float32]:
         batches = (names[start : start + BATCH] for start in range(0, len(names), BATCH))
-        # The caller's autocast would put coarse vectors in the cache for everyone.
-        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+        with torch.inference_mode(), full_cpu_precision():
             return torch.cat([self.forward(self.tokenize(batch)).float() for batch in batches]).numpy()
 
 

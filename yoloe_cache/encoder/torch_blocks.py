@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from yoloe_cache.encoder.tower import NORM_EPSILON, Floats, TextTower
+from yoloe_cache.precision import COARSE_MODES
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -54,4 +55,4 @@ class TorchBlocks:
 def _exact_dtype(device: torch.device) -> torch.dtype:
     """A process may have traded fp32's precision for speed, but its vectors will serve other processes."""
     backend: Any = {"cpu": torch.backends.mkldnn, "cuda": torch.backends.cuda}.get(device.type)
-    return torch.float64 if backend and backend.matmul.fp32_precision in ("tf32", "bf16") else torch.float32
+    return torch.float64 if backend and backend.matmul.fp32_precision in COARSE_MODES else torch.float32
