@@ -122,7 +122,7 @@ def test_example_images_are_found_beside_the_file():
         ("a.yaml", "a: b\n\tc: d", 2, "YAML can't be read"),
         ("a.yaml", "a:\nb: {image: x.png, boxes: [[9, 9, 2, 2]]}", 2, "inverted"),
         ("a.yaml", "a:\n  boxes: [1, 1, 50, 50]\n  image: x.png", 3, "does not exist"),
-        ("a.json", '["a",\n"b",\n]', 3, "not JSON"),
+        ("a.json", '["a",\n"b",]', 2, "not JSON"),
         ("a.json", '["a",\nnull]', 2, "expected a name"),
         ("a.json", '["a",\n"b",\n"a"]', 3, "listed twice"),
     ],
