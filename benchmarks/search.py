@@ -191,7 +191,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("parts", nargs="*", help=f"Of {', '.join(PARTS)}. By default the first two.")
     parser.add_argument("--photos", type=int, default=150, help="How many are really indexed, up to 400.")
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="In photos.")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=7, help="The first few may read from disk.")
     parser.add_argument("--keep", type=os.path.abspath, help="Keeps the model and its cache for later runs.")
     given = parser.parse_args()
     if not set(given.parts) <= set(PARTS):
