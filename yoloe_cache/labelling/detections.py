@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Union
 
@@ -26,7 +26,12 @@ RESULTS_AHEAD = 2
 @dataclass(frozen=True)
 class Labelled:
     frame: Frame
-    found: Detections
+    found: Detections  # By the model.
+    correction: list[Detection] | None = None  # A person's labels, which take the place of the model's.
+
+    def corrected(self, detections: list[Detection]) -> "Labelled":
+        """Return the same frame with a person's labels."""
+        return replace(self, correction=detections)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -38,7 +43,10 @@ class Labelled:
 
     @cached_property
     def record(self) -> Record:
-        return record_of(self.frame.source, self.frame.number, self.frame.seconds, self.found)
+        place = self.frame.source, self.frame.number, self.frame.seconds
+        if self.correction is None:
+            return record_of(*place, self.found)
+        return Record(*place, *self.size, self.correction, is_corrected=True)
 
 
 def record_of(source: Source, number: int | None, seconds: float | None, found: Detections) -> Record:

@@ -28,3 +28,4 @@ class Record(NamedTuple):
     height: int
     detections: list[Detection]
     is_truncated: bool = False  # Whether `max_det` dropped some.
+    is_corrected: bool = False  # Whether the labels are a person's. Each then has a confidence of 1.

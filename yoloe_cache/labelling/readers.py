@@ -1,0 +1,188 @@
+"""Reading YOLO and Pascal VOC label files, as annotation tools and people save them."""
+
+import csv
+import math
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from xml.etree import ElementTree
+
+from yoloe_cache.labelling.records import Detection
+
+MAX_LABEL_BYTES = 32 * 2**20
+MAX_OVERSHOOT = 0.5  # Of the picture's side. A box that sticks out by less is cut at the edge.
+SHARE_ROUNDING = 1e-5
+VOC_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+
+Size = tuple[int, int]  # Width and height.
+
+
+def read_yolo(content: bytes, size: Size, names: Mapping[int, str]) -> list[Detection]:
+    """Read a box or a polygon from each line, in pixels. Those with no area are left out.
+
+    Raises a ValueError that names the line and the cause.
+    """
+    _check_length(content)
+    try:
+        lines = content.decode("utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise ValueError("It is not UTF-8 text. Save it as UTF-8.") from None
+    detections = []
+    for number, line in enumerate(lines, 1):
+        with _naming(f"Line {number}"):
+            if words := _words(line):
+                detections.append(_yolo_detection(words, size, names))
+    return list(filter(_has_area, detections))
+
+
+def read_voc(content: bytes, size: Size, names: Mapping[int, str] | None) -> list[Detection]:
+    """Read each object's box, but not its parts. Those with no area are left out.
+
+    Without `names`, classes are numbered as they appear. Raises a ValueError that names the cause.
+    """
+    _check_length(content)
+    if not (content := content.removeprefix(b"\xef\xbb\xbf").lstrip()):
+        return []
+    try:
+        root = ElementTree.fromstring(content)
+    except (ElementTree.ParseError, LookupError, ValueError) as error:  # The last two are for encodings.
+        raise ValueError(f"It is not valid XML: {error}.") from None
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()  # Less any namespace.
+    if root.tag != "annotation":
+        raise ValueError(f"It is not Pascal VOC: it starts with <{root.tag:.40}>, not <annotation>.")
+    if len(root.findall(".//object")) > len(root.findall("object")):
+        raise ValueError("An <object> lies inside another element. Put it directly in <annotation>.")
+    _check_picture_size(root, size)
+    known, detections = dict(names or {}), []
+    for number, element in enumerate(root.findall("object"), 1):
+        with _naming(f"Object {number}"):
+            if not (name := element.findtext("name", "")).strip():
+                raise ValueError("it has no <name>.")
+            if names is None and name.strip() not in known.values():
+                known[len(known)] = name.strip()
+            class_id = _id_of(name, known)
+            detections.append(Detection(known[class_id], class_id, 1.0, _voc_box(element, size)))
+    return list(filter(_has_area, detections))
+
+
+def _words(line: str) -> list[str]:
+    """Split a line at its blanks, or as a spreadsheet's row."""
+    line = line.partition("#")[0].strip()
+    if re.match(r'"?[\w.]+"?\s*,|,', line):
+        with suppress(csv.Error):  # The line is then refused as no number.
+            return [cell for cell in map(str.strip, next(csv.reader([line]))) if cell]
+    return re.findall(r'[^\s;"]+', line)
+
+
+def _yolo_detection(words: Sequence[str], size: Size, names: Mapping[int, str]) -> Detection:
+    class_id, *shares = map(_number, words)
+    if len(shares) < 4:
+        raise ValueError(
+            f"it has {len(words)} numbers. A box has 5 (class, centre x and y, width, height), "
+            "and a polygon 7 or more."
+        )
+    if class_id not in names:
+        raise ValueError(f"there is no class {class_id:g}. {_listing(names)}")
+    if len(shares) % 2 and not 0 <= (confidence := shares.pop()) <= 1:
+        raise ValueError(f"it has a number too many or too few: the last, {confidence:g}, is no confidence.")
+    if odd := next((share for share in shares if abs(share - 0.5) > 0.5 + MAX_OVERSHOOT), None):
+        raise ValueError(f"{odd:g} is not from 0 to 1. Give shares of the picture's sides, not pixels.")
+    if is_box := len(shares) == 4:
+        x, y, width, height = shares
+        if min(width, height) < 0:
+            raise ValueError("its width or height is negative.")
+        shares = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+    points = _clipped([share * size[n % 2] for n, share in enumerate(shares)], size)
+    box = [min(points[::2]), min(points[1::2]), max(points[::2]), max(points[1::2])]
+    polygon = None if is_box or _is_rectangle(shares) else points
+    return Detection(names[int(class_id)], int(class_id), 1.0, box, None, polygon)
+
+
+def _is_rectangle(shares: Sequence[float]) -> bool:
+    """Tell whether a polygon fills its box."""
+    xs, ys = shares[::2], shares[1::2]
+    area = abs(sum(xs[n - 1] * ys[n] - xs[n] * ys[n - 1] for n in range(len(xs)))) / 2
+    return math.isclose(area, (max(xs) - min(xs)) * (max(ys) - min(ys)), rel_tol=SHARE_ROUNDING)
+
+
+def _check_picture_size(root: ElementTree.Element, size: Size) -> None:
+    with _naming("<size>"):
+        sides = [_number(root.findtext(f"size/{side}", "").strip() or "0") for side in ("width", "height")]
+    if all(sides) and tuple(sides) != tuple(size):  # Tools write 0 for a size that they don't know.
+        raise ValueError(
+            f"It is for a picture of {sides[0]:g} x {sides[1]:g} pixels, but this one, upright, "
+            f"has {size[0]} x {size[1]}."
+        )
+
+
+def _voc_box(element: ElementTree.Element, size: Size) -> list[float]:
+    """VOC counts whole pixels from 1, and a box includes its last."""
+    if len(boxes := element.findall("bndbox")) != 1:
+        raise ValueError(f"it needs one <bndbox>, and has {len(boxes)}.")
+    if missing := [tag for tag in VOC_CORNERS if not boxes[0].findtext(tag, "").strip()]:
+        raise ValueError(f"its <bndbox> has no <{missing[0]}>.")
+    xmin, ymin, xmax, ymax = corners = [_number(boxes[0].findtext(tag, "")) for tag in VOC_CORNERS]
+    if xmin > xmax or ymin > ymax:
+        raise ValueError("its <xmin> or <ymin> is greater than its <xmax> or <ymax>.")
+    if max(corners) <= 1 and any(corner % 1 for corner in corners):
+        raise ValueError("its corners are shares of the picture's sides. Give pixels.")
+    for tag, corner, side in zip(VOC_CORNERS, corners, [*size, *size], strict=True):
+        if abs(corner / side - 0.5) > 0.5 + MAX_OVERSHOOT:
+            raise ValueError(f"its <{tag}>, {corner:g}, is far outside {size[0]} x {size[1]} pixels.")
+    is_stray_click = (xmin, ymin) == (xmax, ymax) and element.find("score") is None  # Ours have scores.
+    return [0.0] * 4 if is_stray_click else _clipped([xmin - 1, ymin - 1, xmax, ymax], size)
+
+
+def _id_of(name: str, names: Mapping[int, str]) -> int:
+    """Find the class of that name, or else the only one that differs just in case, blanks or composition."""
+    for spelling in (str, _folded):
+        matches = [number for number, known in names.items() if spelling(known) == spelling(name)]
+        if len(matches) == 1:
+            return matches[0]
+    cause = "several classes are called" if matches else "there is no class"
+    raise ValueError(f"{cause} {name.strip()[:60]!r}. {_listing(names)}")
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(name.split())).casefold()
+
+
+def _listing(names: Mapping[int, str]) -> str:
+    first = ", ".join(f"{number} {name!r}" for number, name in list(names.items())[:5])
+    return f"The classes are {first}{f' and {len(names) - 5:,} more' if len(names) > 5 else ''}."
+
+
+def _number(word: str) -> float:
+    with suppress(ValueError):
+        # Label files have no thousands separators, so a comma is a decimal one. 1,000 could be either.
+        if math.isfinite(number := float(word.replace(",", "."))) and not _may_be_thousands(word):
+            return number
+    raise ValueError(f"{word.strip()[:40]!r} is not a plain number, such as 0.25 or 1200.")
+
+
+def _may_be_thousands(word: str) -> bool:
+    return bool(re.fullmatch(r"[1-9]\d{0,2},\d{3}", word.strip()))
+
+
+def _clipped(points: Sequence[float], size: Size) -> list[float]:
+    return [float(min(max(point, 0), size[n % 2])) for n, point in enumerate(points)]
+
+
+def _has_area(detection: Detection) -> bool:
+    left, top, right, bottom = detection.box
+    return right > left and bottom > top
+
+
+def _check_length(content: bytes) -> None:
+    if len(content) > MAX_LABEL_BYTES:
+        raise ValueError(f"It is larger than {MAX_LABEL_BYTES >> 20} MiB, the limit for a label file.")
+
+
+@contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
