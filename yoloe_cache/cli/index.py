@@ -11,7 +11,7 @@ from click.core import ParameterSource
 from cache_core.console import ModelCommand, option_group
 from yoloe_cache.cli.classes import ClassOptions, class_options, embeddings_option
 from yoloe_cache.cli.detector import RUNTIME_OPTIONS, DetectorOptions
-from yoloe_cache.cli.media import media_options, ray_option
+from yoloe_cache.cli.media import exclude_option, media_options, ray_option
 from yoloe_cache.cli.thresholds import overlap_option, tile_option
 from yoloe_cache.labelling.media import Clip
 
@@ -62,6 +62,7 @@ index_options = option_group(
 @click.option("--objects", type=click.IntRange(1), help="How many to keep of an image or tile. [default: 64]")
 @tile_option
 @overlap_option
+@exclude_option
 @media_options
 @ray_option
 def index(
@@ -69,6 +70,7 @@ def index(
     archive: IndexOptions,
     wanted: ClassOptions,
     embeddings: Path | None,
+    exclude: tuple[str, ...],
     clip: Clip,
     ray: str | None,
     **chosen: float | None,
@@ -91,7 +93,7 @@ def index(
         task = bar.add_task("", total=None)
         progress = None if bar.disable else lambda done, total: bar.update(task, completed=done, total=total)
         update = archive.open().update(
-            given, classes, template=wanted.template, ray=ray, progress=progress, **settings
+            given, classes, template=wanted.template, exclude=exclude, ray=ray, progress=progress, **settings
         )
     for path, cause in update.skipped.items():
         report.print_fault(path, cause, as_json=False)

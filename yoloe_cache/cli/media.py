@@ -1,4 +1,4 @@
-"""The options that choose a video's frames."""
+"""The options that choose files, and a video's frames."""
 
 import re
 
@@ -26,5 +26,11 @@ media_options = option_group(
         "--start", type=_seconds, default="0", metavar="TIME", help="Start videos here: seconds or h:mm:ss."
     ),
     click.option("--end", type=_seconds, metavar="TIME", help="Stop videos here."),
+)
+exclude_option = click.option(
+    "--exclude",
+    multiple=True,
+    metavar="PATTERN",
+    help="Leave out files and folders that match, such as drafts or '*.png'. Repeat it for more.",
 )
 ray_option = click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT, or auto.")

@@ -2,17 +2,24 @@
 
 import glob
 import os
+import re
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatch
-from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from cache_core.console import printable
 from cache_core.files import user_path
-from yoloe_cache.labelling.media import IMAGE_SUFFIXES, NAMED_VIDEO_SUFFIXES, VIDEO_SUFFIXES, looks_like_media
+from yoloe_cache.labelling.exclusions import matches
+from yoloe_cache.labelling.media import IMAGE_SUFFIXES, NAMED_VIDEO_SUFFIXES, VIDEO_SUFFIXES
+from yoloe_cache.labelling.own_files import OwnFiles
 from yoloe_cache.labelling.source_lists import expand_lists
+from yoloe_cache.labelling.walk import MISSING, Walk, fixed_part, why_not_a_file
+from yoloe_cache.labelling.walk import absolute as absolute
+
+_MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES | NAMED_VIDEO_SUFFIXES
 
 
 class Source(NamedTuple):
@@ -35,17 +42,16 @@ class Source(NamedTuple):
 class Found:
     """What files, folders, globs and lists came to."""
 
-    root: str = ""  # Names start here.
+    root: str = ""  # Names start here. It is empty if the files are on several drives.
     files: dict[str, str] = field(default_factory=dict)  # By absolute path, as the user would write each.
-    unreadable: dict[str, str] = field(default_factory=dict)  # Folders and listed files, with the cause.
-    passed_over: list[str] = field(default_factory=list)  # Media of kinds that folders aren't searched for.
+    unreadable: dict[str, str] = field(default_factory=dict)  # Folders and files, with the cause.
     folders: set[str] = field(default_factory=set)
     globs: list[str] = field(default_factory=list)
+    left_out: set[str] = field(default_factory=set)  # Absolute paths of files and folders.
 
     def names(self, root: str) -> dict[str, str]:
         """By absolute path."""
-        start = len(root.rstrip(os.sep)) + 1
-        return {path: path[start:].replace(os.sep, "/") for path in self.files}
+        return {path: name_under(root, path) for path in self.files}
 
     def sources(self) -> list[Source]:
         return named(self.files.values(), self.names(self.root).values(), {})
@@ -54,105 +60,157 @@ class Found:
         """Whether these folders and globs would find a file at that absolute path."""
         path = Path(file)
         return not self.folders.isdisjoint(map(str, path.parents)) or any(
-            _matches(Path(pattern).parts, path.parts) for pattern in self.globs
+            matches((*Path(pattern).parts, "**"), path.parts) for pattern in self.globs
         )
 
+    def leaves_out(self, file: str) -> bool:
+        """Tell whether the file at that absolute path was excluded, is clutter, or was written by a run."""
+        return file not in self.files and not self.left_out.isdisjoint([file, *map(str, Path(file).parents)])
 
-def find_sources(given: Sequence[str], is_output: Callable[[str], bool]) -> list[Source]:
-    return search(given, is_output).sources()
+
+def common_root(paths: Iterable[str]) -> str:
+    """Return the deepest folder that these absolute paths share, or "" if they are on several drives."""
+    try:
+        return os.path.commonpath(list(paths))
+    except ValueError:
+        return ""
 
 
-def search(given: Sequence[str], is_output: Callable[[str], bool], root: Path | None = None) -> Found:
-    """Folders and globs leave out what `is_output`, or a second run would label the first one's pictures."""
-    found, roots = Found(), set()
-    for text in expand_lists(given, found.unreadable.__setitem__):
-        path = user_path(text)
-        if os.path.isfile(path):  # noqa: PTH113 (pathlib's raises in an unreadable folder)
-            folder, files = path.parent, [str(path)]
-        else:
-            folder, files = _search(path, found)
-            files = [file for file in files if not is_output(file)] or files
-            if not files and text in given and str(path) not in found.unreadable:
-                raise ValueError(f"There are no images or videos in {text}.{_hint(found)}")
-        roots.add(absolute(folder))
-        for file in files:
-            found.files.setdefault(absolute(file), file)
-    if not found.files:
-        raise ValueError(f"There are no images or videos in {', '.join(given)}.{_hint(found)}")
-    found.root = absolute(root) if root else os.path.commonpath(list(roots))
-    if outside := [file for file in found.files if not file.startswith(found.root.rstrip(os.sep) + os.sep)]:
-        raise ValueError(f"{found.files[outside[0]]} is not under --root, {root}.")
-    found.passed_over = [
-        file for file in dict.fromkeys(found.passed_over) if absolute(file) not in found.files
-    ]
+def name_under(root: str, path: str) -> str:
+    """Return a relative name, as long as the part of the path that it stands for.
+
+    With no root the drive is part of it: C:/a.jpg gives C_/a.jpg, and //nas/a.jpg gives __nas/a.jpg.
+    """
+    if root:
+        return path[len(root.rstrip(os.sep)) + 1 :].replace(os.sep, "/")
+    return re.sub(r"^[/.?]+|:", lambda match: "_" * len(match[0]), path.replace(os.sep, "/"))
+
+
+def find_sources(given: Sequence[str]) -> list[Source]:
+    return search(given).sources()
+
+
+def search(
+    given: Sequence[str], root: Path | None = None, exclude: Sequence[str] = (), save_dir: Path | None = None
+) -> Found:
+    """Find the sources, and warn of what is passed over.
+
+    Folders and globs leave out an archive's clutter, and the pictures that any run wrote. Those in
+    `save_dir`, this run's output folder, are expected, and get no warning.
+    """
+    finder = _Finder(exclude, save_dir)
+    found = finder.find(given)
+    if root:
+        found.root = absolute(root)
+        for path, file in found.files.items():
+            if not os.path.normcase(path).startswith(os.path.normcase(found.root).rstrip(os.sep) + os.sep):
+                raise ValueError(f"{file} is not under --root, {root}.")
+    for notice in finder.notices():
+        warnings.warn(printable(notice), stacklevel=2)
     return found
 
 
-def _hint(found: Found) -> str:
-    for path, cause in found.unreadable.items():
-        return f" {path} was skipped: {cause}."
-    return f" {found.passed_over[0]} is of a kind that isn't looked for." if found.passed_over else ""
+class _Finder:
+    def __init__(self, exclude: Sequence[str], save_dir: Path | None) -> None:
+        self._walk, self._own_files = Walk([exclude] if isinstance(exclude, str) else exclude), OwnFiles()
+        self._save_dir = save_dir and Path(os.path.realpath(save_dir))
+        self._found = Found(unreadable=self._walk.unreadable)
+        self._outputs: dict[str, Path] = {}  # The output folder of each file that was left out as ours.
+
+    def find(self, given: Sequence[str]) -> Found:
+        found, walk, typed = self._found, self._walk, set(given)
+        starts = {text: _start(user_path(text)) for text in expand_lists(given, found.unreadable.__setitem__)}
+        found.root = common_root({start for start in starts.values() if start})
+        typed_paths = {Path(absolute(user_path(text))) for text in typed}
+        for text, start in starts.items():
+            path, omissions = user_path(text), walk.omissions()
+            # The shell may have expanded a glob, so --exclude holds for named paths too. But what is named
+            # besides a folder that holds it is meant as an exception.
+            is_exception = text in typed and not typed_paths.isdisjoint(Path(absolute(path)).parents)
+            if not is_exception and walk.excludes(path, below=found.root):
+                continue
+            files = self._files(path)
+            if not files and text in typed and omissions == walk.omissions():
+                raise self._nothing_in([text])
+            if start and files != [str(path)]:
+                files = self._without_outputs(files, start)
+            for file in files:
+                found.files.setdefault(absolute(file), file)
+        if not found.files:
+            raise self._nothing_in(given)
+        found.left_out = set(map(absolute, [*walk.clutter, *walk.excluded, *self._outputs]))
+        return found
+
+    def _files(self, path: Path) -> list[str]:
+        if os.path.isdir(path):  # noqa: PTH112 (pathlib's raises in an unreadable folder)
+            self._found.folders.add(absolute(path))
+            return list(self._walk.folder(path))
+        if why_not_a_file(path) == MISSING:
+            if next(glob.iglob(str(path), recursive=True), None):  # noqa: PTH207
+                self._found.globs.append(absolute(path))
+                return list(self._walk.glob(path))
+            if set(str(path)) & set("*?") or path.suffix.lower() not in _MEDIA_SUFFIXES:
+                list(self._walk.glob(path))  # An unreadable folder may be the cause.
+                raise FileNotFoundError(f"{path} does not exist, and matches nothing.{self._hint()}")
+        return list(self._walk.file(path))
+
+    def _without_outputs(self, files: list[str], start: str) -> list[str]:
+        """Outputs count as named if the search starts in their output folder, and finds nothing else."""
+        outputs = {file: folder for file in files if (folder := self._own_files.output_folder_of(file))}
+        if len(outputs) == len(files) and (real := Path(os.path.realpath(start))) != self._save_dir:
+            outputs = {file: folder for file, folder in outputs.items() if not real.is_relative_to(folder)}
+        self._outputs |= outputs
+        return [file for file in files if file not in outputs]
+
+    def _nothing_in(self, given: Sequence[str]) -> Exception:
+        for text in given:
+            if self._found.unreadable.get(str(user_path(text))) == MISSING:
+                return FileNotFoundError(f"{text} does not exist, and matches nothing.")
+        return ValueError(f"There are no images or videos in {', '.join(given)}.{self._hint()}")
+
+    def _hint(self) -> str:
+        walk = self._walk
+        hints = [
+            *(f" {path} was skipped: {cause}." for path, cause in walk.unreadable.items()),
+            *(f" {path} is left out by --exclude." for path in walk.excluded),
+            *(f" {path} is of a kind that isn't looked for." for path in walk.other_kinds),
+            *(f" {path} is read only if you name it." for path in [*walk.clutter, *self._outputs]),
+        ]
+        return hints[0] if hints else ""
+
+    def notices(self) -> list[str]:
+        def not_named(paths: Iterable[str]) -> list[str]:
+            return [
+                path
+                for whole, path in {absolute(path): path for path in paths}.items()
+                if whole not in self._found.files and whole not in self._found.folders
+            ]
+
+        notices = [
+            f"Passed over {path}: folders aren't searched for this kind."
+            for path in not_named(self._walk.other_kinds)
+        ]
+        if clutter := not_named(self._walk.clutter):
+            more = f" and {len(clutter) - 1:,} more" if len(clutter) > 1 else ""
+            notices.append(
+                f"Passed over {clutter[0]}{more}: thumbnails, previews, snapshots and recycle bins "
+                "are read only if you name them."
+            )
+        folders = {self._outputs[file] for file in not_named(self._outputs)}
+        return notices + [
+            f"Passed over what was saved to {folder}: it is an output folder. Name those files to read them."
+            for folder in sorted(folders)
+            if folder != self._save_dir
+        ]
 
 
-def _matches(pattern: tuple[str, ...], parts: tuple[str, ...]) -> bool:
-    """Whether a glob matches a path, or a folder above it."""
-    if not pattern or not parts:
-        return not pattern
-    if pattern[0] == "**":
-        return _matches(pattern[1:], parts) or _matches(pattern, parts[1:])
-    return fnmatch(parts[0], pattern[0]) and _matches(pattern[1:], parts[1:])
-
-
-def absolute(path: str | Path) -> str:
-    return os.path.abspath(path)  # noqa: PTH100 (not resolved: a link keeps its place in the tree)
-
-
-def _search(path: Path, found: Found) -> tuple[Path, list[str]]:
-    if not _is_missing(path):
-        found.folders.add(absolute(path))
-        return path, list(_walk(path, found))
-    root = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
-    for above in (one for one in path.parents if one.is_relative_to(root)):
-        for folder in glob.iglob(f"{above}{os.sep}", recursive=True):  # noqa: PTH207
-            _listed(Path(folder), found)  # A glob passes over an unreadable folder in silence.
-    matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if not matches:
-        raise FileNotFoundError(f"{path} does not exist, and matches nothing.{_hint(found)}")
-    found.globs.append(absolute(path))
-    return root, [file for match in matches for file in _under(match, found)]
-
-
-def _is_missing(path: Path) -> bool:
-    try:
-        return not path.exists()
-    except PermissionError:
-        return False
-
-
-def _listed(folder: Path, found: Found) -> list[str]:
-    try:
-        names = os.listdir(folder)  # noqa: PTH208
-        os.stat(f"{folder}{os.sep}.")  # noqa: PTH116 (it may let us list its files, but not reach them)
-    except OSError as error:
-        found.unreadable[str(folder)] = error.strerror or str(error)
-        return []
-    # Hidden files include the "._a.jpg" that macOS leaves beside "a.jpg".
-    return sorted(name for name in names if not name.startswith("."))
-
-
-def _walk(folder: Path, found: Found, above: frozenset[Path] = frozenset()) -> Iterator[str]:
-    if (real := folder.resolve()) not in above:  # Or it is a link back up.
-        for name in _listed(folder, found):
-            yield from _under(folder / name, found, above | {real})
-
-
-def _under(path: Path, found: Found, above: frozenset[Path] = frozenset()) -> Iterator[str]:
+def _start(path: Path) -> str | None:
+    """Return the folder that names start from. A file that will be skipped has no say in that."""
+    if not why_not_a_file(path):
+        return absolute(path.parent)
     if os.path.isdir(path):  # noqa: PTH112
-        yield from _walk(path, found, above)
-    elif (suffix := path.suffix.lower()) in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES:
-        yield str(path)
-    elif looks_like_media(str(path)):
-        found.passed_over.append(str(path))
+        return absolute(path)
+    return absolute(fixed_part(path)) if glob.has_magic(str(path)) else None
 
 
 def named(paths: Iterable[str], names: Iterable[str], earlier: Mapping[str, str]) -> list[Source]:

@@ -1,0 +1,83 @@
+"""Telling the files that a run wrote, into any output folder, from a user's own files beside them."""
+
+import json
+import os
+import shutil
+import sqlite3
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from yoloe_cache.labelling.formats import FORMATS
+
+JOURNAL = ".yoloe-cache-journal"
+FORMER_RECORD = ".yoloe-cache-outputs"
+
+
+class OwnFiles:
+    """Each output folder's journal is read once, and is neither locked nor changed."""
+
+    def __init__(self) -> None:
+        self._output_folders = cache(self._find_output_folders)
+        self._wrote = cache(_what_was_written)
+
+    def output_folder_of(self, file: str) -> Path | None:
+        """Return the real path of the output folder that this file was written to, if a run wrote it."""
+        is_link = os.path.islink(file)  # noqa: PTH114 (pathlib's raises in an unreadable folder)
+        for path in (file, os.path.realpath(file)) if is_link else (file,):
+            parent, name = os.path.split(path)
+            for folder, within in self._output_folders(parent):
+                if self._wrote(folder)((within / name).as_posix()):
+                    return folder
+        return None
+
+    @staticmethod
+    def _find_output_folders(parent: str) -> list[tuple[Path, Path]]:
+        """List those at or above a folder, each with the way down from it. Links may lead in or out."""
+        return [
+            (Path(os.path.realpath(folder)), path.relative_to(folder))
+            for path in map(Path, {os.path.abspath(parent), os.path.realpath(parent)})  # noqa: PTH100
+            for folder in (path, *path.parents)
+            if any(os.path.isfile(folder / name) for name in (JOURNAL, FORMER_RECORD))  # noqa: PTH113
+        ]
+
+
+def _what_was_written(folder: Path) -> Callable[[str], bool]:
+    try:
+        journal = folder / JOURNAL
+        names = _journal_names(journal) if journal.is_file() else _former_names(folder / FORMER_RECORD)
+    except (OSError, sqlite3.Error):  # With no list, whatever lies where a format writes counts as ours.
+        places = {place for one in FORMATS.values() for place in one.places}
+        return lambda name: name.partition("/")[0] in places
+    return names.__contains__
+
+
+def _journal_names(journal: Path) -> set[str]:
+    # Only SQLite may open it: to close the file in any other way would lift this process's lock on it.
+    with closing(sqlite3.connect(f"{journal.as_uri()}?immutable=1", uri=True)) as db:
+        log = Path(f"{journal}-wal")
+        if not log.is_file() or not log.stat().st_size:
+            return _names(db)
+        # A run is at work or was killed. Its latest rows are in the log, which `immutable` ignores.
+        with TemporaryDirectory() as scratch:
+            copy = Path(scratch, JOURNAL)
+            with closing(sqlite3.connect(copy)) as target:
+                db.backup(target)
+            shutil.copyfile(log, f"{copy}-wal")
+            with closing(sqlite3.connect(copy)) as recovered:
+                return _names(recovered)
+
+
+def _names(db: sqlite3.Connection) -> set[str]:
+    return {os.fsdecode(name) for (name,) in db.execute("SELECT name FROM files")}
+
+
+def _former_names(record: Path) -> set[str]:
+    names = set()
+    for line in record.read_bytes().splitlines():
+        with suppress(ValueError):  # A killed run may have left half a line.
+            fields = json.loads(line)
+            names.add(str(fields[0] if isinstance(fields, list) else fields))
+    return names
