@@ -292,7 +292,7 @@ def folder():
         yield OutputFolder(journal, DATASETS, keeps_edits=False)
 
 
-def test_a_mask_too_small_for_a_polygon_gets_its_box(folder):
+def test_an_object_without_a_mask_gets_its_box(folder):
     speck, triangle = (
         Detection("a", 0, 1, [2, 2, 3, 3]),
         Detection("a", 0, 1, [0, 0, 8, 8], None, [0, 0, 8, 0, 0, 8]),

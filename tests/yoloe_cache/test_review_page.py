@@ -51,12 +51,13 @@ def opened(browser):
     assert not faults
 
 
-def write_page(names, frames, **provenance):
+def write_page(names, frames, corrected=(), **provenance):
     """A page without pictures, from each frame's class ids and scores."""
     records = [
         Record(Source(*[f"{n}.jpg"] * 3), None, None, 64, 48, [detection(names, *one) for one in frame])
         for n, frame in enumerate(frames)
     ]
+    records = [one._replace(is_corrected=n in corrected) for n, one in enumerate(records)]
     with Journal(Path("out")) as journal:
         folder = OutputFolder(journal, ["html"], keeps_edits=True)
         page_module.PageWriter(folder, Dataset(names, provenance)).finish(records)
@@ -157,6 +158,18 @@ def test_a_score_must_exceed_its_threshold(opened, percent):
     assert counts(page) == {"a": 1} and slider(page, "a").input_value() == str(percent)
     assert captions(page) == [f"0.{percent}1", f"cut: 0.{percent}0", f"0.{percent}0"]
     assert page.locator(".cell.dropped").count() == 2
+
+
+def test_a_persons_labels_are_marked_and_no_threshold_hides_them(opened):
+    write_page({0: "a"}, [[(0, 1)], [(0, 1)], []], corrected={1, 2}, conf=0.1)
+    page = opened()
+    slider(page, "a").fill("100")
+    assert counts(page) == {"a": 1} and page.locator("#gallery .box").all_text_contents() == ["a"]
+    assert page.locator("#model").text_content() == "Model-labelled, with a person's corrections"
+    button(page, "Corrected 2").click()
+    assert captions(page) == captions(page, ".corrected") == ["Corrected: 1.jpg", "Corrected: 2.jpg"]
+    button(page, "a").click()
+    assert captions(page) == ["corrected", "cut: 1.000"]
 
 
 def test_sliders_stop_at_what_the_run_kept(opened):

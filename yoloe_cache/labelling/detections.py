@@ -50,12 +50,17 @@ class Labelled:
 
 
 def record_of(source: Source, number: int | None, seconds: float | None, found: Detections) -> Record:
-    nothing, (height, width) = [None] * len(found), found.image_shape
-    tracks = nothing if found.track_ids is None else found.track_ids.tolist()
-    polygons = nothing if found.mask_crops is None else map(outline, found.mask_crops)
-    columns = found.names, found.class_ids.tolist(), found.scores.tolist(), found.boxes.tolist()
-    detections = [Detection(*row) for row in zip(*columns, tracks, polygons, strict=True)]
+    height, width = found.image_shape
+    detections = rows_of(found, with_polygons=True)
     return Record(source, number, seconds, width, height, detections, found.is_truncated)
+
+
+def rows_of(found: Detections, with_polygons: bool = False) -> list[Detection]:
+    nothing = [None] * len(found)
+    tracks = nothing if found.track_ids is None else found.track_ids.tolist()
+    polygons = map(outline, found.mask_crops) if with_polygons and found.mask_crops else nothing
+    columns = found.names, found.class_ids.tolist(), found.scores.tolist(), found.boxes.tolist()
+    return [Detection(*row) for row in zip(*columns, tracks, polygons, strict=True)]
 
 
 Outcome = Labelled | Record | Fault  # A record alone will do if no writer needs the frame.

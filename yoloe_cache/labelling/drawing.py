@@ -3,12 +3,14 @@
 import colorsys
 import unicodedata
 import warnings
+from collections.abc import Iterable
 
 import cv2
 import numpy as np
 
-from yoloe_cache.labelling.detections import Labelled
+from yoloe_cache.labelling.detections import Labelled, rows_of
 from yoloe_cache.labelling.lettering import lettering
+from yoloe_cache.labelling.outlines import filled
 from yoloe_cache.masks import Mask
 from yoloe_cache.pictures import Pixels
 
@@ -21,26 +23,34 @@ Colour = tuple[int, ...]
 
 
 def annotated(labelled: Labelled) -> Pixels:
-    """A copy, which is all the memory that it takes."""
-    canvas, found = labelled.frame.picture.pixels.copy(), labelled.found
-    for mask, class_id in zip(found.mask_crops or (), found.class_ids, strict=False):
+    """Draw on a copy, which is all the memory that it takes. A person's labels have no score."""
+    canvas = labelled.frame.picture.pixels.copy()
+    for mask, class_id in _masks(labelled):
         _tint(canvas, mask, _colour(class_id))
     line = max(round(0.0012 * sum(labelled.size)), 2)
     size = max(round(0.011 * sum(labelled.size)), MIN_FONT_SIZE)
-    boxes, ids = found.boxes.round().astype(int).tolist(), found.class_ids.tolist()
-    for (left, top, right, bottom), class_id in zip(boxes, ids, strict=True):
-        cv2.rectangle(canvas, (left, top), (right, bottom), _colour(class_id), line)
+    detections = rows_of(labelled.found) if labelled.correction is None else labelled.correction
+    for one in detections:
+        left, top, right, bottom = map(round, one.box)
+        cv2.rectangle(canvas, (left, top), (right, bottom), _colour(one.id), line)
     # After all boxes, so that no line crosses a text. The best end up on top.
-    for n in reversed(range(len(found))):
-        left, top, right, _ = boxes[n]
+    for one in reversed(detections):
+        left, top, right, _ = map(round, one.box)
         # In a large photo, a small object's tag would hide its neighbours.
         own_size = min(max((right - left) // 6, size // 3, MIN_FONT_SIZE), size)
-        track = "" if found.track_ids is None else f"#{found.track_ids[n]} "
-        parts = [lettering(text, own_size) for text in (track, f" {found.scores[n]:.2f}")]
-        parts.insert(1, _name(found.names[n], ids[n], own_size))
+        track = "" if one.track is None else f"#{one.track} "
+        score = f" {one.confidence:.2f}" if labelled.correction is None else ""
+        parts = lettering(track, own_size), _name(one.name, one.id, own_size), lettering(score, own_size)
         ink = np.hstack([part for part in parts if part is not None])
-        _tag(canvas, ink, left - (line + 1) // 2, top, _colour(ids[n]))
+        _tag(canvas, ink, left - (line + 1) // 2, top, _colour(one.id))
     return canvas
+
+
+def _masks(labelled: Labelled) -> Iterable[tuple[Mask, int]]:
+    """Return each mask with its class id."""
+    if labelled.correction is None:
+        return zip(labelled.found.mask_crops or (), labelled.found.class_ids.tolist(), strict=False)
+    return ((filled(one.polygon), one.id) for one in labelled.correction if one.polygon)
 
 
 def _tint(canvas: Pixels, mask: Mask, colour: Colour) -> None:

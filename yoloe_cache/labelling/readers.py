@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 from yoloe_cache.labelling.records import Detection
 
 MAX_LABEL_BYTES = 32 * 2**20
-MAX_OVERSHOOT = 0.5  # Of the picture's side. A box that sticks out by less is cut at the edge.
+MAX_OVERSHOOT = 0.1  # Of the picture's side. A number that is further outside is taken for a mistake.
 SHARE_ROUNDING = 1e-5
 VOC_CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
@@ -55,22 +55,25 @@ def read_voc(content: bytes, size: Size, names: Mapping[int, str] | None) -> lis
     if len(root.findall(".//object")) > len(root.findall("object")):
         raise ValueError("An <object> lies inside another element. Put it directly in <annotation>.")
     _check_picture_size(root, size)
-    known, detections = dict(names or {}), []
+    ids, detections = dict[str, int](), []
     for number, element in enumerate(root.findall("object"), 1):
         with _naming(f"Object {number}"):
             if not (name := element.findtext("name", "")).strip():
                 raise ValueError("it has no <name>.")
-            if names is None and name.strip() not in known.values():
-                known[len(known)] = name.strip()
-            class_id = _id_of(name, known)
-            detections.append(Detection(known[class_id], class_id, 1.0, _voc_box(element, size)))
+            name = name.strip() if names is None else name
+            if name not in ids:
+                ids[name] = len(ids) if names is None else _id_of(name, names)
+            spelling = name if names is None else names[ids[name]]
+            detections.append(Detection(spelling, ids[name], 1.0, _voc_box(element, size)))
     return list(filter(_has_area, detections))
 
 
 def _words(line: str) -> list[str]:
     """Split a line at its blanks, or as a spreadsheet's row."""
-    line = line.partition("#")[0].strip()
-    if re.match(r'"?[\w.]+"?\s*,|,', line):
+    line = re.sub(r"#(?![A-Z]{3}|N/A).*", "", line).strip(" \t\xa0,;")  # A cell's #REF! is no comment.
+    if re.search(r"[,;][,;]", line):
+        raise ValueError("one of its cells is empty.")
+    if re.match(r'"?[\w.]+"?\s*,', line):
         with suppress(csv.Error):  # The line is then refused as no number.
             return [cell for cell in map(str.strip, next(csv.reader([line]))) if cell]
     return re.findall(r'[^\s;"]+', line)
@@ -78,15 +81,15 @@ def _words(line: str) -> list[str]:
 
 def _yolo_detection(words: Sequence[str], size: Size, names: Mapping[int, str]) -> Detection:
     class_id, *shares = map(_number, words)
-    if len(shares) < 4:
+    if len(shares) == 5 and 0 <= shares[-1] <= 1:
+        shares.pop()  # A confidence. After a polygon, it couldn't be told from half a point.
+    if len(shares) < 4 or len(shares) % 2:
         raise ValueError(
             f"it has {len(words)} numbers. A box has 5 (class, centre x and y, width, height), "
-            "and a polygon 7 or more."
+            "or 6 with a confidence. A polygon has the class, and x and y for each of its points."
         )
     if class_id not in names:
         raise ValueError(f"there is no class {class_id:g}. {_listing(names)}")
-    if len(shares) % 2 and not 0 <= (confidence := shares.pop()) <= 1:
-        raise ValueError(f"it has a number too many or too few: the last, {confidence:g}, is no confidence.")
     if odd := next((share for share in shares if abs(share - 0.5) > 0.5 + MAX_OVERSHOOT), None):
         raise ValueError(f"{odd:g} is not from 0 to 1. Give shares of the picture's sides, not pixels.")
     if is_box := len(shares) == 4:
@@ -131,7 +134,8 @@ def _voc_box(element: ElementTree.Element, size: Size) -> list[float]:
     for tag, corner, side in zip(VOC_CORNERS, corners, [*size, *size], strict=True):
         if abs(corner / side - 0.5) > 0.5 + MAX_OVERSHOOT:
             raise ValueError(f"its <{tag}>, {corner:g}, is far outside {size[0]} x {size[1]} pixels.")
-    is_stray_click = (xmin, ymin) == (xmax, ymax) and element.find("score") is None  # Ours have scores.
+    # In our own files, which have scores, such a box is one pixel wide.
+    is_stray_click = (xmin == xmax or ymin == ymax) and element.find("score") is None
     return [0.0] * 4 if is_stray_click else _clipped([xmin - 1, ymin - 1, xmax, ymax], size)
 
 
@@ -167,6 +171,9 @@ def _may_be_thousands(word: str) -> bool:
 
 
 def _clipped(points: Sequence[float], size: Size) -> list[float]:
+    for values, side in zip((points[::2], points[1::2]), size, strict=True):
+        if max(values) < 0 or min(values) > side:
+            raise ValueError("it lies outside the picture.")
     return [float(min(max(point, 0), size[n % 2])) for n, point in enumerate(points)]
 
 

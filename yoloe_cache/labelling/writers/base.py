@@ -11,6 +11,12 @@ from yoloe_cache.labelling.records import Record
 from yoloe_cache.labelling.sources import Source
 from yoloe_cache.labelling.splits import SUBSETS, subset_of
 
+MODEL_LABELLED = "Model-labelled"
+
+
+def _title(record: Record) -> str:
+    return record.source.name if record.number is None else f"{record.source.name}, frame {record.number}"
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -22,11 +28,14 @@ class Dataset:
     split: float | None = None  # The share of the sources that is set aside for validation.
     placeholders: Mapping[int, str] = field(default_factory=dict)  # Names of ids that no object has.
 
-    @property
-    def info(self) -> dict[str, Any]:
-        """What a data set says of its making."""
-        split = {} if self.split is None else {"split": self.split}
-        return {"description": "Model-labelled", **self.provenance, **split}
+    def info(self, records: Iterable[Record]) -> dict[str, Any]:
+        """Return what a data set of these frames says of its making."""
+        info = {"description": MODEL_LABELLED, **self.provenance}
+        if self.split is not None:
+            info["split"] = self.split
+        if corrected := [_title(record) for record in records if record.is_corrected]:
+            info |= {"description": f"{MODEL_LABELLED}, with a person's corrections", "corrected": corrected}
+        return info
 
     @property
     def subsets(self) -> tuple[str, ...]:
@@ -62,7 +71,8 @@ class Writer:
     def source(self, source: Source) -> Iterator[Callable[[Labelled], None]]:
         """Yield a function that gets each of its frames, and keeps none.
 
-        Its files are whole after the block.
+        Its files are whole after the block. If they can't be written, the block raises a ValueError or
+        an OSError, and other sources can still be written.
         """
         yield lambda labelled: None
 

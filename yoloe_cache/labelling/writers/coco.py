@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import groupby
 from typing import Any, TextIO
 
 import cv2
@@ -15,6 +16,7 @@ from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.labelling.sources import Source
 from yoloe_cache.labelling.splits import SUBSETS, warn_if_one_sided
 from yoloe_cache.labelling.writers.base import Dataset, Writer
+from yoloe_cache.labelling.writers.file_names import fitted
 from yoloe_cache.labelling.writers.image_files import common_suffix, flat_stem, nested_stem, write_image
 
 CVAT_UNSPLIT = "default"  # CVAT's own name for it.
@@ -50,21 +52,31 @@ class CocoWriter(Writer):
 
     def _dump(self, file: TextIO, records: Callable[[], Iterable[Record]], has_masks: bool) -> None:
         """An item at a time, as all of them may not fit in memory."""
-        annotations = (
-            {"image_id": image_id, **self._annotation(one, has_masks)}
-            for image_id, record in enumerate(records(), 1)
-            for one in record.detections
-        )
         names = self.dataset.names.items()
-        file.write(f'{{"info": {json.dumps(self.dataset.info)}')
+        file.write(f'{{"info": {json.dumps(self.dataset.info(records()))}')
         _write_list(file, "categories", ({"id": n + self.id_shift, "name": name} for n, name in names))
         _write_list(file, "images", _numbered(map(self._image, records())))
-        _write_list(file, "annotations", _numbered(annotations))
+        _write_list(file, "annotations", _numbered(self._annotations(records(), has_masks)))
         file.write("}\n")
 
     def _image(self, record: Record) -> dict[str, Any]:
         image = {"file_name": self._file_name(record), "width": record.width, "height": record.height}
-        return image if record.number is None else image | {"frame": record.number}
+        frame = {} if record.number is None else {"frame": record.number}
+        return {**image, **frame, **_mark(record)}
+
+    def _annotations(self, records: Iterable[Record], has_masks: bool) -> Iterator[dict[str, Any]]:
+        """Attributes are as CVAT reads them: it takes a label for a person's unless told otherwise."""
+        highest = 0
+        for _, frames in groupby(enumerate(records, 1), lambda pair: pair[1].source):
+            shift = highest  # CVAT would join two videos' tracks that have the same id.
+            for image_id, record in frames:
+                for one in record.detections:
+                    attributes: dict[str, Any] = {"source": "manual" if record.is_corrected else "auto"}
+                    if one.track is not None:  # Without "keyframe", CVAT makes separate shapes.
+                        attributes |= {"track_id": shift + one.track, "keyframe": True}
+                        highest = max(highest, shift + one.track)
+                    annotation = self._annotation(one, has_masks)
+                    yield {"image_id": image_id, **annotation, **_mark(record), "attributes": attributes}
 
     def _annotation(self, one: Detection, has_masks: bool) -> dict[str, Any]:
         left, top, right, bottom = one.box
@@ -74,7 +86,7 @@ class CocoWriter(Writer):
             "area": round(cv2.contourArea(np.array(one.outline, np.float32).reshape(-1, 2)), 2),
             "iscrowd": 0,
             "score": round(one.confidence, 5),
-            # Loaders want a polygon on all or none, so a mask too small for one gets its box.
+            # Loaders want a polygon on all or none, so an object without one gets its box.
             **({"segmentation": [[round(n, 2) for n in one.outline]]} if has_masks else {}),
             **({} if one.track is None else {"track_id": one.track}),
         }
@@ -100,10 +112,15 @@ class CvatWriter(CocoWriter):
         """CVAT matches images by name, so a source keeps its own if loaders can take it."""
         name = record.source.name
         is_plain = name.isprintable() and "\\" not in name
-        return (nested_stem if is_plain else flat_stem)(record) + common_suffix(record)
+        stem, suffix = (nested_stem if is_plain else flat_stem)(record), common_suffix(record)
+        return fitted(stem, suffix) + suffix
 
     def _annotation(self, one: Detection, has_masks: bool) -> dict[str, Any]:
         return {"segmentation": [], **super()._annotation(one, has_masks)}  # Datumaro expects the key.
+
+
+def _mark(record: Record) -> dict[str, bool]:
+    return {"corrected": True} if record.is_corrected else {}
 
 
 def _numbered(items: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:

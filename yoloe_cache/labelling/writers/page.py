@@ -5,7 +5,7 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -18,6 +18,7 @@ from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.records import Record
 from yoloe_cache.labelling.sources import Source
 from yoloe_cache.labelling.writers.base import Writer
+from yoloe_cache.labelling.writers.file_names import fitted
 from yoloe_cache.labelling.writers.pictures import encoded
 from yoloe_cache.pictures import Pixels
 
@@ -25,6 +26,7 @@ THUMBNAIL_PIXELS = 320
 MAX_EMBEDDED_BYTES = 16_000_000  # Of thumbnails as base64, so that the page can still be mailed.
 MIN_LARGE_PIXELS, MAX_LARGE_PIXELS = 960, 8192
 MIN_OBJECT_PIXELS = 32
+CORRECTED_SCORE = 1001  # In thousandths, so it exceeds every threshold. thresholds.js has it too.
 
 # As the detector compares them: in float32.
 _THOUSANDTHS = (np.arange(1001) / 1000).astype(np.float32)
@@ -83,12 +85,8 @@ class PageWriter(Writer):
     def _frames(self, records: Iterable[Record]) -> Iterator[dict[str, Any]]:
         room = MAX_EMBEDDED_BYTES
         for record in filter(_OnceASecond(), records):
-            thumbnail, file = (
-                _url("thumbnails", record),
-                self.folder.path / _picture_name("thumbnails", record),
-            )
-            if room > 0 and file.exists():
-                data = base64.b64encode(file.read_bytes()).decode()
+            thumbnail = _url("thumbnails", record)
+            if room > 0 and (data := self._thumbnail_as_base64(record)):
                 room -= len(data)
                 if room >= 0:
                     thumbnail = f"data:image/jpeg;base64,{data}"
@@ -97,6 +95,7 @@ class PageWriter(Writer):
                 "seconds": record.seconds,
                 "width": record.width,
                 "height": record.height,
+                "isCorrected": record.is_corrected,
                 "thumbnail": thumbnail,
                 "large": _url("large", record),
                 "objects": [
@@ -105,20 +104,28 @@ class PageWriter(Writer):
                 ],
             }
 
+    def _thumbnail_as_base64(self, record: Record) -> str | None:
+        with suppress(OSError):  # The page says which pictures are missing.
+            file = self.folder.path / _picture_name("thumbnails", record)
+            return base64.b64encode(file.read_bytes()).decode()
+        return None
+
 
 class _OnceASecond:
-    """Accepts every still image, and the first frame in each second of a video."""
+    """Accepts every still image, every corrected frame, and the first frame in each second of a video."""
 
     def __init__(self) -> None:
         self._last: tuple[Source, int] | None = None
 
     def __call__(self, record: Record) -> bool:
         last, self._last = self._last, (record.source, math.floor(record.seconds or 0))
-        return last != self._last
+        return last != self._last or record.is_corrected
 
 
 def _scores(record: Record) -> list[int]:
     """In thousandths, rounded up, so that each exceeds just those slider positions that the score exceeds."""
+    if record.is_corrected:
+        return [CORRECTED_SCORE] * len(record.detections)
     exact = np.array([one.confidence for one in record.detections], np.float32)
     scores: list[int] = np.searchsorted(_THOUSANDTHS, exact).tolist()
     return scores
@@ -150,7 +157,8 @@ def _scaled(pixels: Pixels, scale: float, interpolation: int) -> Pixels:
 
 
 def _picture_name(kind: str, record: Record) -> str:
-    return f"review/{kind}/{record.source.name}.{record.number or 0}.jpg"
+    suffix = f".{record.number or 0}.jpg"
+    return f"review/{kind}/{fitted(record.source.name, suffix)}{suffix}"
 
 
 def _url(kind: str, record: Record) -> str:

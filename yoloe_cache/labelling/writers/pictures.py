@@ -1,7 +1,7 @@
 """Annotated pictures and videos."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -13,16 +13,29 @@ from yoloe_cache.labelling.drawing import annotated
 from yoloe_cache.labelling.media import WRITABLE_SUFFIXES
 from yoloe_cache.labelling.sources import Source
 from yoloe_cache.labelling.writers.base import Writer
+from yoloe_cache.labelling.writers.file_names import fitted
 from yoloe_cache.pictures import Pixels
+
+MAX_JPEG_SIDE = 65_500
 
 
 def encoded(image: NDArray[Any], suffix: str, *options: int) -> bytes:
-    succeeded, data = cv2.imencode(suffix, image, options)
-    if not succeeded:
-        raise ValueError(
-            f"An image of {image.shape[1]:,} x {image.shape[0]:,} pixels can't be saved as {suffix}."
-        )
-    return data.tobytes()
+    fault = f"An image of {image.shape[1]:,} x {image.shape[0]:,} pixels can't be saved as {suffix}"
+    if suffix.lower() in (".jpg", ".jpeg") and max(image.shape) > MAX_JPEG_SIDE:
+        raise ValueError(f"{fault}, which holds {MAX_JPEG_SIDE:,} a side.")
+    with suppress(cv2.error):
+        succeeded, data = cv2.imencode(suffix, image, options)
+        if succeeded:
+            return data.tobytes()
+    raise ValueError(f"{fault}.")
+
+
+def writable_suffix(labelled: Labelled) -> str:
+    """Choose the source's own type if OpenCV writes it, else JPEG, or PNG for a picture too long for that."""
+    suffix = labelled.frame.source.suffix
+    if suffix.lower() in WRITABLE_SUFFIXES:
+        return suffix
+    return ".png" if max(labelled.size) > MAX_JPEG_SIDE else ".jpg"
 
 
 class PictureWriter(Writer):
@@ -37,13 +50,14 @@ class PictureWriter(Writer):
             def video() -> Callable[[Pixels, float], None]:
                 from yoloe_cache.labelling.video.writing import writing_video
 
-                draft = stack.enter_context(self.folder.writing(f"images/{source.stem}.mp4", source))
+                name = f"images/{fitted(source.stem, '.mp4')}.mp4"
+                draft = stack.enter_context(self.folder.writing(name, source))
                 return stack.enter_context(writing_video(draft))
 
             yield lambda labelled: video()(annotated(labelled), labelled.frame.duration)
 
     def _write_still(self, labelled: Labelled) -> None:
-        source = labelled.frame.source
-        name = source.name if source.suffix.lower() in WRITABLE_SUFFIXES else f"{source.stem}.jpg"
+        source, suffix = labelled.frame.source, writable_suffix(labelled)
+        name = source.name if suffix == source.suffix else fitted(source.stem, suffix) + suffix
         with self.folder.writing(f"images/{name}", source) as draft:
-            draft.write_bytes(encoded(annotated(labelled), "." + name.rpartition(".")[2]))
+            draft.write_bytes(encoded(annotated(labelled), suffix))

@@ -19,13 +19,14 @@ class TableWriter(Writer):
         ):
             rows = csv.writer(file)
             is_split = self.dataset.split is not None
-            rows.writerow([*COLUMNS, "subset"] if is_split else COLUMNS)
+            rows.writerow([*COLUMNS, *(["subset"] if is_split else []), "corrected"])
             for record in records:
                 where = _as_text(record.source.name), record.number
                 subset = [self.dataset.subset_of(record.source)] if is_split else []
+                last = *subset, "true" if record.is_corrected else "false"
                 for one in record.detections:
                     what = _as_text(one.name), one.id, round(one.confidence, 5)
-                    rows.writerow([*where, *what, *(round(n, 2) for n in one.box), one.track, *subset])
+                    rows.writerow([*where, *what, *(round(n, 2) for n in one.box), one.track, *last])
 
 
 def _as_text(cell: str) -> str:

@@ -14,7 +14,7 @@ from yoloe_cache.labelling.folder import OutputFolder
 from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.labelling.sources import Source
 from yoloe_cache.labelling.splits import TRAIN, VAL, warn_if_one_sided
-from yoloe_cache.labelling.writers.base import Dataset, Writer
+from yoloe_cache.labelling.writers.base import MODEL_LABELLED, Dataset, Writer
 from yoloe_cache.labelling.writers.image_files import flat_stem, write_image
 
 ROOT = "voc/VOCdevkit/VOC2012"
@@ -31,14 +31,10 @@ class VocWriter(Writer):
             raise ValueError(f"The class {odd!r} has a character that XML can't hold. Rename it for voc.")
         # Without a list of classes, CVAT and Datumaro know only VOC's own twenty.
         if any(map(NOT_IN_LABEL_MAP.search, names)):
-            classes = {LABEL_LIST: json.dumps({"labels": names})}
+            self._classes = {LABEL_LIST: json.dumps({"labels": names})}
         else:
-            classes = {LABEL_MAP: "".join(f"{name}:::\n" for name in names)}
-        self._texts = {
-            **classes,
-            PROVENANCE: yaml.safe_dump(dataset.info, allow_unicode=True, sort_keys=False),
-        }
-        self.whole_files = (*self._texts, *map(_image_set, dataset.subsets))
+            self._classes = {LABEL_MAP: "".join(f"{name}:::\n" for name in names)}
+        self.whole_files = (*self._classes, PROVENANCE, *map(_image_set, dataset.subsets))
         super().__init__(folder, dataset)
 
     @contextmanager
@@ -47,7 +43,8 @@ class VocWriter(Writer):
 
     def finish(self, records: Iterable[Record]) -> None:
         dataset = self.dataset
-        for name, text in self._texts.items():
+        provenance = yaml.safe_dump(dataset.info(records), allow_unicode=True, sort_keys=False)
+        for name, text in {**self._classes, PROVENANCE: provenance}.items():
             with self.folder.writing(name) as draft:
                 draft.write_text(text, "utf-8")
         for subset in dataset.subsets:
@@ -62,7 +59,7 @@ class VocWriter(Writer):
         header = {
             "folder": "JPEGImages",
             "filename": f"{stem}.jpg",
-            "source": {"annotation": self.dataset.info["description"]},
+            "source": {"annotation": "Corrected by a person" if record.is_corrected else MODEL_LABELLED},
             "size": {"width": record.width, "height": record.height, "depth": 3},
             "segmented": 0,
         }

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.folder import OutputFolder
-from yoloe_cache.labelling.media import WRITABLE_SUFFIXES
 from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.labelling.sources import Source
 from yoloe_cache.labelling.splits import SUBSETS, warn_if_one_sided
 from yoloe_cache.labelling.writers.base import Dataset, Writer
+from yoloe_cache.labelling.writers.file_names import fits, fitted
 from yoloe_cache.labelling.writers.image_files import (
     common_suffix,
     flat_stem,
@@ -24,6 +24,7 @@ from yoloe_cache.labelling.writers.image_files import (
     suits_ultralytics,
     write_image,
 )
+from yoloe_cache.labelling.writers.pictures import writable_suffix
 from yoloe_cache.vocabulary.class_files import read_classes
 
 
@@ -59,7 +60,7 @@ class YoloWriter(Writer):
         data = {**{side: str(path) for side, path in sides.items()}, "names": self._every_id}
         with self.folder.writing(self._data_file) as draft:
             # As comments, so that a loader sees only the keys that it knows.
-            draft.write_text(_as_yaml(data) + textwrap.indent(_as_yaml(dataset.info), "# "), "utf-8")
+            draft.write_text(_as_yaml(data) + textwrap.indent(_as_yaml(dataset.info(records)), "# "), "utf-8")
 
     def _write(self, labelled: Labelled) -> None:
         folder, record = self.folder, labelled.record
@@ -74,13 +75,14 @@ class YoloWriter(Writer):
         if (parent := PurePosixPath(labels).parent) not in self._label_folders:
             self._label_folders.add(parent)
             # Ultralytics' own cache of the labels notices only a change of size.
-            folder.remove(str(parent.with_suffix(".cache")))
+            if fits(cache := str(parent.with_suffix(".cache"))):
+                folder.remove(cache)
 
     def _write_image(self, images: str, labelled: Labelled) -> str:
         """Returns the file's name, less its suffix."""
-        stem, suffix = f"{images}/{nested_stem(labelled.record)}", labelled.record.source.suffix
-        name = stem + (suffix if suffix.lower() in WRITABLE_SUFFIXES else ".jpg")
-        write_image(self.folder, name, labelled, suits_ultralytics)
+        suffix = writable_suffix(labelled)
+        stem = fitted(f"{images}/{nested_stem(labelled.record)}", suffix)
+        write_image(self.folder, stem + suffix, labelled, suits_ultralytics)
         return stem
 
     def _line(self, one: Detection, size: tuple[int, int]) -> str:

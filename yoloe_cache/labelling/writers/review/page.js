@@ -15,11 +15,13 @@ for (const frame of frames) {
     return object;
   });
 }
+const corrected = frames.filter(frame => frame.isCorrected);
 const commonestFirst = [...labels.values()].sort((a, b) => b.total - a.total);
 
 const thresholds = new Thresholds(summary);
 const classList = new Grid(byId("classes")), gallery = new Grid(byId("gallery")), viewer = new Viewer();
-// The mode is "all" or "empty", or with a label "crops" or "images". `cut` is the number of kept crops.
+// The mode is "all", "empty" or "corrected", or with a label "crops" or "images".
+// `cut` is the number of kept crops.
 const view = { mode: "all", label: null, items: [], cut: 0, following: null };
 
 const classRows = {
@@ -83,6 +85,7 @@ const crops = {
 function galleryCell(item, frame) {
   const picture = new Picture(frame), caption = html("span", { className: "caption" });
   const element = html("button", { className: "cell", title: frameTitle(frame) }, picture.element, caption);
+  element.classList.toggle("corrected", frame.isCorrected);
   element.onclick = () => viewer.open(view.items, view.items.indexOf(item));
   return { element, picture, caption };
 }
@@ -117,7 +120,7 @@ function refresh() {
     byId("shown").textContent =
       `${label.name}: ${share(view.cut, view.items.length)} crops are above ${label.threshold}`;
   } else {
-    view.items = { all: frames, empty }[mode] ?? frames.filter(frame => frame.objects.some(isShown));
+    view.items = { all: frames, empty, corrected }[mode] ?? frames.filter(frame => frame.objects.some(isShown));
     byId("shown").textContent = `${share(view.items.length, frames.length)} images`;
   }
   gallery.show(view.items, mode === "crops" ? crops : cards);
@@ -129,7 +132,9 @@ function refresh() {
   byId("empty-count").textContent = empty.length.toLocaleString("en");
   byId("class-views").hidden = !label;
   byId("go-to-cut").hidden = mode !== "crops";
-  for (const other of ["all", "empty", "crops", "images"]) byId(`show-${other}`).ariaPressed = mode === other;
+  for (const other of ["all", "empty", "corrected", "crops", "images"]) {
+    byId(`show-${other}`).ariaPressed = mode === other;
+  }
 }
 
 function showThreshold(slider, output, threshold) {
@@ -167,10 +172,13 @@ byId("copy").onclick = () => {
 };
 byId("search").oninput = refresh;
 byId("go-to-cut").onclick = goToCut;
-for (const mode of ["all", "empty"]) byId(`show-${mode}`).onclick = () => choose(mode);
+for (const mode of ["all", "empty", "corrected"]) byId(`show-${mode}`).onclick = () => choose(mode);
 for (const mode of ["crops", "images"]) byId(`show-${mode}`).onclick = () => choose(mode, view.label);
 
-byId("model").textContent = `Model-labelled${summary.model ? `, by ${summary.model}` : ""}`;
+byId("model").textContent = `Model-labelled${summary.model ? `, by ${summary.model}` : ""}`
+  + (corrected.length ? ", with a person's corrections" : "");
+byId("show-corrected").hidden = !corrected.length;
+byId("corrected-count").textContent = corrected.length.toLocaleString("en");
 byId("video-note").hidden = !summary.hasVideo;
 byId("truncated-note").hidden = !summary.truncated;
 byId("truncated-note").textContent =

@@ -45,7 +45,7 @@ class Picture {
         // A label runs towards the middle, so that the picture's edge doesn't cut it.
         const anchor = x > this.#frame.width / 2 ? { "x": x + width, "text-anchor": "end" } : { x };
         const text = svg("text", { ...anchor, y, dy: y > 16 * this.pixel ? "-0.4em" : "1.1em" });
-        text.textContent = `${label.name} ${scoreText(score)}`;
+        text.textContent = this.#frame.isCorrected ? label.name : `${label.name} ${scoreText(score)}`;
         box.append(text);
       }
       boxes.prepend(box); // The best end up on top.
@@ -67,9 +67,10 @@ function viewAround({ x, y, width, height }, factor) {
   return { x: x + (width - side) / 2, y: y + (height - side) / 2, width: side, height: side };
 }
 
-function frameTitle({ name, seconds }) {
-  if (seconds === null) return name;
-  return `${name} at ${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
+function frameTitle({ name, seconds, isCorrected }) {
+  const title = isCorrected ? `Corrected: ${name}` : name;
+  if (seconds === null) return title;
+  return `${title} at ${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
 }
 
 function svg(tag, attributes = {}) {

@@ -1,6 +1,8 @@
 // The thresholds that a person has chosen, and the flags that give the same objects.
 // Scores come in thousandths, rounded up, so comparing them here agrees with the detector.
 
+const CORRECTED_SCORE = 1001; // A person's labels exceed every threshold.
+
 class Thresholds {
   #runConf;
   #runOwn;
@@ -41,7 +43,7 @@ function exceeds(score, threshold) {
 }
 
 function scoreText(score) {
-  return (score / 1000).toFixed(3);
+  return score === CORRECTED_SCORE ? "corrected" : (score / 1000).toFixed(3);
 }
 
 function shellQuoted(text) {
