@@ -12,7 +12,17 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.videos import add_silence, encode, numbered, probe, write_video
+from tests.support.videos import (
+    add_silence,
+    encode,
+    numbered,
+    probe,
+    remux,
+    retag,
+    with_clean_aperture,
+    write_hdr,
+    write_video,
+)
 from tests.yoloe_cache.test_labelling import detect, pictures
 from yoloe_cache.bundled import PICTURE
 from yoloe_cache.labelling.frames import count_frames, read_frames
@@ -129,9 +139,57 @@ def test_colours_follow_the_videos_own_matrix():
     luma = probe("a.mp4")[1][0].to_ndarray()[0, 0]
     assert luma == pytest.approx(16 + 219 / 255 * np.dot([0.0722, 0.7152, 0.2126], green[0, 0]), abs=1.5)
     assert_alike(read("a.mp4")[0].picture.pixels, green, 2.5)
-    # With under three frames, x265 sometimes gives times that can't be written.
-    encode("hdr.mov", numbered(8), **HEVC, pix_fmt="yuv420p10le", color_trc=18, color_primaries=9)
-    assert len(read("hdr.mov")) == 8
+
+
+@pytest.mark.parametrize("tag", ["colorspace", "color_trc", "color_primaries"])
+def test_a_stray_colour_tag_changes_nothing(tag):
+    plain = probe(encode("plain.mp4", numbered(1)))[1][0].to_ndarray(format="bgr24", interpolation="BICUBIC")
+    meaningful = {"colorspace": {1, 4, 7, 9, 10}, "color_trc": {16, 18}}.get(tag, set())
+    for value in {*range(24), 200} - meaningful:
+        retag("plain.mp4", "a.mp4", tag, value)
+        assert np.array_equal(read("a.mp4")[0].picture.pixels, plain), value
+
+
+@pytest.mark.parametrize("matrix", [9, 10, 14])
+@pytest.mark.parametrize("transfer", ["pq", "hlg"])
+def test_hdr_keeps_its_midtones_colours_and_highlights(transfer, matrix):
+    ordinary = [(0, 0, 0), (40, 40, 40), (128, 128, 128), (180, 50, 50), (60, 170, 50), (50, 70, 180)]
+    bright = [(level,) * 3 for level in (255, 330, 480)]  # From paper white to about 930 nits.
+    write_hdr("a.mkv", np.array([ordinary + bright]).repeat(48, 0).repeat(16, 1), transfer, matrix)
+    shown = read("a.mkv")[0].picture.pixels[40, 8::16, ::-1]
+    np.testing.assert_allclose(shown[:6], ordinary, atol=4)
+    white, lamp, sun = shown[6:, 1]
+    assert 220 < white < lamp < sun < 255
+
+
+@pytest.mark.parametrize("turns", [0, 1])
+@pytest.mark.parametrize("aspect", [1, 2])
+@pytest.mark.parametrize("name", ["a.mov", "a.mkv"])
+def test_a_containers_crop_comes_before_stretching_and_turning(name, aspect, turns):
+    encode("whole.mov", numbered(2), sample_aspect_ratio=Fraction(aspect))
+    data = bytearray(Path("whole.mov").read_bytes())
+    (a, b), (c, d) = np.linalg.matrix_power([[0, -1], [1, 0]], turns) * 2**16
+    struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, a, b, 0, c, d)
+    Path("cropped.mov").write_bytes(with_clean_aperture(data, 40, 30, -5, 3))
+    remux("cropped.mov", name)
+    expected = read("whole.mov")[1].picture.pixels[12:42, 7 * aspect : 47 * aspect]
+    for path in ("cropped.mov", name):
+        assert np.array_equal(read(path)[1].picture.pixels, np.rot90(expected, turns))
+
+
+@pytest.mark.parametrize(
+    ("codec", "pix_fmt"),
+    [("prores", "yuv422p10le"), ("dvvideo", "yuv420p"), ("png", "rgb24"), ("v210", "yuv422p10le")],
+)
+def test_a_crop_holds_for_editors_codecs_unless_it_is_impossible(codec, pix_fmt):
+    encode("whole.mov", numbered(1, 720, 576), codec, 25, pix_fmt=pix_fmt, sample_aspect_ratio=Fraction(1))
+    data, whole = Path("whole.mov").read_bytes(), read("whole.mov")[0].picture.pixels
+    for aperture, expected in [((720, 300, 0, -18), whole[120:420]), ((4000, 3000, 0, 0), whole)]:
+        Path("a.mov").write_bytes(with_clean_aperture(data, *aperture))
+        assert np.array_equal(read("a.mov")[0].picture.pixels, expected)
+    if codec != "dvvideo":  # Its pixels are never square.
+        Path("a.mov").write_bytes(with_clean_aperture(data, 400, 300, 20, 18))
+        assert np.array_equal(read("a.mov")[0].picture.pixels, whole[156:456, 180:580])
 
 
 def test_a_gif_of_an_odd_size_keeps_its_delays():
