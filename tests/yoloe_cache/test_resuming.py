@@ -143,13 +143,13 @@ def test_edits_survive_new_settings_a_split_and_a_wider_root():
     detect("in/day", *JOB)
     Path("out/yolo/labels/a.txt").write_text(EDIT)
     for arguments in (["in/day"], ["in/day", "--conf=0.5"], ["in/day", "--split=0.5"], ["in", "--root=."]):
-        assert "Edited label files kept: 1." in detect(*arguments, *JOB, "--resume")[1]
+        assert "Corrected by hand: 1." in detect(*arguments, *JOB, "--resume")[1]
         labels = {file.name: file.read_text() for file in Path("out/yolo/labels").rglob("*.txt")}
         assert labels["a.txt"] == EDIT != labels["b.txt"] and len(files_in("out/yolo/labels")) == 2
     assert "edited by hand" in detect("in", *JOB, "--resume", classes="blue square", status=1)[1]
     assert resume("in", classes="red circle,yellow circle,blue square")
     assert Path("out/yolo/labels/in/day/a.txt").read_text() == EDIT
-    detect("in", "--root=.", *JOB)
+    detect("in", "--root=.", *JOB, "--overwrite-edits")
     assert Path("out/yolo/labels/in/day/a.txt").read_text() != EDIT
 
 
@@ -180,11 +180,12 @@ def test_one_run_at_a_time_and_a_newer_journal_is_left_alone():
     with Journal(Path("out")):
         assert "Another run is writing to out" in detect("a.jpg", *JOB, status=1)[1]
     with closing(sqlite3.connect(f"out/{JOURNAL}")) as journal:
-        journal.execute("PRAGMA user_version = 2")
+        journal.execute("PRAGMA user_version = 3")
     before = Path("out", JOURNAL).read_bytes()
     assert "newer" in detect("a.jpg", *JOB, status=1)[1] and Path("out", JOURNAL).read_bytes() == before
 
 
+@pytest.mark.filterwarnings("always")
 def test_an_unreadable_folder_is_reported_and_keeps_its_outputs(monkeypatch):
     drawings("in/a.jpg", "in/shut/b.jpg")
     resume("in")
@@ -200,7 +201,7 @@ def test_an_unreadable_folder_is_reported_and_keeps_its_outputs(monkeypatch):
     errors = detect("in", *JOB, status=1)[1]
     assert "Skipped in/shut: Permission denied" in errors and "Passed over in/c.cr2" in errors
     assert files_in("out/yolo/labels") == ["a.txt", "shut/b.txt"] and covered() == ["a.jpg", "shut/b.jpg"]
-    assert list(search(["in/**/*.jpg"], lambda _: False).unreadable) == ["in/shut"]
+    assert list(search(["in/**/*.jpg"]).unreadable) == ["in/shut"]
 
 
 @pytest.mark.parametrize(
@@ -214,7 +215,7 @@ def test_an_unreadable_folder_is_reported_and_keeps_its_outputs(monkeypatch):
 def test_lists_as_people_save_them(text):
     drawings("set/a [1].jpg", "set/sub/é.jpg", "set/unlisted.jpg")
     Path("set/train.txt").write_bytes(text.encode())
-    found = search(["set/train.txt"], lambda _: False)
+    found = search(["set/train.txt"])
     assert [source.name for source in found.sources()] == ["a [1].jpg", "sub/é.jpg"] and not found.unreadable
 
 
@@ -263,16 +264,6 @@ def test_a_replaced_default_encoder_is_a_change(checkpoint, option):
     for seed in (1, 2):
         write_encoder(checkpoint.with_name("mobileclip_blt.ts"), "apple", seed)
         assert does_work() and not does_work()
-
-
-def test_an_edit_for_a_picture_that_changed_is_kept_and_named():
-    drawings("in/a.jpg", "spare.jpg")
-    resume("in")
-    Path("out/yolo/labels/a.txt").write_text(EDIT)
-    assert "has changed" not in detect("in", *JOB, "--resume", "--conf=0.3")[1]
-    shutil.copy("spare.jpg", "in/a.jpg")
-    assert "has changed since out/yolo/labels/a.txt" in detect("in", *JOB, "--resume")[1]
-    assert Path("out/yolo/labels/a.txt").read_text() == EDIT
 
 
 def test_placeholders_keep_their_names_and_renumbering_is_still_refused():

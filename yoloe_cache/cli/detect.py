@@ -8,7 +8,7 @@ from cache_core import Budget
 from cache_core.console import ModelCommand, json_option, size_option
 from yoloe_cache.cli.classes import ClassOptions, class_options, embeddings_option
 from yoloe_cache.cli.detector import DetectorOptions, detector_options
-from yoloe_cache.cli.media import media_options, ray_option
+from yoloe_cache.cli.media import exclude_option, media_options, ray_option
 from yoloe_cache.cli.outputs import OutputOptions, output_options
 from yoloe_cache.cli.request import Request
 from yoloe_cache.cli.run import Run
@@ -18,6 +18,7 @@ from yoloe_cache.labelling.media import Clip
 
 @click.command(cls=ModelCommand)
 @click.argument("given", metavar="SOURCE...", nargs=-1, required=True)
+@exclude_option
 @class_options
 @embeddings_option
 @detector_options
@@ -33,6 +34,7 @@ from yoloe_cache.labelling.media import Clip
 @ray_option
 def detect(
     given: tuple[str, ...],
+    exclude: tuple[str, ...],
     wanted: ClassOptions,
     embeddings: Path | None,
     detector: DetectorOptions,
@@ -55,7 +57,9 @@ def detect(
     budget = Budget(0, image_budget) if cache_images else None
     request = Request(detector, classes, embeddings, wanted.template, settings, clip, track, budget)
     run = Run(request, outputs, ray, as_json)
-    run.label(given, filter(None, [wanted.classes_file, embeddings, *(classes.images if classes else ())]))
+    run.label(
+        given, exclude, filter(None, [wanted.classes_file, embeddings, *(classes.images if classes else ())])
+    )
     click.echo(run.summary(), err=True)
     if run.counts["Skipped"]:
         raise click.exceptions.Exit(1)

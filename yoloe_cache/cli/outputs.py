@@ -16,12 +16,14 @@ class OutputOptions:
     split: float | None
     root: Path | None
     resume: bool
+    overwrite_edits: bool = False
 
     def __post_init__(self) -> None:
         for flag, value in {
             "--format": self.chosen_formats,
             "--split": self.split,
             "--resume": self.resume,
+            "--overwrite-edits": self.overwrite_edits,
         }.items():
             if value and not self.save_dir:
                 raise click.UsageError(f"{flag} needs --save-dir.")
@@ -54,5 +56,8 @@ output_options = option_group(
         type=click.Path(exists=True, file_okay=False, path_type=Path),
         help="Name outputs by their path from here. [default: the folder that all sources share]",
     ),
-    click.option("--resume", is_flag=True, help="Do only what is new or changed, and keep edited labels."),
+    click.option("--resume", is_flag=True, help="Do only what is new or changed."),
+    click.option(
+        "--overwrite-edits", is_flag=True, help="Replace these sources' corrections with the model's labels."
+    ),
 )

@@ -36,11 +36,6 @@ def print_fault(path: str, cause: str, as_json: bool) -> None:
         _print(json.dumps({"source": path, "error": cause, "detections": []}))
 
 
-def print_passed_over(files: list[str]) -> None:
-    for file in files:
-        print(printable(f"Passed over {file}: folders aren't searched for this kind."), file=sys.stderr)
-
-
 def print_frame(record: Record, as_json: bool, prefix: str = "") -> None:
     source, number = record.source.path, record.number
     if record.is_truncated:
@@ -52,7 +47,8 @@ def print_frame(record: Record, as_json: bool, prefix: str = "") -> None:
             f"{n} {name}" for name, n in Counter(one.name for one in record.detections).items()
         )
         where = source if number is None else f"{source}, frame {number}"
-        _print(printable(f"{prefix}{where}: {counts or 'nothing found'}"))
+        mark = " (corrected by hand)" if record.is_corrected else ""
+        _print(printable(f"{prefix}{where}: {counts or 'nothing found'}{mark}"))
         return
     detections = [
         {"name": one.name, "class": one.id, "confidence": one.confidence, "box": one.box}
@@ -61,7 +57,8 @@ def print_frame(record: Record, as_json: bool, prefix: str = "") -> None:
     ]
     frame = {} if number is None else {"frame": number}
     cut = {"truncated": True} if record.is_truncated else {}
-    _print(json.dumps({"source": source, **frame, **cut, "detections": detections}))
+    edited = {"corrected": True} if record.is_corrected else {}
+    _print(json.dumps({"source": source, **frame, **cut, **edited, "detections": detections}))
 
 
 def _print(line: str) -> None:

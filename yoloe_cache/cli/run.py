@@ -14,9 +14,7 @@ import click
 from cache_core.stores.locations import resolve_location
 from yoloe_cache.cli.outputs import OutputOptions
 from yoloe_cache.cli.request import Labeller, Request
-from yoloe_cache.labelling.folder import OutputFolder
 from yoloe_cache.labelling.formats import FORMATS
-from yoloe_cache.labelling.inventory import take_inventory
 from yoloe_cache.labelling.journal import Journal, Setup
 from yoloe_cache.labelling.sources import Found, Source, search
 
@@ -41,30 +39,28 @@ class Run:
             request = replace(request, detector=replace(request.detector, device="cpu"))
         return Labeller(request)
 
-    def label(self, given: Sequence[str], other_inputs: Iterable[Path]) -> None:
+    def label(self, given: Sequence[str], exclude: Sequence[str], other_inputs: Iterable[Path]) -> None:
         outputs = self._outputs
         if not outputs.save_dir:
-            sources = self._checked(search(given, lambda _: False, outputs.root)).sources()
+            sources = self._checked(search(given, outputs.root, exclude)).sources()
             return self._report(sources, self._detect(sources, masks=False, with_frames=False))
         with Journal(outputs.save_dir) as journal:
-            folder = OutputFolder(journal, outputs.formats, outputs.resume)
-            found = self._checked(search(given, folder.wrote, outputs.root))
-            folder.protect([*found.files.values(), *other_inputs])
-            return self._save(journal, folder, found)
+            found = self._checked(search(given, outputs.root, exclude, outputs.save_dir))
+            return self._save(journal, found, other_inputs)
 
     def _checked(self, found: Found) -> Found:
         if self._request.track and not any(source.is_video for source in found.sources()):
             raise click.UsageError("--track needs a video.")
         from yoloe_cache.cli import report
 
-        report.print_passed_over(found.passed_over)
         for path, cause in found.unreadable.items():
             report.print_fault(path, cause, self._as_json)
         self.counts["Skipped"] += len(found.unreadable)
         return found
 
-    def _save(self, journal: Journal, folder: OutputFolder, found: Found) -> None:
-        from yoloe_cache.labelling.job import Goal, Job
+    def _save(self, journal: Journal, found: Found, other_inputs: Iterable[Path]) -> None:
+        from yoloe_cache.labelling.job import Job, Policy
+        from yoloe_cache.labelling.outputs import Goal
 
         request, outputs = self._request, self._outputs
         key, setup = self._setup(journal.setups() if outputs.resume else {})
@@ -76,13 +72,15 @@ class Run:
         masks = setup.has_masks and any(FORMATS[name].uses_masks for name in outputs.formats)
         placeholders = request.classes.placeholders if request.classes else {}
         goal = Goal(key, setup, masks, outputs.formats, outputs.split, placeholders)
-        inventory = take_inventory(journal, found, outputs.resume and not outputs.root, outputs.resume)
-        job = Job(journal, folder, inventory, goal, outputs.resume)
+        policy = Policy(outputs.resume, outputs.overwrite_edits, keeps_root=not outputs.root)
+        job = Job(journal, found, goal, policy, other_inputs)
         if sources := list(job.todo):
             with closing(self._detect(sources, masks, job.needs_frames)) as outcomes:
                 self._report(sources, job.write(outcomes))
-        self.counts["Already done"] = len(inventory.entries) - len(sources)
-        self.counts["Edited label files kept"] = job.finish()
+        else:
+            self._report([], job.write([]))
+        job.finish()
+        self.counts["Already done"], self.counts["Corrected by hand"] = job.done, job.corrected
 
     def _setup(self, known: dict[str, Setup]) -> tuple[str, Setup]:
         """With its key. The model is loaded only if no earlier run had these settings."""

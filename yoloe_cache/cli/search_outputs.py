@@ -9,13 +9,12 @@ from pathlib import Path
 from yoloe_cache.cli import report
 from yoloe_cache.cli.request import Request
 from yoloe_cache.labelling.detections import Labelled
-from yoloe_cache.labelling.folder import OutputFolder
 from yoloe_cache.labelling.formats import FORMATS
 from yoloe_cache.labelling.frames import Fault
-from yoloe_cache.labelling.inventory import Inventory, take_inventory
-from yoloe_cache.labelling.job import Goal, Job
+from yoloe_cache.labelling.job import Job, Policy
 from yoloe_cache.labelling.journal import Journal, Setup
-from yoloe_cache.labelling.sources import Found, Source
+from yoloe_cache.labelling.outputs import Goal
+from yoloe_cache.labelling.sources import Found, Source, common_root
 from yoloe_cache.search.index import PhotoIndex, facts_of
 from yoloe_cache.search.ranking import Match
 from yoloe_cache.search.verifying import frame_of
@@ -51,17 +50,15 @@ def search_into(
         by_path = defaultdict[str, list[Match]](list)
         for match in matches:
             by_path[match.path].append(match)
-        folder = OutputFolder(journal, formats, keeps_edits=True)
-        folder.protect([*by_path, *inputs])
-        root = os.path.commonpath([*filter(None, [facts.root]), *map(os.path.dirname, by_path)] or ["/"])
-        entries, others, gone = take_inventory(journal, Found(root, {p: p for p in by_path}), False, False)
+        root = common_root([*filter(None, [facts.root]), *map(os.path.dirname, by_path)] or ["/"])
         setup = Setup(facts.vocabulary.names, facts.has_masks, request.provenance)
         goal = Goal(request.key, setup, masks, formats, None)
-        job = Job(journal, folder, Inventory(entries, [], others + gone), goal, resume=False)
+        policy = Policy(keeps_root=False, keeps_others=False)
+        job = Job(journal, Found(root, {path: path for path in by_path}), goal, policy, inputs)
         for outcome in job.write(one for source in job.todo for one in _frames(source, by_path[source.path])):
             if isinstance(outcome, Fault):
                 report.print_fault(outcome.source.path, outcome.cause, as_json=False)
-        job.finish(keeps_order=True)
+        job.finish()
     return matches
 
 

@@ -1,38 +1,41 @@
-"""The folder that a run writes to: whole files only, never over an input or another source's outputs."""
+"""The folder that a run writes to: whole files only, never over an input, an edit or another's outputs."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import chain
-from pathlib import Path, PurePosixPath
-
-from blake3 import blake3
+from pathlib import Path
 
 from cache_core.files import replacing
 from yoloe_cache.labelling.formats import FORMATS
 from yoloe_cache.labelling.journal import FORMER_RECORD, Entry, File, Journal
+from yoloe_cache.labelling.label_files import (
+    LABEL_SUFFIXES,
+    content_of,
+    is_edit,
+    label_digest,
+    place_of,
+    unread_edit,
+)
 from yoloe_cache.labelling.sources import Source
-
-LABEL_SUFFIXES = (".txt", ".xml")  # Of the files that hold class numbers, and that people correct.
 
 
 def places_of(formats: Iterable[str]) -> set[str]:
     return {place for name in formats for place in FORMATS[name].places}
 
 
-def place_of(file: File) -> str:
-    return file.name.partition("/")[0]
-
-
 class OutputFolder:
-    def __init__(self, journal: Journal, formats: Sequence[str], keeps_edits: bool) -> None:
-        self.path, self.places = journal.folder, places_of(formats)
-        self._journal, self._keeps_edits = journal, keeps_edits
-        self._settings = ""
+    """A job sets the public attributes before it writes."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.path, self._journal = journal.folder, journal
+        self.settings = ""  # The key of those that files are being written with.
+        self.entries: Mapping[Source, Entry] = {}  # Every source that may be written.
+        self.staying: Mapping[int, Entry] = {}  # By id, those whose files this run doesn't replace.
+        self.own_file: Callable[[Entry, str], bytes | None] = lambda entry, name: None
+        self.late_edits: set[Entry] = set()  # Sources with an edit that was met only while writing.
         self._real = self.path.resolve()
         self._inputs: set[str] = set()
-        self._entries: dict[Source, Entry] = {}
-        self._others: dict[int, Entry] = {}
 
     def wrote(self, file: str) -> bool:
         real = Path(file).resolve()
@@ -40,8 +43,8 @@ class OutputFolder:
             self._journal.file(real.relative_to(self._real).as_posix())
         )
 
-    def protect(self, inputs: Iterable[str | Path]) -> None:
-        places = tuple(f"{(self.path / place).resolve()}{os.sep}" for place in self.places)
+    def protect(self, inputs: Iterable[str | Path], formats: Iterable[str]) -> None:
+        places = tuple(f"{(self.path / place).resolve()}{os.sep}" for place in places_of(formats))
         for file in inputs:
             real = os.path.realpath(file)
             if (real + os.sep).startswith(places):
@@ -49,11 +52,6 @@ class OutputFolder:
                     f"Saving to {self.path} could write over an input, {file}. Choose another folder."
                 )
             self._inputs.add(real)
-
-    def expect(self, settings: str, entries: dict[Source, Entry], others: Iterable[Entry]) -> None:
-        """The key of this run's settings, its sources, and those of earlier runs whose outputs stay."""
-        self._settings, self._entries = settings, entries
-        self._others = {entry.id: entry for entry in others}
 
     def check_is_ours(self, name: str) -> None:
         """A dataset's own coco.json or data.yaml may be somebody's only copy."""
@@ -64,100 +62,78 @@ class OutputFolder:
 
     @contextmanager
     def writing(self, name: str, source: Source | None = None) -> Iterator[Path]:
-        """A draft, which becomes the file of that name if the block finishes, unless an edit is kept."""
-        target, former = self.path / name, self._journal.file(name)
+        """Yield a draft that becomes the file of that name if the block finishes."""
+        journal, target, former = self._journal, self.path / name, self._journal.file(name)
         if os.path.realpath(target) in self._inputs:
             raise ValueError(f"{target} is a link to an input. Remove it, or choose another folder.")
         self.check_is_ours(name)
-        owner = self._others.get(former.source or 0) if former else None
-        if source and owner and target.exists() and Path(owner.path).exists():
+        entry = self.entries.get(source) if source else None
+        if source and former and former.source not in (None, entry and entry.id) and target.exists():
+            self._check_can_take(former, source)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file = File(name, entry.id if entry else None, self.settings, "", journal.run)
+        former_digest = ""
+        with replacing(target) as draft:
+            yield draft
+            if entry and name.endswith(LABEL_SUFFIXES):
+                file, former_digest = self._settle_label(entry, file, draft, former)
+            # Before the file, so that a kill leaves none that isn't listed, and none that looks edited.
+            journal.put_file(file._replace(digests=f"{file.digests} {former_digest}".strip()))
+        if former_digest:
+            journal.put_file(file)
+
+    def _check_can_take(self, file: File, source: Source) -> None:
+        target, owner = self.path / file.name, self.staying.get(file.source or 0)
+        if owner and Path(owner.path).exists():
             raise ValueError(
                 f"{target} was made from {owner.path}, and {source.path} would replace it. "
                 "Choose another folder."
             )
-        target.parent.mkdir(parents=True, exist_ok=True)
-        entry = self._entries.get(source) if source else None
-        if entry and former and former.source not in (None, entry.id) and self.is_kept_edit(former):
-            raise ValueError(f"{target} was edited by hand for another source than {entry.path}. Move it.")
-        file = File(name, entry.id if entry else None, self._settings, "", self._journal.run)
-        with replacing(target) as draft:
-            yield draft
-            if entry and name.endswith(LABEL_SUFFIXES):
-                file = file._replace(digests=self._settle_label(draft, former))
-            self._journal.put_file(file)  # Before the file, so that a kill leaves none that isn't listed.
+        if unread_edit(self._journal, file) is not None:
+            raise ValueError(f"{target} was edited by hand for another source than {source.path}. Move it.")
 
-    def _settle_label(self, draft: Path, former: File | None) -> str:
-        """Put any edit that must be kept in the draft. Returns the digests that will mean "not edited"."""
-        new = _digest(draft.read_bytes())
-        content = self._content(former) if former else None
-        if former is None or content is None:
-            return new
-        old = _digest(content)
-        if old in former.digests:
-            return f"{new} {old}"  # After a kill either may be there.
-        if self._keeps_edits and (former.digests or old != new):
-            draft.write_bytes(content)
-            return former.digests
-        return new
-
-    def is_kept_edit(self, file: File) -> bool:
-        """A label file from before the journal has no digest, so it may have been edited."""
-        content = self._content(file) if self._keeps_edits and file.name.endswith(LABEL_SUFFIXES) else None
-        return content is not None and _digest(content) not in file.digests
-
-    def _content(self, file: File) -> bytes | None:
-        with suppress(FileNotFoundError):
-            return (self.path / file.name).read_bytes()
-        return None
+    def _settle_label(self, entry: Entry, file: File, draft: Path, former: File | None) -> tuple[File, str]:
+        """Put any file of a person's in the draft. Return its row, and the digest that it replaces."""
+        if (own := self.own_file(entry, file.name)) is not None:
+            draft.write_bytes(own)
+        new = draft.read_bytes()
+        old = content_of(self._journal, file.name) if former else None
+        if former and old is not None and old != new and is_edit(former, old):
+            draft.write_bytes(old)
+            self.late_edits.add(entry)
+            return file._replace(digests=former.digests, settings=former.settings or file.settings), ""
+        return file._replace(digests=label_digest(new)), "" if old is None or old == new else label_digest(
+            old
+        )
 
     def has(self, file: File) -> bool:
         return os.path.exists(f"{self.path}/{file.name}")  # noqa: PTH110 (a Path would double the time)
 
-    def labels_of(self, entry: Entry | None) -> Iterator[File]:
-        """Its label files in this run's formats."""
+    def labels_of(self, entry: Entry | None, places: Collection[str]) -> Iterator[File]:
         for file in self._journal.files_of(entry):
-            if file.name.endswith(LABEL_SUFFIXES) and place_of(file) in self.places and self.has(file):
+            if file.name.endswith(LABEL_SUFFIXES) and place_of(file.name) in places and self.has(file):
                 yield file
 
     def keeps_others(self, place: str) -> bool:
-        """Whether files of other sources, or labels from before the journal, will stay there."""
-        files = chain.from_iterable(map(self._journal.files_of, self._others.values()))
-        if self._keeps_edits and (self.path / FORMER_RECORD).exists():
-            labels = chain.from_iterable(map(self.labels_of, [None, *self._entries.values()]))
-            files = chain(files, (file for file in labels if not file.settings))
-        return any(file.name.startswith(f"{place}/") and self.has(file) for file in files)
+        """Tell whether files of other sources, or labels from before the journal, will stay there."""
+        files = chain.from_iterable(map(self._journal.files_of, self.staying.values()))
+        if (self.path / FORMER_RECORD).exists():
+            labels = (file for one in [None, *self.entries.values()] for file in self.labels_of(one, [place]))
+            files = chain(files, (file for file in labels if not file.settings and not file.digests))
+        return any(place_of(file.name) == place and self.has(file) for file in files)
 
     def remove(self, name: str) -> None:
         target = self.path / name
         if target.parent.resolve().is_relative_to(self._real) and str(target.resolve()) not in self._inputs:
             target.unlink(missing_ok=True)
 
-    def remove_stale(self, entry: Entry, places: Collection[str]) -> None:
-        """Delete its files there that this run didn't write. An edit moves to the file's new name."""
-        journal = self._journal
-        stale = [one for one in journal.files_of(entry) if one.run != journal.run and place_of(one) in places]
-        for file in stale:
-            if self.is_kept_edit(file):
-                if not (successor := self._successor(entry, file)):
-                    continue
-                (self.path / file.name).replace(self.path / successor.name)
-                journal.put_file(successor._replace(digests=file.digests))
+    def remove_files(self, entry: Entry, is_unwanted: Callable[[File], bool]) -> None:
+        """Delete those of a source's files, but no edit that is not yet in the journal."""
+        for file in list(filter(is_unwanted, self._journal.files_of(entry))):
+            if unread_edit(self._journal, file) is not None:
+                self.late_edits.add(entry)
+                continue
             self.remove(file.name)
-            journal.forget_file(file.name)
+            self._journal.forget_file(file.name)
             with suppress(OSError):  # Not empty.
                 os.removedirs((self.path / file.name).parent)
-
-    def _successor(self, entry: Entry, file: File) -> File | None:
-        """The same label under a new root or split. A frame's ends in the same number."""
-        is_video = Source(entry.path, entry.name, entry.stem).is_video
-        stem = PurePosixPath(file.name).stem
-        number = stem[len(stem.rstrip("0123456789")) :] if is_video else ""
-        for new in self.labels_of(entry):
-            is_alike = place_of(new) == place_of(file) and PurePosixPath(new.name).stem.endswith(number)
-            if is_alike and new.run == self._journal.run and not self.is_kept_edit(new):
-                return new
-        return None
-
-
-def _digest(content: bytes) -> str:
-    return blake3(content).hexdigest(16)

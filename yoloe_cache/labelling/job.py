@@ -1,227 +1,314 @@
 """A labelling job: which sources need work, writing each one's files, and then the files about all."""
 
-import json
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from importlib import import_module
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import chain, groupby
+from pathlib import Path
 
-from cache_core import make_key
+from yoloe_cache.labelling.corrections import Corrections
 from yoloe_cache.labelling.detections import Labelled, Outcome, source_of
-from yoloe_cache.labelling.folder import OutputFolder, place_of, places_of
-from yoloe_cache.labelling.formats import FORMATS
+from yoloe_cache.labelling.folder import OutputFolder, places_of
 from yoloe_cache.labelling.frames import Fault
-from yoloe_cache.labelling.inventory import Inventory, digest_of, is_unchanged, state_of
-from yoloe_cache.labelling.journal import Entry, File, Journal, Setup
+from yoloe_cache.labelling.inventory import (
+    Inventory,
+    digest_of,
+    has_changed,
+    is_unchanged,
+    state_of,
+    take_inventory,
+)
+from yoloe_cache.labelling.journal import Entry, Journal, Whole
+from yoloe_cache.labelling.label_files import place_of, unread_edit
+from yoloe_cache.labelling.outputs import Goal, Outputs, UnwritableError
 from yoloe_cache.labelling.records import Record
-from yoloe_cache.labelling.sources import Source
-from yoloe_cache.labelling.writers.base import Dataset, Writer
+from yoloe_cache.labelling.replay import replay
+from yoloe_cache.labelling.sources import Found, Source
+
+CHANGED = "it changed while the job ran"
 
 
 @dataclass(frozen=True)
-class Goal:
-    """What each source should have when the job is done."""
+class Policy:
+    """How a job treats what earlier runs left."""
 
-    settings: str  # The key of all that decides the detections.
-    setup: Setup
-    masks: bool
-    formats: Sequence[str]
-    split: float | None
-    placeholders: Mapping[int, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class _Records:
-    journal: Journal
-    entries: list[tuple[Source, Entry]]
-
-    def __iter__(self) -> Iterator[Record]:
-        return chain.from_iterable(self.journal.records(entry, source) for source, entry in self.entries)
+    resume: bool = False
+    overwrite_edits: bool = False
+    keeps_root: bool = True  # Sources under an earlier run's root are named from there.
+    keeps_others: bool = True  # Or the folder is left with this run's sources alone.
 
 
 class Job:
     """The constructor refuses what can't succeed, and changes no output."""
 
     def __init__(
-        self, journal: Journal, folder: OutputFolder, inventory: Inventory, goal: Goal, resume: bool
+        self, journal: Journal, found: Found, goal: Goal, policy: Policy, inputs: Iterable[str | Path] = ()
     ) -> None:
-        self._journal, self._folder, self._inventory, self._goal = journal, folder, inventory, goal
+        self._journal, self._goal, self._policy = journal, goal, policy
+        self._folder = folder = OutputFolder(journal)
+        folder.protect([*found.files.values(), *inputs], goal.formats)
         journal.put_setup(goal.settings, goal.setup)
         self._setups = journal.setups()
         # Classes that were added at the end leave earlier labels true.
         self._fitting = {
             k for k, one in self._setups.items() if one.names.items() <= goal.setup.names.items()
         }
-        folder.expect(goal.settings, inventory.entries, inventory.others)
-        self._check_numbering()
-        dataset = Dataset(goal.setup.names, goal.setup.provenance, goal.split, goal.placeholders)
-        self._writers = {name: _writer_class(name)(folder, dataset) for name in goal.formats}
-        self._per_source = [n for n, one in self._writers.items() if type(one).source is not Writer.source]
+        self._corrections = Corrections(journal, goal.setup.names)
+        self._entries, self._others, self._gone = self._take_inventory(found)
+        self._outputs = outputs = Outputs(journal, folder, self._corrections, goal)
         self._states: dict[Source, str | None] = {}
         self.todo: dict[Source, list[str]] = {}  # Each source to detect in, with the formats that it lacks.
         with journal.transaction():
-            for source, entry in inventory.entries.items():
-                is_current = self._has_current_records(source, entry)
-                lacking = self._lacking(entry) if resume and is_current else self._per_source
-                if lacking or not (resume and is_current):
+            for source, entry in self._entries.items():
+                if entry.id in self._corrections.problems:
+                    continue
+                is_done = self._has_current_records(entry) and policy.resume
+                lacking = outputs.lacking(entry) if is_done else outputs.per_source
+                if lacking or not is_done:
                     self.todo[source], self._states[source] = lacking, state_of(entry.path)
-                if not is_current:
-                    entry.formats = {}
 
     @property
     def needs_frames(self) -> bool:
-        return bool(self._per_source)
+        return bool(self._outputs.per_source)
 
-    def _has_current_records(self, source: Source, entry: Entry) -> bool:
-        is_same = (entry.name, entry.stem, entry.settings) == (source.name, source.stem, self._goal.settings)
-        return is_same and entry.has_masks >= self._goal.masks and is_unchanged(self._journal, entry)
+    @property
+    def done(self) -> int:
+        """The number of this run's sources that earlier runs have finished."""
+        return sum(
+            s not in self.todo and e.id not in self._corrections.problems for s, e in self._entries.items()
+        )
 
-    def _lacking(self, entry: Entry) -> list[str]:
-        holed = {place_of(file) for file in self._journal.files_of(entry) if not self._folder.has(file)}
-        return [n for n in self._per_source if not self._has_format(entry, n) or holed & places_of([n])]
+    @property
+    def corrected(self) -> int:
+        """The number of frames that have a person's labels."""
+        return sum(len(self._corrections.of(entry)) for entry in self._folder.entries.values())
 
-    def _has_format(self, entry: Entry, name: str) -> bool:
-        return name in entry.formats and entry.formats[name] == self._goal.split
+    def _take_inventory(self, found: Found) -> Inventory:
+        journal, folder, corrections, policy = self._journal, self._folder, self._corrections, self._policy
+        earlier = journal.entries()
+        corrections.read_edits(earlier)
+        entries, others, gone = take_inventory(
+            journal, earlier, found, corrections.has_any, policy.keeps_root, policy.resume
+        )
+        if not policy.keeps_others:
+            others, gone = [], others + gone
+        for entry in [*entries.values(), *gone] if policy.overwrite_edits else ():
+            corrections.discard(entry)
+        for entry in filter(corrections.of, entries.values()):
+            if entry.id not in corrections.problems and has_changed(journal, entry):
+                corrections.check_picture(entry)
+        for entry in [*entries.values(), *(one for one in others if one.settings in self._fitting)]:
+            corrections.check_classes(entry)
+        held = [one for one in entries.values() if one.id in corrections.problems]
+        folder.staying = {one.id: one for one in [*others, *held, *filter(corrections.has_any, gone)]}
+        folder.entries = entries | {one.source(): one for one in others}
+        folder.own_file = corrections.own_file
+        if len(self._fitting) < len(self._setups):
+            self._check_numbering([*entries.values(), *gone])
+        return Inventory(entries, others, gone)
 
-    def _check_numbering(self) -> None:
-        folder, (entries, others, gone) = self._folder, self._inventory
-        if len(self._fitting) == len(self._setups):
-            return
-        for file in self._misnumbered(others):
-            raise ValueError(
-                f"{folder.path / place_of(file)} has other sources' labels with other classes. "
-                "Choose another folder."
-            )
-        for file in filter(folder.is_kept_edit, self._misnumbered([*entries.values(), *gone])):
-            raise ValueError(
-                f"{folder.path / file.name} was edited by hand, and has other classes. "
-                "Add new classes at the end of the list, or choose another folder."
-            )
+    def _check_numbering(self, rewritten: Iterable[Entry]) -> None:
+        folder, places = self._folder, places_of(self._goal.formats)
+        for entry in [*folder.staying.values(), *rewritten]:
+            for file in folder.labels_of(entry, places):
+                if not file.settings or file.settings in self._fitting:
+                    continue
+                if entry.id in folder.staying and not self._corrections.has_any(entry):
+                    raise ValueError(
+                        f"{folder.path / place_of(file.name)} has other sources' labels with other classes. "
+                        "Choose another folder."
+                    )
+                if entry.id in folder.staying or unread_edit(self._journal, file) is not None:
+                    raise ValueError(
+                        f"{folder.path / file.name} was edited by hand, and has other classes. "
+                        "Add new classes at the end of the list, or choose another folder."
+                    )
 
-    def _misnumbered(self, entries: Iterable[Entry]) -> Iterator[File]:
-        files = chain.from_iterable(map(self._folder.labels_of, entries))
-        return (file for file in files if file.settings and file.settings not in self._fitting)
+    def _has_current_records(self, entry: Entry) -> bool:
+        is_same = (
+            entry.is_whole and entry.settings == self._goal.settings and is_unchanged(self._journal, entry)
+        )
+        if not is_same:
+            entry.formats = {}
+        return is_same and entry.has_masks >= self._goal.masks
 
     def write(self, outcomes: Iterable[Outcome]) -> Generator[Record | Fault, None, None]:
-        """Takes the frames of `todo`, and yields each one's record once its files are written."""
+        """Take the frames of `todo`, and yield each one's record once its files are written."""
+        self._update_other_formats()  # First, while the records are those that they were made from.
         for source, frames in groupby(outcomes, source_of):
-            entry, first = self._inventory.entries[source], next(frames)
-            if not isinstance(first, Fault):
-                yield from self._write_source(source, entry, chain([first], frames))  # noqa: B031
-                continue
-            if digest_of(entry.path) not in (None, entry.digest):  # Its records are of another picture.
-                entry.settings = None
-                self._journal.put(entry)
-            yield first
+            yield from self._write_source(source, self._entries[source], frames)
+        self._read_late_edits()
+        for source, entry in self._entries.items():
+            # COCO and CSV name the file, and must not give its labels to one that took its place.
+            if self.todo and entry.settings and entry.is_whole and has_changed(self._journal, entry):
+                self._forget_records(entry)
+                if entry.id not in self._corrections.problems:
+                    yield Fault(source, CHANGED)
+        problems = self._corrections.problems
+        for source, entry in [*self._folder.entries.items(), *((one.source(), one) for one in self._gone)]:
+            if entry.id in problems:
+                yield Fault(source, problems[entry.id].removesuffix("."))
 
     def _write_source(
-        self, source: Source, entry: Entry, frames: Iterable[Outcome]
+        self, source: Source, entry: Entry, frames: Iterator[Outcome]
     ) -> Iterator[Record | Fault]:
-        journal, goal, formats = self._journal, self._goal, self.todo[source]
-        former_digest = entry.digest
-        entry.name, entry.stem, entry.settings, entry.digest = source.name, source.stem, None, None
-        with journal.transaction():
-            journal.put(entry)
-            journal.clear_records(entry)
+        journal, goal, formats, first = self._journal, self._goal, self.todo[source], next(frames)
+        if not isinstance(first, Fault) and state_of(entry.path) != self._states[source]:
+            first = Fault(source, CHANGED)  # There is no telling which of the two files the model saw.
+        if isinstance(first, Fault):
+            if has_changed(journal, entry):
+                self._forget_records(entry)
+            yield first
+            return
+        self._forget_records(entry)
         is_whole, last = True, None
-        with ExitStack() as stack:
-            functions = [stack.enter_context(self._writers[name].source(source)) for name in formats]
-            for outcome in frames:
-                if isinstance(outcome, Labelled):
-                    for function in functions:
-                        function(outcome)
-                last = outcome.record if isinstance(outcome, Labelled) else outcome
-                if isinstance(last, Fault):
-                    is_whole = False
-                else:
-                    journal.add_record(entry, last)
-                if source.is_video:
-                    yield last
-                    last = None
+        try:
+            with self._outputs.writing(source, formats) as write:
+                for outcome in chain([first], frames):
+                    if isinstance(outcome, Fault):
+                        is_whole, last = False, outcome
+                    else:
+                        record = outcome.record if isinstance(outcome, Labelled) else outcome
+                        journal.add_record(entry, record)
+                        if isinstance(outcome, Labelled):
+                            write(self._corrected(entry, outcome))
+                        last = self._corrections.applied(entry, record)
+                    if source.is_video:
+                        yield last
+                        last = None
+            digest = digest_of(entry.path)
+            if state_of(entry.path) != self._states[source]:
+                raise UnwritableError(CHANGED)
+        except UnwritableError as error:
+            if not self._corrections.has_any(entry):  # An image with no label file would train as background.
+                self._folder.remove_files(entry, lambda file: place_of(file.name) in places_of(formats))
+            entry.formats = {}
+            journal.put(entry)
+            yield Fault(source, str(error))
+            return
         if is_whole:
-            self._folder.remove_stale(entry, places_of(formats))
-            digest, entry.state = digest_of(entry.path), self._states[source]
-            entry.digest = digest if state_of(entry.path) == entry.state else None  # Or it changed meanwhile.
-            if former_digest not in (None, digest):
-                self._warn_of_edits(entry)
+            self._outputs.remove_stale(entry, formats)
+        entry.digest, entry.state, entry.is_whole = digest, self._states[source], is_whole
         entry.settings, entry.has_masks = goal.settings, goal.masks
         entry.formats |= dict.fromkeys(formats, goal.split)
         journal.put(entry)
         if last:  # An image is reported only now, so a resumed job never does a reported one again.
             yield last
 
-    def _warn_of_edits(self, changed: Entry) -> None:
-        if file := next(filter(self._folder.is_kept_edit, self._folder.labels_of(changed)), None):
-            warnings.warn(
-                f"{changed.path} has changed since {self._folder.path / file.name} was edited by hand. "
-                "The edit is kept: check it, or delete it to get the model's labels.",
-                stacklevel=1,
-            )
+    def _forget_records(self, entry: Entry) -> None:
+        entry.settings = None
+        with self._journal.transaction():
+            self._journal.put(entry)
+            self._journal.clear_records(entry)
 
-    def finish(self, keeps_order: bool = False) -> int:
-        """Write the files about all sources, in the order given.
+    def _corrected(self, entry: Entry, labelled: Labelled) -> Labelled:
+        labels = self._corrections.labels(entry, labelled.record)
+        return labelled if labels is None else labelled.corrected(labels)
 
-        If they cover earlier runs' sources too, the order is by name, unless it `keeps_order`.
-        Returns the number of edited label files that were kept.
-        """
-        journal, folder, (entries, others, gone) = self._journal, self._folder, self._inventory
-        for entry in gone:
-            entry.settings = entry.digest = None
-            journal.put(entry)
-            folder.remove_stale(entry, folder.places)
-            if not any(journal.files_of(entry)):
-                journal.forget(entry)
-        everyone = [*entries.items(), *((Source(one.path, one.name, one.stem), one) for one in others)]
-        if others and not keeps_order:
+    def _read_late_edits(self) -> None:
+        if self._folder.late_edits:
+            self._corrections.read_edits(self._folder.late_edits)
+            self._update_other_formats()
+
+    def _update_other_formats(self) -> None:
+        """Carry new corrections and names into the formats that this run doesn't name."""
+        everyone = self._everyone()
+        for name, whole in self._journal.wholes().items():
+            outdated = [entry for _, entry in everyone if name in entry.outdated]
+            places = [self._folder.path / place for place in places_of([name])]
+            if name in self._goal.formats or not outdated or not any(map(Path.exists, places)):
+                continue
+            if not self._update(name, whole, everyone):
+                warnings.warn(
+                    f"{places[0]} lacks new corrections or names, because it was made with other settings. "
+                    f"Add --format {name} to write it again.",
+                    stacklevel=1,
+                )
+
+    def _update(self, name: str, whole: Whole, everyone: Sequence[tuple[Source, Entry]]) -> bool:
+        if whole.settings not in self._fitting:
+            return False
+        setup = self._setups[whole.settings]._replace(names=self._goal.setup.names)
+        goal = replace(self._goal, settings=whole.settings, setup=setup, formats=[name], split=whole.split)
+        outputs = Outputs(self._journal, self._folder, self._corrections, goal)
+        places = places_of([name])
+        if outputs.per_source:
+            files = {entry: list(self._journal.files_of(entry)) for _, entry in everyone}
+            everyone = [(s, e) for s, e in everyone if any(place_of(f.name) in places for f in files[e])]
+        has_label_files = any(any(self._folder.labels_of(entry, places)) for _, entry in everyone)
+        # Otherwise its labels are written from the records, which a later run may have replaced.
+        if not has_label_files and any(entry.settings != whole.settings for _, entry in everyone):
+            return False
+        self._write_again(outputs, name, everyone)
+        outputs.finish(name, everyone, 0, is_changed=False)
+        return True
+
+    def _write_again(self, outputs: Outputs, name: str, everyone: Iterable[tuple[Source, Entry]]) -> None:
+        """Write the outdated sources' files in one format, from their records."""
+        journal = self._journal
+        for source, entry in everyone if name in outputs.per_source else ():
+            if (
+                name not in entry.outdated
+                or outputs.has(entry, name)
+                or entry.id in self._corrections.problems
+            ):
+                continue
+            if not entry.settings or not is_unchanged(journal, entry):
+                continue
+            with suppress(UnwritableError):  # It stays outdated, and the run that names it reports the cause.
+                with outputs.writing(source, [name]) as write:
+                    for one in replay(journal, source, entry, self._setups[entry.settings].provenance):
+                        if isinstance(one, Fault):
+                            raise UnwritableError(one.cause)
+                        write(self._corrected(entry, one))
+                outputs.remove_stale(entry, [name])
+                entry.formats[name] = outputs.goal.split
+                journal.put(entry)
+
+    def _everyone(self) -> list[tuple[Source, Entry]]:
+        """List the sources whose records can stand together: in the order given, or else by name."""
+        everyone = [pair for pair in self._folder.entries.items() if pair[1].settings in self._fitting]
+        if self._others:
             everyone.sort(key=lambda pair: pair[0].name.split("/"))  # The same, whichever run did each.
-        for name in self._writers:
-            self._finish_format(name, everyone)
-        kept = doubtful = 0
-        for file in chain.from_iterable(map(folder.labels_of, [None, *entries.values(), *others, *gone])):
-            if file.settings in self._fitting:
-                kept += file.source is not None and folder.is_kept_edit(file)
-            else:
-                doubtful += 1
-        if doubtful:
-            message = (
-                f"{doubtful:,} label files of earlier runs remain, and may number the classes otherwise."
-            )
-            warnings.warn(message, stacklevel=1)
-        return kept
+        return everyone
 
-    def _finish_format(self, name: str, everyone: list[tuple[Source, Entry]]) -> None:
-        journal, goal, writer = self._journal, self._goal, self._writers[name]
-        covered = [
-            (source, entry)
-            for source, entry in everyone
-            if entry.settings in self._fitting
-            if name not in self._per_source or self._has_format(entry, name)
-        ]
-        earlier = [entry for entry in self._inventory.others if entry.settings or not entry.name]
-        if writer.whole_files and (count := len(set(earlier) - {entry for _, entry in covered})):
+    def finish(self) -> None:
+        """Remove the outputs of sources that are gone, and write the files about all that are left."""
+        journal, folder, outputs, places = (
+            self._journal,
+            self._folder,
+            self._outputs,
+            places_of(self._goal.formats),
+        )
+        for entry in self._gone:
+            self._remove_outputs(entry)
+        everyone = self._everyone()
+        earlier = {entry for entry in self._others if entry.settings or not entry.name}
+        for name in self._goal.formats:
+            self._write_again(outputs, name, everyone)
+            covered = [(source, entry) for source, entry in everyone if outputs.has(entry, name)]
+            outputs.finish(name, covered, len(earlier - {entry for _, entry in covered}), bool(self.todo))
+        if len(self._fitting) < len(self._setups) or any(file.run == 0 for file in journal.files_of(None)):
+            entries = [None, *folder.entries.values(), *self._gone]
+            files = (file for entry in entries for file in folder.labels_of(entry, places))
+            if doubtful := sum(file.settings not in self._fitting for file in files):
+                warnings.warn(
+                    f"{doubtful:,} label files of earlier runs remain, and may number the classes otherwise.",
+                    stacklevel=1,
+                )
+
+    def _remove_outputs(self, entry: Entry) -> None:
+        journal, places = self._journal, places_of(self._goal.formats)
+        entry.settings = None
+        journal.put(entry)
+        if self._corrections.has_any(entry):
             warnings.warn(
-                f"{writer.whole_files[0]} leaves out {count:,} sources of earlier runs, which had other "
-                "classes, formats or another split. Name them too, with --resume.",
+                f"{entry.path} is no longer among the sources. Its labels were edited by hand, so they and "
+                "its copy stay, until it is back or you give --overwrite-edits.",
                 stacklevel=1,
             )
-        if keys := sorted({str(entry.settings) for _, entry in covered} - {goal.settings}):
-            provenance = {**goal.setup.provenance, "earlier": [self._setups[key].provenance for key in keys]}
-            writer.dataset = replace(writer.dataset, provenance=provenance)
-        contents = [(*source, entry.settings, entry.digest, entry.has_masks) for source, entry in covered]
-        inputs = json.dumps([goal.setup.provenance, goal.settings, goal.split, goal.placeholders, contents])
-        # Reading every record again would be most of the time of a run that had nothing to do.
-        if self.todo or journal.whole_key(name) != self._whole_key(name, inputs):
-            writer.finish(_Records(journal, covered))
-            journal.put_whole_key(name, self._whole_key(name, inputs))
-
-    def _whole_key(self, name: str, inputs: str) -> str:
-        files = sorted(one.name for one in self._journal.files_of(None) if place_of(one) in places_of([name]))
-        return make_key(inputs, *(str(state_of(f"{self._folder.path}/{file}")) for file in files))
-
-
-def _writer_class(format_name: str) -> type[Writer]:
-    module, _, name = FORMATS[format_name].writer.partition(".")
-    found: type[Writer] = getattr(import_module(f"yoloe_cache.labelling.writers.{module}"), name)
-    return found
+            return
+        self._folder.remove_files(entry, lambda file: place_of(file.name) in places)
+        if not any(journal.files_of(entry)):
+            journal.forget(entry)

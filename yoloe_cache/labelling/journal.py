@@ -1,4 +1,7 @@
-"""What an output folder remembers: its sources, their settings, records and files. See docs/formats.md."""
+"""What an output folder remembers: its sources, their settings, records, corrections and files.
+
+See docs/formats.md.
+"""
 
 import json
 import os
@@ -14,7 +17,7 @@ from yoloe_cache.labelling.sources import Source
 
 JOURNAL = ".yoloe-cache-journal"
 FORMER_RECORD = ".yoloe-cache-outputs"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # Paths and names are BLOBs, because a file's name need not be valid Unicode.
 _SCHEMA = """
@@ -25,6 +28,29 @@ CREATE TABLE files (name BLOB PRIMARY KEY, source INTEGER, settings TEXT, digest
 CREATE TABLE wholes (format TEXT PRIMARY KEY, key TEXT);
 CREATE INDEX records_by_source ON records (source);
 CREATE INDEX files_by_source ON files (source);
+"""
+# Version 1 kept a split only with sources' files, so other formats get that of the run that wrote them.
+_VERSION_2 = """
+CREATE TABLE corrections (source INTEGER, frame INTEGER, correction TEXT, PRIMARY KEY (source, frame));
+ALTER TABLE wholes ADD COLUMN settings TEXT;
+ALTER TABLE wholes ADD COLUMN split REAL;
+UPDATE wholes SET settings = (
+    SELECT settings FROM files WHERE instr(CAST(name AS TEXT) || '/', CASE format
+        WHEN 'coco' THEN 'coco.json' WHEN 'csv' THEN 'detections.csv' WHEN 'html' THEN 'index.html'
+        ELSE format END || '/') = 1
+    ORDER BY run DESC
+);
+UPDATE wholes SET split = (
+    SELECT value FROM sources, json_each(facts, '$.formats')
+    WHERE json_extract(facts, '$.settings') = wholes.settings AND json_each.key = wholes.format
+    UNION ALL
+    SELECT value FROM sources, json_each(facts, '$.formats')
+    WHERE json_extract(facts, '$.settings') = wholes.settings
+);
+UPDATE sources SET facts = json_set(
+    facts, '$.is_whole', json(iif(json_extract(facts, '$.digest') IS NULL, 'false', 'true'))
+);
+PRAGMA user_version = 2;
 """
 
 
@@ -47,8 +73,30 @@ class Entry:
     settings: str | None = None  # The key of those that made its records. None while they are being made.
     has_masks: bool = False
     formats: dict[str, float | None] = field(default_factory=dict)  # Each finished one, with its split.
-    digest: str | None = None  # Of its content, if it was read to the end.
+    digest: str | None = None  # Of the content that its outputs were made from.
     state: str | None = None  # While this holds, the content need not be hashed again.
+    is_whole: bool = False  # Whether it was read to the end.
+    first_name: str = ""  # If it has been renamed. Its side of a split rests on this.
+    outdated: list[str] = field(default_factory=list)  # Formats that lack its new name or corrections.
+
+    def source(self, path: str | None = None) -> Source:
+        return Source(path or self.path, self.name, self.stem)
+
+
+class Correction(NamedTuple):
+    """A person's labels for one frame."""
+
+    size: list[int]  # The width and height of the picture that they were drawn on.
+    detections: list[Detection]
+    files: dict[str, list[str]]  # By format, the name and the content in Latin-1 of the file that they saved.
+
+
+class Whole(NamedTuple):
+    """How a format's files about all sources were last written."""
+
+    key: str  # Stands for all that went into them.
+    settings: str | None
+    split: float | None
 
 
 class File(NamedTuple):
@@ -99,9 +147,10 @@ class Journal:
         if version > FORMAT_VERSION:
             raise ValueError(f"{self.folder} was written by a newer yoloe-cache. Upgrade, or choose another.")
         db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; BEGIN EXCLUSIVE; COMMIT")
-        if not version:
-            db.executescript(f"BEGIN; {_SCHEMA} PRAGMA user_version = {FORMAT_VERSION};")
-            self._read_former_record()
+        if version < FORMAT_VERSION:
+            db.executescript(f"BEGIN; {'' if version else _SCHEMA} {_VERSION_2}")
+            if not version:
+                self._read_former_record()
             db.execute("COMMIT")
         self.run: int = db.execute("SELECT coalesce(max(run), 0) + 1 FROM files").fetchone()[0]
 
@@ -124,6 +173,9 @@ class Journal:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
+        if self._db.in_transaction:
+            yield
+            return
         self._db.execute("BEGIN")
         with self._db:
             yield
@@ -158,7 +210,7 @@ class Journal:
         self._db.execute("DELETE FROM records WHERE source = ?", (entry.id,))
 
     def add_record(self, entry: Entry, record: Record) -> None:
-        text = json.dumps(record[1:], separators=(",", ":"))
+        text = json.dumps(record[1:7], separators=(",", ":"))
         self._db.execute("INSERT INTO records VALUES (?, ?)", (entry.id, text))
 
     def records(self, entry: Entry, source: Source) -> Iterator[Record]:
@@ -167,6 +219,20 @@ class Journal:
             number, seconds, width, height, rows, is_truncated = json.loads(text)
             detections = [Detection(*row) for row in rows]
             yield Record(source, number, seconds, width, height, detections, is_truncated)
+
+    def corrections(self) -> Iterator[tuple[int, int | None, Correction]]:
+        """Yield each with its source's id and its frame."""
+        for source, frame, text in self._db.execute("SELECT * FROM corrections"):
+            size, rows, files = json.loads(text)
+            correction = Correction(size, [Detection(*row) for row in rows], files)
+            yield source, None if frame < 0 else frame, correction
+
+    def put_correction(self, entry: Entry, frame: int | None, correction: Correction) -> None:
+        row = entry.id, -1 if frame is None else frame, json.dumps(correction)
+        self._db.execute("REPLACE INTO corrections VALUES (?, ?, ?)", row)
+
+    def clear_corrections(self, entry: Entry) -> None:
+        self._db.execute("DELETE FROM corrections WHERE source = ?", (entry.id,))
 
     def file(self, name: str) -> File | None:
         return next(self._files("name = ?", os.fsencode(name)), None)
@@ -184,10 +250,14 @@ class Journal:
     def forget_file(self, name: str) -> None:
         self._db.execute("DELETE FROM files WHERE name = ?", (os.fsencode(name),))
 
-    def whole_key(self, format_name: str) -> str | None:
-        """Stands for all that went into a format's files about all sources."""
-        rows = self._db.execute("SELECT key FROM wholes WHERE format = ?", (format_name,))
-        return next((key for (key,) in rows), None)
+    def wholes(self) -> dict[str, Whole]:
+        """Return every format that a run has finished here."""
+        return {name: Whole(*rest) for name, *rest in self._db.execute("SELECT * FROM wholes")}
 
-    def put_whole_key(self, format_name: str, key: str) -> None:
-        self._db.execute("REPLACE INTO wholes VALUES (?, ?)", (format_name, key))
+    def put_whole(self, format_name: str, whole: Whole) -> None:
+        self._db.execute("REPLACE INTO wholes VALUES (?, ?, ?, ?)", (format_name, *whole))
+
+    def outdate(self, entry: Entry) -> None:
+        """Note that a source's name or labels have changed, so that every format must be written again."""
+        entry.formats, entry.outdated = {}, list(self.wholes())
+        self.put(entry)
