@@ -1,3 +1,6 @@
+import csv
+import io
+import itertools
 import json
 import unicodedata
 from pathlib import Path
@@ -115,6 +118,20 @@ def test_example_images_are_found_beside_the_file():
         ("a.txt", "cat\t520\ndog\t31", 1, "Name the columns"),
         ("a.txt", "0\t10\n1\t20", 1, "Name the columns"),
         ("a.txt", "Nr\tKlasse\n0\tcat", 2, "Name the columns"),
+        ("a.txt", "My classes\n\n0,cat\n1,dog", 3, "row of a table"),
+        ("a.txt", "Nr;Klasse\n0;cat\n1;dog", 2, "row of a table"),
+        ("a.txt", "cat,0.5\ndog,0.4", 1, "row of a table"),
+        ("a.txt", "Pets\nid name\n0 cat\n1 dog", 2, "look like headings"),
+        ("a.txt", "Pets\nname,colour\ncat,red\ndog,blue", 2, "headings or a class"),
+        ("a.csv", "Pets,\n0,cat\n1,dog", 2, "Name the columns"),
+        ("a.csv", "Pets\nclass\ncat", 2, "headings or a class"),
+        ("a.csv", "photo\nname\nsignature", 2, "headings or a class"),
+        ("a.csv", "0,cat\nid,name\n1,dog", 1, "above the headings"),
+        ("a.csv", "id,name\n0,nuts, bolts", 2, "'bolts' has no heading"),
+        ("a.csv", 'id,name\n0,"cat\n1,dog\n', 2, "quote here is not closed"),
+        ("a.csv", 'name\ncat\n"dog\nbird', 3, "quote here is not closed"),
+        ("a.csv", 'Pets\nid,name,note\n0,cat,"a\nb"\n1,cat,', 5, "listed twice"),
+        ("a.csv", "cat,dog,bird", 1, "one class or several"),
         ("a.pbtxt", "item {\n id: 1\n name: 'a\n}", 3, "expected item"),
         ("a.xml", "<View>\n<Label value='a'></View>", 2, "not XML"),
         ("a.xml", '<!DOCTYPE a [\n<!ENTITY b "c">]><a/>', 2, "entities"),
@@ -130,6 +147,47 @@ def test_example_images_are_found_beside_the_file():
 def test_what_is_ambiguous_names_the_file_the_line_and_the_cause(name, content, line, cause):
     with pytest.raises(ValueError, match=f"^{name}, line {line}: .*{cause}"):
         read(name, content)
+
+
+TABLE = [["id", "name", "prompt", "conf"], ["1", "nuts, bolts", "", "0.5"], ["4", "dog", "pup", "0.25"]]
+SHEETS = {
+    "clean": TABLE,
+    "title": [["My classes", "", "", ""], ["", "", "", ""], *TABLE],
+    "notes above": [["Classes, March"], [], ["Exported", "2024-03-01"], *TABLE],
+    "empty rows and columns": [["", *row, ""] for one in TABLE for row in (one, [""] * 4)],
+    "unnamed index": [[str(number or ""), *row] for number, row in enumerate(TABLE)],
+    "headings again": [*TABLE[:2], *TABLE[::2]],
+    "fenced": [["```csv"], *TABLE, ["```"]],
+    "other spellings": [
+        ["Class ID", " Class Name ", "Prompt 1", "Confidence threshold"],
+        ["1.0", "nuts,\nbolts", "", "0,5"],
+        ["4.0", "dog", "pup", "25 %"],
+    ],
+}
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.txt"])
+@pytest.mark.parametrize("sheet", SHEETS)
+def test_a_table_as_spreadsheets_save_it(sheet, name):
+    for delimiter, quoting in itertools.product(",;\t", (csv.QUOTE_MINIMAL, csv.QUOTE_ALL)):
+        text = io.StringIO()
+        csv.writer(text, delimiter=delimiter, quoting=quoting).writerows(SHEETS[sheet])
+        classes = read(name, text.getvalue())
+        assert (classes.prompts, classes.ids) == ({"nuts, bolts": ["nuts, bolts"], "dog": ["pup"]}, [1, 4])
+        assert classes.thresholds == {"nuts, bolts": 0.5, "dog": 0.25}
+
+
+@pytest.mark.parametrize(
+    ("content", "names", "doubt"),
+    [
+        ("Pets\n\nname\ncat", ["cat"], "line 3: .*as a title"),
+        ("dog\nlabel,text\ncat,kitten", ["cat"], "line 2: .*as a title"),
+        ("name,count\ncat,3\nTotal,3", ["cat", "Total"], "line 3: .*row of sums"),
+    ],
+)
+def test_a_row_that_may_be_a_class_comes_with_a_warning(content, names, doubt):
+    with pytest.warns(UserWarning, match=doubt):
+        assert list(read("a.csv", content)) == names
 
 
 def test_limits():
@@ -177,6 +235,13 @@ OTHER_TOOLS = [
     ("a.tsv", 'Name\tColour\tID\n"cat"\t#ff0000\t1\ndog\t\t4', WITH_GAP),
     ("a.txt", "id,name\n1,cat\n4,dog", WITH_GAP),
     ("a.txt", "name; id\ncat; 1\ndog; 4", WITH_GAP),
+    ("a.csv", "1,cat\n4,dog", WITH_GAP),
+    ("a.csv", "cat;1.0\ndog;4.0", WITH_GAP),
+    ("a.csv", "cat\ndog", FROM_ZERO),
+    ("a.csv", "Pets,\n,\nname,colour\ncat,red\ndog,blue", FROM_ZERO),
+    ("a.csv", '"nuts, bolts"\n+\nlabel', {0: "nuts, bolts", 1: "+", 2: "label"}),
+    ("a.txt", "nuts, bolts\nname\nlabel", {0: "nuts, bolts", 1: "name", 2: "label"}),
+    ("a.txt", "# Pets\n| ID | Name |\n|---|:--|\n| 1 | cat |\n| 4 | dog |", WITH_GAP),
     ("a.tsv", "name\ncat\ndog", FROM_ZERO),
     ("a.txt", "__ignore__\n_background_\ncat\ndog", FROM_ONE),
     ("a.txt", "???\ncat\n???\nN/A\ndog\nN/A", WITH_GAP),

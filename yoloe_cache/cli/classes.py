@@ -44,7 +44,7 @@ class ClassOptions:
 classes_file_option = click.option(
     "--classes-file",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A name a line, labels with prompts in YAML, or another tool's classes (YOLO, COCO, CVAT...).",
+    help="A name a line, a CSV table, labels with prompts in YAML, or another tool's file (YOLO, COCO...).",
 )
 embeddings_option = click.option(
     "--embeddings", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="An NPZ file."

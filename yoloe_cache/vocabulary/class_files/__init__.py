@@ -25,7 +25,7 @@ from yoloe_cache.vocabulary.prompts import Classes
 
 __all__ = ["read_classes", "tidy"]
 
-SUFFIXES = (".txt", ".names", ".labels", ".tsv", "", ".yaml", ".yml", ".json", ".xml", ".pbtxt")
+SUFFIXES = (".txt", ".names", ".labels", ".csv", ".tsv", "", ".yaml", ".yml", ".json", ".xml", ".pbtxt")
 
 
 def read_classes(file: str | os.PathLike[str]) -> Classes:
@@ -35,7 +35,8 @@ def read_classes(file: str | os.PathLike[str]) -> Classes:
     """
     file = user_path(file)
     if (suffix := file.suffix.lower()) not in SUFFIXES:
-        raise ValueError(f"{file}: classes come in a .txt, .yaml, .json, .xml or .pbtxt file, not {suffix}.")
+        kinds = ".txt, .csv, .yaml, .json, .xml or .pbtxt"
+        raise ValueError(f"{file}: classes come in a {kinds} file, not {suffix}.")
     limit = MAX_ANNOTATED_BYTES if suffix in (".json", ".xml") else MAX_TEXT_BYTES
     text = read_text(file, limit).replace("\u00a0", " ")  # Pasted, it may even be an indent.
     doubts: list[Doubt] = []
@@ -62,7 +63,7 @@ def _entries(text: str, file: Path, doubts: list[Doubt]) -> list[Entry]:
         case suffix if suffix == ".pbtxt" or is_pbtxt(text):
             return pbtxt_entries(text)
         case suffix:
-            return line_entries(text, is_table=suffix == ".tsv")
+            return line_entries(text, suffix, doubts)
 
 
 def _line(where: Any, text: str) -> int:
