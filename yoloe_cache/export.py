@@ -1,14 +1,13 @@
 """Writing the folder that `Detector` opens without torch, as in docs/export.md."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from cache_core import make_key
-from cache_core.files import user_path
+from cache_core.files import draft_folder, user_path
 from cache_core.stores.locations import Location
 from yoloe_cache.encoder import exported
 from yoloe_cache.encoder.vectors import TextVectors
@@ -93,8 +92,8 @@ def _foreign(folder: Path, name: str) -> ValueError:
 def _replacing_folder(folder: Path) -> Iterator[Path]:
     """Yield a draft that takes the folder's place only if the block finishes."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder.parent) as workspace:
-        draft, former = Path(workspace, "new"), Path(workspace, "former")
+    with draft_folder(folder.parent) as workspace:
+        draft, former = workspace / "new", workspace / "former"
         draft.mkdir()
         yield draft
         _check_destination(folder)  # Again, since a calibration takes minutes.

@@ -75,7 +75,8 @@ class ImageCache(Cache[Features]):
         masks: bool,
     ) -> list[Features]:
         """For each digest of pixels. `network_input` gets the places of those that miss."""
-        settings = repr((list(size), is_rectangular, backbone.is_autocast))
+        # Stored keys spell full precision as False.
+        settings = repr((list(size), is_rectangular, backbone.lowered_precision or False))
         keys = [make_key(backbone.identity, settings, digest) for digest in digests]
         found: dict[str, Features] = {}
         if backbone.has_masks and not masks:  # The smaller entry will do, and so will a whole one.

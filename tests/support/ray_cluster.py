@@ -14,11 +14,11 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system: or 127.0.0.1 becomes the machine's address.
 }
-# Not `ray start`, whose cluster reports that it was told not to report.
+# Not `ray start`, whose cluster reports that it was told not to report. Its GPUs are only numbers to Ray.
 HEAD = """
 import sys, ray
 context = ray.init(
-    "local", num_cpus=2, num_gpus=0, resources={"TPU": 0}, object_store_memory=200_000_000,
+    "local", num_cpus=2, num_gpus=2, resources={"TPU": 0}, object_store_memory=200_000_000,
     include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=sys.argv[1], log_to_driver=False,
 )
 print(context.address_info["gcs_address"], flush=True)

@@ -11,11 +11,13 @@ import sys
 import threading
 import time
 import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from PIL import ImageFont
 
-from yoloe_cache import downloads, weights
+from yoloe_cache import bundled, downloads, weights
 from yoloe_cache.upstream import assets
 
 
@@ -26,6 +28,14 @@ def archive(seed, size=300_000):
 
 
 FILE = archive(0)
+PAGE = b"\xef\xbb\xbf\n<!DOCTYPE html><title>Blocked</title>"
+NOT_WEIGHTS = {
+    "a web page arrives": PAGE,
+    "something else arrives": b'{"error": "blocked"}',
+    "nothing arrives": b"",
+    "arriving damaged": FILE[:1000] + bytes(8) + FILE[1008:],
+    "it keeps arriving damaged": FILE[:-100],
+}
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -38,7 +48,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def answer(self, start, file=FILE, cut=None, status=None, ranges=True, hang=None, **headers):
         if cut == "before the headers":
             return
-        if status or start >= len(file):
+        if status or (start and start >= len(file)):
             self.send_error(status or 416)
             return
         start = start if ranges else 0
@@ -191,3 +201,66 @@ def test_a_network_that_drops_out_midway_is_waited_for(release, monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", flaky)
     assert_downloads(release, [0, 1000])
+
+
+@pytest.mark.parametrize("headers", [{}, {"Content_Length": None}])
+@pytest.mark.parametrize("cause", NOT_WEIGHTS)
+def test_a_body_that_is_not_the_weights_is_retried_and_never_kept(release, cause, headers):
+    release.script = [{"file": NOT_WEIGHTS[cause], **headers}] * (downloads.MAX_RETRIES + 2)
+    assert_fails(release, cause)
+    assert not list(release.target.parent.glob("*.part"))
+    release.starts.clear()
+    assert_downloads(release, [0, 0])
+
+
+def test_a_page_in_between_costs_nothing_that_had_arrived(release):
+    release.script = [{"cut": 1000}, {"file": PAGE * 100, "ranges": False}]
+    assert_downloads(release, [0, 1000, 1000])
+
+
+def test_a_font_is_checked_as_a_font(release):
+    font = ImageFont.load_default(10).font_bytes
+    release.always = {"file": font, "Content_Length": None}
+    release.script = [{"file": PAGE}, {"file": FILE}, {"cut": 100}]
+    downloads.fetch(release.url, Path("font.ttf"))
+    assert Path("font.ttf").read_bytes() == font and len(release.starts) == 4
+
+
+def keep(file, content):
+    file.parent.mkdir(exist_ok=True)
+    file.write_bytes(content)
+    return file
+
+
+@pytest.mark.parametrize("kept", [PAGE, b"", FILE[:-100]], ids=["page", "empty", "cut"])
+def test_a_bad_file_in_our_folder_is_downloaded_again(release, kept, monkeypatch):
+    checkpoint = keep(weights.weights_folder() / "yoloe-11s-seg.pt", kept)
+    encoder = keep(weights.weights_folder() / "mobileclip_blt.ts", kept)
+    with monkeypatch.context() as offline:
+        offline.setenv("YOLO_OFFLINE", "true")
+        with pytest.raises(FileNotFoundError, match=f"{checkpoint} is damaged"):
+            weights.locate_checkpoint("yoloe-11s-seg")
+    release.script = [{"file": bundled.CHECKPOINT.read_bytes()}, {"file": FILE}]
+    assert weights.locate_checkpoint("yoloe-11s-seg").read_bytes() == bundled.CHECKPOINT.read_bytes()
+    assert weights.find(encoder.name) is None and weights.download(encoder).read_bytes() == FILE
+
+
+def test_of_a_users_files_only_a_page_under_a_published_name_is_replaced(release):
+    for own in (
+        keep(Path("mine/yoloe-11s-seg.pt"), FILE[:-100]),
+        keep(weights.weights_folder() / "yoloe-mine.pt", PAGE),
+    ):
+        assert weights.locate_checkpoint(own) == own.absolute() and not release.starts
+    assert weights.locate_checkpoint(keep(Path("mine/yoloe-11s-seg.pt"), PAGE)).read_bytes() == FILE
+
+
+def test_a_part_is_deleted_once_the_user_has_brought_the_file(release):
+    release.target = weights.weights_folder() / "mobileclip_blt.ts"
+    release.script = [{"cut": 1000}, {"status": 404}]
+    assert_fails(release, "HTTP 404")
+    [part] = release.target.parent.glob("*.part")
+    assert weights.find(release.target.name) is None and part.exists()
+    Path(release.target.name).write_bytes(FILE)
+    with weights._lock(release.target):
+        assert weights.find(release.target.name) and part.exists()
+    assert weights.find(release.target.name) and not part.exists()

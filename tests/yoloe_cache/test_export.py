@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support.detections import assert_equal
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, run_python
 from tests.support.seeded import PHOTOS
 from yoloe_cache import Detector, quantization
 from yoloe_cache.bundled import PICTURE
@@ -114,6 +114,19 @@ def test_other_files_are_never_replaced(is_export, name, text, message):
     done = run("export", "--model", "shapes", "--output", "out")
     assert done.exit_code == 1 and message in done.stderr
     assert contents("out") == before
+
+
+def test_the_next_export_deletes_a_killed_ones_draft():
+    killed = """
+        import os, yoloe_cache.export as module
+        module.TextVectors.export_encoder = lambda *_: os._exit(0)
+        module.export("shapes", "out")
+    """
+    Detector("shapes", "onnx")  # The child finds it converted.
+    run_python(killed)
+    assert len(list(Path().glob(".draft*"))) == 1
+    export("shapes", "out")
+    assert not list(Path().glob(".draft*"))
 
 
 def test_a_failure_leaves_the_earlier_export():

@@ -1,16 +1,20 @@
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import cv2
 import pytest
 import torch
 
-from cache_core import Budget
+from cache_core import Budget, make_key
 from tests.support.detections import assert_same_detections, found
 from tests.support.processes import run_python
 from tests.support.videos import write_video
-from yoloe_cache import CachedYOLOE
+from yoloe_cache import CachedYOLOE, Detector
 from yoloe_cache.bundled import PICTURE
+from yoloe_cache.detector import model_of
+from yoloe_cache.pictures import pixel_digest
+from yoloe_cache.precision import full_cpu_precision, lowered_precision
 
 RED = ["red circle"]
 
@@ -43,6 +47,46 @@ def test_other_pixels_settings_or_weights_miss(caching):
     caching.predictor = None
     caching.predict(image, prompts=RED)
     assert (caching.image_cache.stats.hits, caching.image_cache.stats.misses) == (0, 6)
+
+
+@contextmanager
+def rounding(operation, mode):
+    before, operation.fp32_precision = operation.fp32_precision, mode
+    try:
+        yield
+    finally:
+        operation.fp32_precision = before
+
+
+def test_each_precision_has_entries_of_its_own():
+    detector, image = Detector("shapes", "torch", device="cpu", cache_images=True), cv2.imread(str(PICTURE))
+    for _ in range(2):
+        for dtype in (torch.bfloat16, torch.float16):
+            with torch.autocast("cpu", dtype):
+                detector.detect(image, RED, imgsz=64)
+        for operation in (torch.backends.mkldnn.conv, torch.backends.mkldnn.matmul):
+            with rounding(operation, "bf16"):
+                detector.detect(image, RED, imgsz=64)
+                with full_cpu_precision():
+                    assert not lowered_precision("cpu")
+        detector.detect(image, RED, imgsz=64)
+    assert (detector.image_cache.stats.hits, detector.image_cache.stats.misses) == (5, 5)
+
+
+def test_a_gpu_shares_the_cpus_entries_only_without_tf32():
+    by_default = lowered_precision("cuda")
+    with rounding(torch.backends.cudnn.conv, "ieee"):
+        assert by_default and not lowered_precision("cuda")
+        with rounding(torch.backends.cuda.matmul, "tf32"):
+            assert lowered_precision("cuda") not in ("", by_default) and not lowered_precision("cpu")
+
+
+def test_float32_keys_are_those_that_users_have_stored():
+    detector, image = Detector("shapes", "torch", device="cpu", cache_images=True), cv2.imread(str(PICTURE))
+    detector.detect(image, RED, masks=True, imgsz=64)
+    detector.image_cache.flush()
+    parts = model_of(detector).backbone.identity, "([64, 64], True, False)", pixel_digest(image)
+    assert detector.image_cache.keys() == [make_key(*parts)]
 
 
 def test_editing_a_result_does_not_reach_the_cache(caching):

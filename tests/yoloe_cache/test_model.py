@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from tests.support.seeded import stock_yoloe
 from training.shapes import NAMES, write_dataset
 from yoloe_cache import CachedYOLOE, bundled
 from yoloe_cache.bundled import PICTURE
+from yoloe_cache.weights import weights_folder
 
 TWO = ["red circle", "blue square"]
 QUIET = {"plots": False, "verbose": False, "workers": 0}
@@ -203,3 +205,12 @@ def test_an_export_has_the_classes_built_in(shapes):
     assert found(exported.predict(PICTURE)[0]) == sorted(TWO)
     with pytest.raises(ValueError, match="takes no prompts"):
         exported.set_classes(["green triangle"])
+
+
+@pytest.mark.parametrize("is_named_by_path", [False, True])
+def test_a_published_model_is_exported_where_stock_puts_it(is_named_by_path):
+    weights_folder().mkdir()
+    file = shutil.copy(bundled.CHECKPOINT, weights_folder() / "yoloe-11s-seg.pt")
+    exported = CachedYOLOE(CachedYOLOE(file if is_named_by_path else file.name)).export(format="torchscript")
+    folder = weights_folder() if is_named_by_path else Path()
+    assert Path(exported) == folder / "yoloe-11s-seg.torchscript" and Path(exported).is_file()

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import run_program
+from tests.support.processes import run_program, run_python
 from tests.support.ray_cluster import ray_cluster, workers
 from tests.support.videos import write_video
 from tests.yoloe_cache.test_labelling import detect
 from tests.yoloe_cache.test_resuming import contents, drawings, sources_of
 from yoloe_cache import PhotoIndex
+from yoloe_cache.labelling.cluster import worker_device
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +58,36 @@ def test_a_cluster_makes_the_same_index(cluster):
         for folder in ("spread", "plain")
     )
     assert spread == pytest.approx(plain, abs=1e-3) and len(plain) == 4
+
+
+def test_a_worker_runs_on_the_device_that_ray_gave_it(cluster):
+    code = """
+        import os, sys, types
+        from yoloe_cache.labelling.cluster import spread, worker_device
+        def start():
+            return lambda _: [(worker_device("1"), os.environ.get("CUDA_VISIBLE_DEVICES"))]
+        for gpus in (0, 1):
+            print(*next(spread(sys.argv[1], [types.SimpleNamespace(is_video=False)], start, gpus)))
+    """
+    address, environment, _ = cluster
+    cpu, _, gpu, visible = run_python(code, address, env=os.environ | environment).split()[-4:]
+    assert (cpu, gpu) == ("cpu", "cuda:0") and visible in ("0", "1")
+
+
+@pytest.mark.parametrize(
+    ("asked", "given", "visible", "expected"),
+    [
+        ("cuda:1", "3", "3", "cuda:0"),
+        ("0,1", "GPU-1f", "GPU-1f", "cuda:0"),
+        (0, "5", "4,5", "cuda:1"),
+        (0, 2, "", "cuda:2"),
+        ("mps", 0, "", "mps"),
+    ],
+)
+def test_a_gpu_is_numbered_as_torch_sees_it(asked, given, visible, expected, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("ray"), "get_gpu_ids", lambda: [given])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert worker_device(asked) == expected
 
 
 @pytest.mark.parametrize("address", ["local", "ray://127.0.0.1:1"])

@@ -27,7 +27,7 @@ from yoloe_cache.upstream import (
     predictors,
 )
 from yoloe_cache.vocabulary.embedder import AnyClasses
-from yoloe_cache.weights import locate_checkpoint
+from yoloe_cache.weights import is_out_of_sight, locate_checkpoint
 
 
 class CachedYOLOE(PromptedYOLOE):
@@ -49,6 +49,8 @@ class CachedYOLOE(PromptedYOLOE):
     Given another `CachedYOLOE`, each of these that is left out is the other's.
     """
 
+    _hidden_checkpoint: Path | None = None  # One that was given by name, and that we keep for the user.
+
     def __init__(
         self,
         model: str | Path | YOLOE = "yoloe-11s-seg.pt",
@@ -69,6 +71,8 @@ class CachedYOLOE(PromptedYOLOE):
         state = file_state([file]) if file else None
         super().__init__(file or model, task, verbose)
         self.__dict__ = dict(self.__dict__)  # Given another model, Ultralytics shares its very attributes.
+        if file:
+            self._hidden_checkpoint = file if is_out_of_sight(file, model) else None
         self._guard = ThreadPoolGuard()
         hooks.keep_class_when_wrapped(self)
         self._vectors, self._classes = vectors, NetworkClasses()
@@ -151,7 +155,8 @@ class CachedYOLOE(PromptedYOLOE):
             return super().val(validator, load_vp, *args, **kwargs)
 
     def export(self, **kwargs: Any) -> Any:
-        networks.export_to_working_folder(self.model, bundled.CHECKPOINT)  # Not into the package.
+        if self._hidden_checkpoint:  # Ultralytics would have downloaded it to the current folder.
+            networks.export_to_working_folder(self.model, self._hidden_checkpoint)
         with hooks.embedding_with(self._raw_vectors):
             return super().export(**kwargs)
 
@@ -164,7 +169,10 @@ class CachedYOLOE(PromptedYOLOE):
             self._identify()
 
     def load(self, weights: Any = "yoloe-11s-seg.pt") -> Self:
-        super().load((isinstance(weights, str | Path) and locate_checkpoint(weights)) or weights)
+        file = locate_checkpoint(weights) if isinstance(weights, str | Path) else None
+        super().load(file or weights)
+        if file:
+            self._hidden_checkpoint = file if is_out_of_sight(file, weights) else None
         self._renew_identity()
         return self
 

@@ -25,7 +25,8 @@ def spread(
     """All that the work yields, in the order of the sources.
 
     Each worker calls `start` once, and then its result with one video or a few images at a time. That may
-    be repeated, so it should change nothing. Workers must see the sources at the same paths.
+    be repeated, so it should change nothing. Workers must see the sources at the same paths, and
+    `start` must put its model on the `worker_device`.
     """
     if address == "local" or "://" in address:  # A new cluster, or a client that Ray Data can't use.
         raise ValueError(f"Run on a machine of the Ray cluster, with HOST:PORT or auto, not {address}.")
@@ -63,6 +64,20 @@ def spread(
         raise ValueError(f"The Ray job failed: {str(error).strip().splitlines()[-1]}") from error
     finally:
         ray.shutdown()
+
+
+def worker_device(asked: str | int | None) -> str:
+    """Return the device that Ray gave the calling worker. Of the one asked for, only the kind counts."""
+    import ray
+
+    if not (given := ray.get_gpu_ids()):  # Ray doesn't hide the machine's GPUs from such a worker.
+        return "cpu"
+    if (kind := str(asked).lower().partition(":")[0]) in ("mps", "xpu"):
+        return kind
+    # torch counts only the visible GPUs. Unless Ray was told otherwise, that is the given one alone.
+    gpu = str(given[0])
+    visible = (os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES", "")).split(",")
+    return f"cuda:{visible.index(gpu) if gpu in visible else gpu}"
 
 
 def _tasks(sources: Sequence[Source]) -> Iterator[list[Source]]:

@@ -82,9 +82,9 @@ class Backbone(ABC):
         """A digest that is equal on any runtime whose features are equal up to rounding."""
 
     @property
-    def is_autocast(self) -> bool:
-        """Whether this thread has asked for a lower precision, which `identity` doesn't cover."""
-        return False
+    def lowered_precision(self) -> str:
+        """How this thread rounds beyond what `identity` covers. It is empty at full precision."""
+        return ""
 
     @abstractmethod
     def features(self, images: Array) -> list[Features]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cache_core import make_key
 from yoloe_cache.network.backbone import Array, Backbone, Features, Masks, Projection
+from yoloe_cache.precision import lowered_precision
 from yoloe_cache.upstream import Network
 from yoloe_cache.upstream.networks import fingerprint_of
 from yoloe_cache.upstream.split import Branches, Pyramid
@@ -39,8 +40,8 @@ class TorchBackbone(Backbone):
         return make_key(fingerprint_of(self._network).weights, kinds, settings)
 
     @property
-    def is_autocast(self) -> bool:
-        return torch.is_autocast_enabled(self.device.type)
+    def lowered_precision(self) -> str:
+        return lowered_precision(self.device.type)
 
     @torch.inference_mode()
     def features(self, images: Array) -> list[Features]:

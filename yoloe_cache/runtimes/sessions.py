@@ -1,15 +1,14 @@
 """Running an ONNX graph on a runtime that is chosen by name."""
 
 import os
-import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
-import psutil
 from numpy.typing import NDArray
 
 from cache_core.forks import ForkSafeLock
+from yoloe_cache.runtimes.threads import thread_count
 
 GRAPH_RUNTIMES = {"onnx": "onnx_runtime", "openvino": "openvino_runtime"}
 
@@ -39,13 +38,3 @@ class Session:
                 run = compiler(self._runtime)(self._read_graph(), thread_count())
                 self._by_process[os.getpid()] = run
         return run(inputs)
-
-
-def thread_count() -> int:
-    """OMP_NUM_THREADS, as for torch, or else the cores that this process may use."""
-    given = os.environ.get("OMP_NUM_THREADS", "")
-    is_ultralytics_default = given == "1" and "ultralytics" in sys.modules  # Importing it sets that.
-    if given.isdecimal() and int(given) and not is_ultralytics_default:
-        return int(given)
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores

@@ -3,24 +3,28 @@
 test_upstream.py fails when one of those parts moves. Importing this package imports torch.
 """
 
-import os
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from cache_core.forks import ForkAware
 from cache_core.installs import needing_full_install
+from yoloe_cache.runtimes import threads
 
 with needing_full_install("A .pt checkpoint, tracking and new example boxes"):
-    import torch
+    import torch  # First, so that it reads the user's OMP_NUM_THREADS and not Ultralytics'.
 
-    # Ultralytics sets this to 1. torch has read it already, but children and ONNX Runtime would inherit it.
-    _threads_were_set = bool(os.environ.get("OMP_NUM_THREADS"))
-    from ultralytics import YOLOE
-    from ultralytics.utils import LOGGER, checks, env_bool, torch_utils
+    with threads.importing_ultralytics():
+        from ultralytics import YOLOE
+        from ultralytics.utils import LOGGER, checks, env_bool, torch_utils
 
-if not _threads_were_set:
-    os.environ.pop("OMP_NUM_THREADS", None)
+if threads.is_ultralytics_default() and torch.get_num_threads() == 1:  # The program imported it before us.
+    torch.set_num_threads(threads.thread_count())
+elif not threads.requested_threads() and torch.get_num_threads() > (threads.cpu_quota() or math.inf):
+    torch.set_num_threads(threads.thread_count())  # torch counts the host's cores.
+# Validating, training and exporting give torch this many.
+torch_utils.NUM_THREADS = min(torch_utils.NUM_THREADS, threads.thread_count())
 # Nothing is installed at run time, unless the user has asked for that.
 checks.AUTOINSTALL = env_bool("YOLO_AUTOINSTALL", False)
 
@@ -50,8 +54,8 @@ class ThreadPoolGuard(ForkAware):
 @contextmanager
 def keeping_thread_count() -> Iterator[None]:
     """Choosing a device changes torch's, for the whole process."""
-    threads = torch.get_num_threads()
+    count = torch.get_num_threads()
     try:
         yield
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(count)

@@ -12,6 +12,7 @@ from ultralytics.models.yolo.yoloe import YOLOEVPDetectPredictor
 from ultralytics.utils.checks import check_imgsz
 from ultralytics.utils.ops import convert_torch2numpy_batch, process_mask_native
 
+from yoloe_cache.precision import full_cpu_precision
 from yoloe_cache.upstream import YOLOE, Network, keeping_thread_count
 from yoloe_cache.upstream.networks import head_of
 
@@ -124,7 +125,7 @@ def box_embedder(network: Network, size: list[int]) -> Callable[[NDArray[Any], N
 
     def embed(image: NDArray[Any], boxes: NDArray[Any]) -> NDArray[Any]:
         predictor.set_prompts({"bboxes": boxes, "cls": [0] * len(boxes)})
-        with torch.inference_mode(), torch.autocast(device.type, enabled=False):
+        with torch.inference_mode(), torch.autocast(device.type, enabled=False), full_cpu_precision():
             vector: NDArray[Any] = predictor.get_vpe(image)[0, 0].cpu().numpy()
         return vector
 
