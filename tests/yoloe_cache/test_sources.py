@@ -146,16 +146,16 @@ def test_both_commands_take_exclude():
 def test_no_output_folders_pictures_are_sources_unless_named():
     pictures("in/a.jpg")
     detect("in", "--save-dir=in/out #1", *FORMATS, "--format=voc", "--format=cvat")
-    Path("in/out #1").rename("in/moved?")
-    Path("in/link.jpg").symlink_to("moved?/images/a.jpg")
-    Path("in/linked").symlink_to("moved?/review")
+    Path("in/out #1").rename("in/#%41")
+    Path("in/link.jpg").symlink_to("#%41/images/a.jpg")
+    Path("in/linked").symlink_to("#%41/review")
     before = sorted(Path("in").rglob("*"))
     for given in ("in", "in/**/*.jpg"):
         files, (notice,) = searched(given, save_dir=Path("other"))
-        assert files == ["in/a.jpg"] and "in/moved?: it is an output folder" in notice
+        assert files == ["in/a.jpg"] and "in/#%41: it is an output folder" in notice
     assert sorted(Path("in").rglob("*")) == before
-    for given in ("in/moved?/images", "in/moved?/images/a.jpg", "in/moved?/images/*.jpg"):
-        assert searched(given) == (["in/moved?/images/a.jpg"], [])
+    for given in ("in/#%41/images", "in/#%41/images/a.jpg", "in/#%41/images/*.jpg"):
+        assert searched(given) == (["in/#%41/images/a.jpg"], [])
     Path("in/a.jpg").unlink()
     with pytest.raises(ValueError, match="only if you name it"):
         search(["in"])
@@ -166,6 +166,9 @@ def test_a_users_photos_in_an_output_folder_are_still_sources():
     detect("a.jpg", "--save-dir=.", *FORMATS)
     assert searched(".", save_dir=Path()) == (["a.jpg", "images/mine.jpg"], [])
     assert searched(".")[0] == ["a.jpg", "images/mine.jpg"]
+    for given, exclude in (("*/a.jpg", []), (".", ["./a.jpg", "mine.jpg"])):
+        with pytest.raises(ValueError, match="no images"):
+            search([given], exclude=exclude)
     Path("a.jpg").unlink(), Path("images/mine.jpg").unlink()
     with pytest.raises(ValueError, match="no images"):
         search(["."], save_dir=Path())

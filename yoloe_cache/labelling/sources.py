@@ -130,10 +130,11 @@ class _Finder:
             if not is_exception and walk.excludes(path, below=found.root):
                 continue
             files = self._files(path)
-            if not files and text in typed and omissions == walk.omissions():
+            is_complete = omissions == walk.omissions()
+            if not files and text in typed and is_complete:
                 raise self._nothing_in([text])
             if start and files != [str(path)]:
-                files = self._without_outputs(files, start)
+                files = self._without_outputs(files, start, is_all=is_complete and start == absolute(path))
             for file in files:
                 found.files.setdefault(absolute(file), file)
         if not found.files:
@@ -154,11 +155,16 @@ class _Finder:
                 raise FileNotFoundError(f"{path} does not exist, and matches nothing.{self._hint()}")
         return list(self._walk.file(path))
 
-    def _without_outputs(self, files: list[str], start: str) -> list[str]:
-        """Outputs count as named if the search starts in their output folder, and finds nothing else."""
+    def _without_outputs(self, files: list[str], start: str, is_all: bool) -> list[str]:
+        """Drop what runs wrote, unless nothing else was found and the user pointed at it.
+
+        That is so if the search starts inside the output folder, or `is_all` of one that isn't this run's.
+        """
         outputs = {file: folder for file in files if (folder := self._own_files.output_folder_of(file))}
-        if len(outputs) == len(files) and (real := Path(os.path.realpath(start))) != self._save_dir:
-            outputs = {file: folder for file, folder in outputs.items() if not real.is_relative_to(folder)}
+        if len(outputs) == len(files):
+            real = Path(os.path.realpath(start))
+            meant = {*real.parents, *([real] if is_all and real != self._save_dir else [])}
+            outputs = {file: folder for file, folder in outputs.items() if folder not in meant}
         self._outputs |= outputs
         return [file for file in files if file not in outputs]
 
