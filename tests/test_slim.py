@@ -11,7 +11,17 @@ from yoloe_cache.bundled import PICTURE
 from yoloe_cache.export import export
 
 FULL, SLIM = (tomllib.loads((ROOT / folder / "pyproject.toml").read_text()) for folder in (".", "slim"))
-LEFT_OUT = {"av", "lap", "onnx", "open-clip-torch", "torch", "torchvision", "transformers", "ultralytics"}
+LEFT_OUT = {
+    "av",
+    "imagecodecs",
+    "lap",
+    "onnx",
+    "open-clip-torch",
+    "torch",
+    "torchvision",
+    "transformers",
+    "ultralytics",
+}
 REMEDY = "Install yoloe-cache itself"
 OUTPUTS = {
     "images": "images",
@@ -46,7 +56,8 @@ def test_dependencies_are_the_full_installs_less_those_for_torch():
     expected = [one.replace("opencv-python", "opencv-python-headless") for one in kept]
     assert SLIM["project"]["dependencies"] == expected
     video = [one for one in FULL["project"]["dependencies"] if one.startswith("av>")]
-    extras = FULL["project"]["optional-dependencies"] | {"video": video}
+    tiff = [one for one in FULL["project"]["dependencies"] if one.startswith("imagecodecs>")]
+    extras = FULL["project"]["optional-dependencies"] | {"tiff": tiff, "video": video}
     assert SLIM["project"]["optional-dependencies"] == {
         name: extras[name] for name in extras.keys() - {"semantic", "test", "dev"}
     }

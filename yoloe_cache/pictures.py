@@ -1,12 +1,9 @@
 """Files, PIL images and arrays as upright 8-bit BGR pixels, decoded only if somebody needs them."""
 
-import io
 import os
-import re
-import warnings
 from collections.abc import Hashable
-from contextlib import suppress
 from functools import cached_property
+from importlib.metadata import version
 from typing import Any
 
 import cv2
@@ -16,21 +13,26 @@ from numpy.typing import NDArray
 
 from cache_core import make_key
 from cache_core.files import user_path
-from yoloe_cache.bit_depth import to_8_bits
+from yoloe_cache.stills import headers
+from yoloe_cache.stills.decoding import decode
+from yoloe_cache.stills.flattening import Pixels, from_array, from_pil
+from yoloe_cache.stills.limits import MAX_FILE_BYTES, MAX_PIXELS, UnreadableImageError, check_size
 
-MAX_PIXELS = 250_000_000
-MAX_FILE_BYTES = 4 * 10**9
-DECODER = f"2 {cv2.__version__}"  # Changes whenever the same bytes may give other pixels.
-_ORIENTATION = 0x0112
-_PNG_METADATA = re.compile(b"eXIf|Raw profile type exif|tiff:Orientation")
+__all__ = [
+    "DECODER",
+    "MAX_PIXELS",
+    "PIXELS_VERSION",
+    "Picture",
+    "Pixels",
+    "UnreadableImageError",
+    "check_size",
+    "pixel_digest",
+]
 
-Pixels = NDArray[np.uint8]
-
-
-class UnreadableImageError(ValueError):
-    def __init__(self, name: str, cause: str) -> None:
-        super().__init__(f"Can't read {name}: {cause}.")
-        self.cause = cause
+# Raise it when an image or a video gives other pixels than before, and say which in search/outdated.py.
+PIXELS_VERSION = 3
+_LOSSY_DECODERS = ("pillow", "pi-heif", "rawpy")  # Another release of these may give other pixels.
+DECODER = " ".join([str(PIXELS_VERSION), cv2.__version__, *map(version, _LOSSY_DECODERS)])
 
 
 class Picture:
@@ -74,17 +76,8 @@ class Picture:
 
     @cached_property
     def is_portable(self) -> bool:
-        """Whether `file_bytes` are a JPEG or PNG that any loader reads as `pixels`, and so can be copied.
-
-        Loaders differ on EXIF rotation, transparency, CMYK, deep pixels and animation.
-        """
-        data = self.file_bytes
-        header = _header(data, self.name) if data else None
-        if not data or not header or header.mode not in ("RGB", "L") or "transparency" in header.info:
-            return False
-        if header.format == "PNG":  # PIL would decode it to look for EXIF. Byte 24 is the bit depth.
-            return data[24] == 8 and not header.is_animated and not _PNG_METADATA.search(data)
-        return header.format in ("JPEG", "MPO") and not _is_turned(header)
+        """Whether `file_bytes` are a JPEG or PNG that any loader reads as `pixels`, and so can be copied."""
+        return self.file_bytes is not None and headers.is_portable(self.file_bytes, self.name)
 
     def batch_key(self) -> Hashable:
         """Images of different shapes would be padded differently than alone, and get other boxes."""
@@ -119,62 +112,20 @@ def pixel_digest(pixels: NDArray[Any]) -> str:
     return digest.hexdigest()
 
 
-def check_size(name: str, width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        cause = f"it has {width:,} x {height:,} pixels, and the limit is {MAX_PIXELS:,} in all"
-        raise UnreadableImageError(name, cause)
-
-
 def _decode(data: bytes, name: str) -> Pixels:
-    header = _header(data, name)
-    if header:
-        check_size(name, *header.size)
-    with suppress(cv2.error, OSError):
-        # OpenCV may lack the first two, and version 4 doesn't turn a WebP upright.
-        if header and (header.format in ("AVIF", "HEIF") or (header.format == "WEBP" and _is_turned(header))):
-            return _as_pixels(header, name)
-        # OpenCV can't drop a float TIFF's alpha. It turns a TIFF upright with any flags, but no other format.
-        is_tiff = data.startswith((b"II", b"MM"))
-        flags = cv2.IMREAD_UNCHANGED if is_tiff else cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-        if pixels is not None:
-            return _as_pixels(pixels, name)
-    raise UnreadableImageError(name, "it is damaged, or not an image that can be read here")
-
-
-def _header(data: bytes, name: str) -> Any:
-    """A PIL image that has decoded nothing yet, if PIL knows the format."""
-    from PIL import Image
-
-    if data[4:8] == b"ftyp":
-        with suppress(ModuleNotFoundError):
-            import pi_heif
-
-            pi_heif.register_heif_opener()
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            return Image.open(io.BytesIO(data))
-    except Image.DecompressionBombError as error:
-        raise UnreadableImageError(name, f"it is over PIL.Image.MAX_IMAGE_PIXELS ({error})") from error
-    except Exception:  # Ultralytics patches `open` to try a plug-in, which may be absent.
-        return None
-
-
-def _is_turned(image: Any) -> bool:
-    return image.getexif().get(_ORIENTATION, 1) not in (0, 1)
+        return decode(data, name)
+    except (UnreadableImageError, ImportError, Warning):
+        raise
+    except Exception as error:  # Given a damaged file, decoders raise errors of every kind.
+        raise UnreadableImageError(name, "it is damaged, or not an image that can be read here") from error
 
 
 def _as_pixels(image: Any, name: str) -> Pixels:
-    if not isinstance(image, np.ndarray):
-        from PIL import Image, ImageOps
+    if isinstance(image, np.ndarray):
+        return from_array(image, name)
+    from PIL import Image
 
-        if not isinstance(image, Image.Image):
-            raise TypeError(f"An image is a path, a PIL image or a BGR array, not {type(image).__name__}.")
-        image = ImageOps.exif_transpose(image)
-        is_deep = image.mode.startswith(("I", "F"))
-        image = np.asarray(image) if is_deep else np.asarray(image.convert("RGB"))[..., ::-1]
-    if image.ndim not in (2, 3) or not image.size or np.atleast_3d(image).shape[2] > 4:
-        raise ValueError(f"An image is an array of height x width x 3, not of shape {image.shape}.")
-    image = np.atleast_3d(image)
-    image = to_8_bits(image[..., : 3 if image.shape[2] > 2 else 1], name)  # Without alpha.
-    return np.ascontiguousarray(image if image.shape[2] == 3 else image.repeat(3, 2))
+    if not isinstance(image, Image.Image):
+        raise TypeError(f"An image is a path, a PIL image or a BGR array, not {type(image).__name__}.")
+    return from_pil(image, name)

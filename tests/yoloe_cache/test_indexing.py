@@ -1,24 +1,28 @@
 """Keeping an index true: second runs, moves, kills, damage and folders that aren't ours."""
 
 import json
+import mmap
 import os
 import shutil
+import weakref
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from PIL import Image
 
 from tests.support.seeded import write_encoder
 from tests.support.videos import write_video
 from tests.yoloe_cache.test_resuming import drawings
-from yoloe_cache import PhotoIndex
+from yoloe_cache import Detector, PhotoIndex
 from yoloe_cache.cli import main
 from yoloe_cache.network.graph_backbone import GraphBackbone
+from yoloe_cache.search import extraction, outdated, ranking, segments, writing
 from yoloe_cache.search import index as index_module
-from yoloe_cache.search import ranking, writing
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder
 from yoloe_cache.search.writing import Update
 
@@ -248,7 +252,7 @@ def test_other_weights_are_refused_even_without_the_manifest(index):
     [
         ("notes.txt", "mine", "not an index"),
         ("index.json", '{"version": 1}', "not an index"),
-        ("index.json", '{"format": "yoloe-cache index", "version": 2}', "newer"),
+        ("index.json", '{"format": "yoloe-cache index", "version": 3}', "newer"),
     ],
 )
 def test_a_folder_that_is_not_ours_is_left_alone(name, text, cause):
@@ -283,3 +287,105 @@ def test_without_ultralytics_list_the_classes_are_needed(index, monkeypatch):
     assert "--classes" in run("index", "a.jpg", "--model=shapes", status=1).stderr
     index.update("a.jpg", ["yellow circle", "red square"])
     assert paths_in(index) == ["a.jpg"]
+
+
+def test_what_is_excluded_stops_matching(index):
+    drawings("in/a.jpg", "in/drafts/b.jpg", "in/c.jpg", "other/c.jpg")
+    index.update(["in", "other"])
+    assert index.update("in", exclude=["drafts", "c.*"]) == Update(unchanged=1, removed=2)
+    assert paths_in(index) == ["in/a.jpg", "other/c.jpg"]
+
+
+def test_an_empty_index_says_so(index):
+    Path("a.jpg").write_text("no photo")
+    index.update("a.jpg")
+    said = run("search", *QUERY).stderr
+    assert "is empty" in said and "Nothing matches" not in said
+    drawings("a.jpg")
+    index.update("a.jpg")
+    said = run("search", *QUERY, "--conf=1").stderr
+    assert "is empty" not in said and "Nothing matches" in said
+
+
+def test_only_files_that_an_earlier_release_may_have_misread_are_done_again(index, monkeypatch):
+    drawings("in/a.jpg", "in/b.png", "in/c.tif", "in/d.tif")
+    Image.open("in/a.jpg").convert("RGBA").save("in/clear.jpg", "PNG")
+    write_video("in/v.avi", 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(extraction, "PIXELS_VERSION", 2)
+        index.update("in")
+    with pytest.warns(UserWarning, match=r"earlier release.*c\.tif and 3 more"):
+        assert len(paths_in(index)) == 7
+    Path("in/c.tif").rename("in/moved.tif")
+    read = Detector.read
+
+    def refusing(detector, path):
+        if path.endswith("d.tif") and not path.endswith("moved.tif"):
+            raise ValueError("refused")
+        return read(detector, path)
+
+    monkeypatch.setattr(Detector, "read", refusing)
+    assert index.update("in") == Update(indexed=3, unchanged=2, skipped={"in/d.tif": "refused"})
+    Path("in/d.tif").rename("d.tif")
+    monkeypatch.setattr(outdated, "header_of", None)
+    assert paths_in(index) == ["in/a.jpg", "in/b.png", "in/clear.jpg", "in/moved.tif", "in/v.avi", "in/v.avi"]
+    assert index.update("in") == Update(unchanged=5)
+
+
+@pytest.mark.parametrize("is_before", [True, False])
+@pytest.mark.parametrize("suffix", ["jpg", "avi"])
+def test_a_file_that_is_replaced_while_it_is_read_shares_no_objects(index, monkeypatch, suffix, is_before):
+    Path("in").mkdir()
+    first, second, read_frames = f"in/a.{suffix}", f"b.{suffix}", extraction.read_frames
+    drawings(first, second) if suffix == "jpg" else (write_video(first, 2), write_video(second, 3))
+
+    def replacing(*given):
+        frames = [] if is_before else list(read_frames(*given))
+        Path(first).rename(f"kept.{suffix}")
+        Path(second).rename(first)
+        return frames or read_frames(*given)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(extraction, "read_frames", replacing)
+        index.update("in")
+    Path(f"kept.{suffix}").rename(f"in/kept.{suffix}")
+    index.update("in")
+    assert found_in(index) == afresh("in")
+
+
+def test_a_merge_works_where_a_mapped_file_cannot_be_deleted(index, monkeypatch):
+    mapped, real_map, unlink = weakref.WeakKeyDictionary(), mmap.mmap, Path.unlink
+
+    def mapping(descriptor, *arguments, **options):
+        mapped[one := real_map(descriptor, *arguments, **options)] = os.fstat(descriptor).st_ino
+        return one
+
+    def unlink_as_windows_does(file, **options):
+        if file.exists() and file.stat().st_ino in mapped.values():
+            raise PermissionError(file)
+        unlink(file, **options)
+
+    monkeypatch.setattr(segments, "mmap", SimpleNamespace(mmap=mapping, ACCESS_COPY=mmap.ACCESS_COPY))
+    monkeypatch.setattr(Path, "unlink", unlink_as_windows_does)
+    drawings("a.jpg", "b.jpg", "c.jpg")
+    index.update("a.jpg")
+    index.update("b.jpg")
+    (only,) = files("objects")
+    searching = segments.Segment(only.parent, only.stem).table()
+    index.update("c.jpg")
+    assert paths_in(index) == ["a.jpg", "b.jpg", "c.jpg"] and len(files("objects")) == 2
+    del searching
+    index.update("c.jpg")
+    assert len(files("objects")) == 1
+
+
+def test_sources_need_no_common_root(index, monkeypatch):
+    def on_two_drives(paths):
+        raise ValueError("Paths don't have the same drive")
+
+    drawings("c/a.jpg", "d/a.jpg")
+    index.update("c")
+    with monkeypatch.context() as patch:
+        patch.setattr(os.path, "commonpath", on_two_drives)
+        index.update("d")
+    assert paths_in(index) == ["c/a.jpg", "d/a.jpg"]

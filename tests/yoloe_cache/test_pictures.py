@@ -75,7 +75,9 @@ def test_floats_up_to_one_need_no_guess_and_holes_do_not_count():
 def test_all_sixteen_bits_give_stocks_pixels(name, channels):
     from ultralytics.utils.patches import imread
 
-    saved(np.random.default_rng(0).integers(0, 2**16, (16, 16, channels), np.uint16), name)
+    deep = np.random.default_rng(0).integers(0, 2**16, (16, 16, channels), np.uint16)
+    deep[..., 3:] = 2**16 - 1
+    saved(deep, name)
     assert np.array_equal(Picture(name).pixels, imread(name))
 
 

@@ -83,6 +83,8 @@ def search(
     settings: dict[str, Any] = {"conf": conf, "class_conf": dict(class_conf)}
     top = None if wants_all else top or 20
     with _failing_on_damage():
+        if index.is_empty():  # The search still runs, to check its classes and clear its output folder.
+            click.echo("The index is empty. Add photos to it with `yoloe-cache index`.", err=True)
         if sample:
             _print_recall(index.recall(wanted, sample, template=template, **settings), as_json)
             return
@@ -95,7 +97,7 @@ def search(
         else:
             matches = index.search(wanted, top, verify=verify, template=template, **settings)
         _print_matches(matches, as_json)
-        if not matches:
+        if not matches and not index.is_empty():
             click.echo(f"Nothing matches with a confidence above {conf:g}.", err=True)
         elif len(matches) == top:
             click.echo(f"These are the best {top:,}. For more, give --top or --all.", err=True)

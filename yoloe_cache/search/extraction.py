@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from blake3 import blake3
 from numpy.typing import NDArray
 
 from yoloe_cache.detector import IMAGES_AHEAD, Detector, model_of
@@ -17,7 +18,7 @@ from yoloe_cache.labelling.inventory import digest_of, state_of
 from yoloe_cache.labelling.media import Clip
 from yoloe_cache.labelling.sources import Source, absolute
 from yoloe_cache.letterbox import Size, input_size, letterbox
-from yoloe_cache.pictures import Picture
+from yoloe_cache.pictures import PIXELS_VERSION, Picture
 from yoloe_cache.search.objects import ObjectChooser, Objects
 from yoloe_cache.search.segments import Entry
 from yoloe_cache.settings import Settings
@@ -101,15 +102,20 @@ class Extractor:
         recipe, path = self._recipe, source.path
         try:
             # Before the pixels, so that a file that changes meanwhile counts as changed.
-            facts = absolute(path), Path(path).stat().st_size, state_of(path) or "", digest_of(path) or ""
+            size, state = Path(path).stat().st_size, state_of(path) or ""
+            digest = (digest_of(path) or "") if source.is_video else ""
             frames = read_frames([source], self._detector.read, Clip(recipe.stride, recipe.start, recipe.end))
             for offset, (frame, following) in enumerate(pairwise(chain(frames, [None]))):
                 if isinstance(frame, Frame):
-                    shape, seconds = frame.picture.shape, [] if frame.seconds is None else [frame.seconds]
-                    entry = Entry(
-                        *facts, recipe.stored(source.is_video), offset, not following, 0, 1, seconds
-                    )
-                    yield _Read(entry, frame, recipe.grid(shape))
+                    if (data := frame.picture.file_bytes) is not None:  # The very bytes that were decoded.
+                        size, digest = len(data), blake3(data).hexdigest()
+                    elif (not offset or not following) and state_of(path) != state:
+                        yield Fault(source, "it changed while it was being read")
+                        return
+                    facts = absolute(path), size, state, digest, recipe.stored(source.is_video)
+                    seconds = [] if frame.seconds is None else [frame.seconds]
+                    entry = Entry(*facts, offset, not following, 0, 1, seconds, PIXELS_VERSION)
+                    yield _Read(entry, frame, recipe.grid(frame.picture.shape))
                 elif frame:
                     yield frame
         except OSError as error:

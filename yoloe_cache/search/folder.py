@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from cache_core.files import replacing
-from yoloe_cache.search.segments import Segment
+from yoloe_cache.search.segments import DamagedSegmentError, Segment
 
-FORMAT, FORMAT_VERSION = "yoloe-cache index", 1
+FORMAT, FORMAT_VERSION = "yoloe-cache index", 2
 MANIFEST, CLASSES, LOCK = "index.json", "classes.npz", ".lock"
 _SEGMENTS = "segments-" + "[0-9a-f]" * 16
 
@@ -49,6 +49,13 @@ class IndexFolder:
         names = {*manifest.segments, *(segment.name for segment in Segment.all_in(folder))}
         return [Segment(folder, name) for name in sorted(names)]
 
+    def is_empty(self, manifest: Manifest) -> bool:
+        """Tell whether no photo is indexed. A damaged segment may hold some."""
+        try:
+            return not any(segment.entries() for segment in self.segments(manifest))
+        except DamagedSegmentError:
+            return False
+
     def is_for(self, weights: str) -> bool:
         return set(self.path.glob(_SEGMENTS)) <= {self.segments_folder(weights)}
 
@@ -80,7 +87,7 @@ class IndexFolder:
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise ValueError(f"{self.path} was written by a newer yoloe-cache. Upgrade to use it.")
         types = {name: type(value) for name, value in vars(Manifest("", "")).items()}
-        if version != FORMAT_VERSION or {name: type(value) for name, value in fields.items()} != types:
+        if version not in (1, 2) or {name: type(value) for name, value in fields.items()} != types:
             return None
         manifest = Manifest(**fields)
         is_sound = self.is_for(manifest.weights) and all(map(Segment.is_name, manifest.segments))

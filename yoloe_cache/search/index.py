@@ -1,7 +1,7 @@
 """`PhotoIndex`: an index's folder, with the model that it belongs to."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, fields, replace
 from functools import partial
@@ -56,6 +56,7 @@ class PhotoIndex:
         classes: AnyClasses | None = None,
         *,
         template: str | None = None,
+        exclude: Sequence[str] = (),
         ray: str | None = None,
         progress: Callable[[int, int], None] | None = None,
         **settings: Any,
@@ -66,6 +67,7 @@ class PhotoIndex:
             photos: Images, videos, folders, globs or lists, as `yoloe-cache detect` takes them.
             classes: Kinds of object that should be kept, besides everyday ones.
             template: Wraps each of their texts.
+            exclude: Globs of files and folders to leave out. Any that were indexed are dropped.
             ray: The address of a Ray cluster that does the work.
             progress: Gets the number of frames that are done, and an estimate of all.
             settings: `objects` (how many to keep of an image or tile), `imgsz`, `tile`, `overlap`, and for
@@ -74,7 +76,9 @@ class PhotoIndex:
         given = [photos] if isinstance(photos, str | os.PathLike) else photos
         Recipe(**settings)  # Wrong settings and a wrong folder are refused before any work.
         self._surviving_manifest()
-        found = find_photos([os.fspath(one) for one in given])
+        found = find_photos(
+            [os.fspath(one) for one in given], [exclude] if isinstance(exclude, str) else exclude
+        )
         detector = self._detector(runs_network=not ray)
         named = None if classes is None else detector.vocabulary(classes, template, settings.get("imgsz"))
         with self._folder.locked():
@@ -91,6 +95,7 @@ class PhotoIndex:
                 total = sum(count_frames(source, clip) for source in todo) if progress else 0
                 with closing(self._extract(todo, _chooser(detector, named, recipe), recipe, ray)) as outcomes:
                     writer.add(_counted(outcomes, update, progress, total))
+                writer.drop_outdated(update.skipped)
             writer.merge()
         if detector.runtime == "torch":  # Convert the model and its encoder now, so that no search has to.
             self._detector(runs_network=False).vocabulary([f"index {manifest.weights[:8]}"])
@@ -145,6 +150,10 @@ class PhotoIndex:
         found = sum((one.scores > [thresholds[id_] for id_ in one.class_ids]).any() for one in ours)
         ranking.warn()
         return Recall(len(pairs), len(ours), int(found), sum(len(one) > 0 for one in ours))
+
+    def is_empty(self) -> bool:
+        """Tell whether the index holds no photo, so that no search can match."""
+        return self._folder.is_empty(self._manifest())
 
     def _prepared(
         self, classes: AnyClasses, template: str | None, settings: dict[str, Any], verify: bool

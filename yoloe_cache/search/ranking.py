@@ -15,6 +15,7 @@ from yoloe_cache.detections import Detections
 from yoloe_cache.labelling.inventory import digest_of, state_of
 from yoloe_cache.search.extraction import Recipe
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder, Manifest
+from yoloe_cache.search.outdated import is_outdated
 from yoloe_cache.search.scan import Query
 from yoloe_cache.search.segments import DamagedSegmentError, Entry, Segment
 
@@ -49,6 +50,7 @@ class Ranking:
         self._folder, self._manifest, self._query = folder, manifest, query
         self._damage: dict[str, str] = {}  # By segment.
         self._is_current: dict[tuple[str, str], bool] = {}
+        self._outdated: set[str] = set()
 
     def best_first(self, expected: int | None) -> Iterator[Match]:
         """Files are looked at only as far as the caller goes, which is likely to be `expected` matches."""
@@ -77,13 +79,15 @@ class Ranking:
                 continue
 
     def warn(self) -> None:
-        """Of what was left out."""
+        """Warn about the photos that were left out, or whose objects may be wrong."""
         for cause in self._damage.values():
             message = f"{cause}, so its photos were not searched. Index them again to mend it."
             warnings.warn(message, DamagedIndexWarning, stacklevel=3)
         if stale := [path for (path, _), is_current in self._is_current.items() if not is_current]:
-            which = stale[0] + (f" and {len(stale) - 1:,} more" if len(stale) > 1 else "")
-            warnings.warn(f"Left out {which}: changed, moved or deleted. Index again.", stacklevel=3)
+            warnings.warn(f"Left out {_listed(stale)}: changed, moved or deleted. Index again.", stacklevel=3)
+        if outdated := sorted(self._outdated):
+            message = f"An earlier release, which may have seen other pixels, indexed {_listed(outdated)}."
+            warnings.warn(f"{message} Index again.", stacklevel=3)
 
     def _one_pass(self, size: int) -> Iterator[tuple[Entry, Match]]:
         segments, parts = self._folder.segments(self._manifest), [np.empty(0, _CANDIDATE)]
@@ -144,4 +148,10 @@ class Ranking:
             self._is_current[key] = (
                 state_of(entry.path) == entry.state or digest_of(entry.path) == entry.digest
             )
+            if self._is_current[key] and is_outdated(entry, entry.path):
+                self._outdated.add(entry.path)
         return self._is_current[key]
+
+
+def _listed(paths: list[str]) -> str:
+    return paths[0] + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")

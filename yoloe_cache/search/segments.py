@@ -11,6 +11,7 @@ import re
 import secrets
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -46,6 +47,7 @@ class Entry:
     first: int = 0  # Its first frame's place in the segment.
     count: int = 0
     seconds: list[float] = field(default_factory=list)  # In a video, each frame's time.
+    pixels_version: int = 2  # `PIXELS_VERSION` when it was read. The first format didn't say.
 
     @property
     def places(self) -> range:
@@ -116,7 +118,8 @@ class Segment:
         """Delete what a killed writer left uncommitted."""
         for file in folder.glob("*.objects"):
             if Segment.is_name(file.stem) and not file.with_suffix(".files").exists():
-                file.unlink()
+                with suppress(PermissionError):  # As in `delete`.
+                    file.unlink()
 
     def table(self) -> Table:
         """Memory-mapped, for as long as any of its arrays lives."""
@@ -134,8 +137,10 @@ class Segment:
         self._write(self._files, json.dumps([vars(entry) for entry in entries]).encode())
 
     def delete(self) -> None:
-        self._files.unlink(missing_ok=True)
-        self._objects.unlink(missing_ok=True)
+        """Windows refuses while a search has a file mapped. The next writer deletes what is left."""
+        with suppress(PermissionError):
+            self._files.unlink(missing_ok=True)
+            self._objects.unlink(missing_ok=True)
 
     def _write(self, file: Path, data: bytes) -> None:
         with replacing(file) as draft, draft.open("wb") as stream:

@@ -5,14 +5,18 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from yoloe_cache.labelling.inventory import digest_of, is_gone, state_of
-from yoloe_cache.labelling.sources import Found, Source
+from yoloe_cache.labelling.sources import Found, Source, absolute, common_root
+from yoloe_cache.pictures import PIXELS_VERSION
 from yoloe_cache.search.extraction import Extracted, Recipe
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder, Manifest
 from yoloe_cache.search.objects import Objects
+from yoloe_cache.search.outdated import is_outdated
 from yoloe_cache.search.segments import DamagedSegmentError, Entry, Segment, Table
 
 COMMIT_SECONDS = 30
@@ -28,7 +32,7 @@ class Update:
     indexed: int = 0
     unchanged: int = 0
     moved: int = 0  # Or copied: the index knew their content under another path.
-    removed: int = 0
+    removed: int = 0  # Deleted, or now left out.
     skipped: dict[str, str] = field(default_factory=dict)  # The cause, by path.
 
 
@@ -54,7 +58,7 @@ class IndexWriter:
         self._drop_duplicates()
 
     def follow(self, found: Found, recipe: Recipe, update: Update) -> list[Source]:
-        """Take in changed, moved and deleted files. Returns the sources that need the network."""
+        """Take in changed, moved, deleted and left-out files. Returns the sources that need the network."""
         whole = {path: placed for path, placed in self._by_path.items() if _is_whole(placed)}
         by_digest = defaultdict[str, list[Placed]](list)
         for placed in whole.values():
@@ -65,14 +69,16 @@ class IndexWriter:
         todo, arrived = [], set()
         for path, source in zip(found.files, found.sources(), strict=True):
             own, state, wanted = whole.get(path), state_of(path), settings[source.is_video]
-            if own and (own[0][1].state, own[0][1].settings) == (state, wanted):
+            if own and own[0][1].state == state and _serves(own, path, wanted):
+                if own[0][1].pixels_version < PIXELS_VERSION:  # So that its header is read only once.
+                    changes[path] = _adopted(own, path, own[0][1].state)
                 update.unchanged += 1
                 continue
             digest = digest_of(path) if state and _size(path) in sizes else None
             is_same = bool(own and own[0][1].digest == digest)
             alike = [own] if own and is_same else by_digest.get(digest or "", [])
-            if known := next((placed for placed in alike if placed[0][1].settings == wanted), None):
-                changes[path] = [(where, replace(one, path=path, state=state or "")) for where, one in known]
+            if known := next((placed for placed in alike if _serves(placed, path, wanted)), None):
+                changes[path] = _adopted(known, path, state or "")
                 update.unchanged += is_same
                 update.moved += not is_same
             else:
@@ -84,11 +90,11 @@ class IndexWriter:
                 arrived.add(digest)
         for path in self._by_path.keys() - found.files.keys():
             has_moved = self._by_path[path][0][1].digest in arrived
-            if (has_moved or found.covers(path)) and is_gone(path):
+            if found.leaves_out(path) or ((has_moved or found.covers(path)) and is_gone(path)):
                 changes[path] = []
                 update.removed += not has_moved
         self._reassign(changes)
-        self._manifest.root = os.path.commonpath(list({found.root, *map(os.path.dirname, self._by_path)}))
+        self._manifest.root = common_root({found.root, *map(os.path.dirname, self._by_path)})
         self._save()
         return todo
 
@@ -105,19 +111,29 @@ class IndexWriter:
         finally:
             self._commit(waiting)
 
+    def drop_outdated(self, skipped: Iterable[str]) -> None:
+        """Forget files that were once misread, and are now refused. One that we may not open stays."""
+        known = [
+            path for path in map(absolute, skipped) if self._by_path.get(path) and os.access(path, os.R_OK)
+        ]
+        self._reassign({path: [] for path in known if is_outdated(self._by_path[path][0][1], path)})
+
     def merge(self) -> None:
         """Rewrite segments that are small or mostly dead. The old ones go only once the new one is whole."""
         for group in list(self._groups()):
-            frames, entries = list[tuple[int | None, Objects]](), []
-            for segment in group:
-                table = segment.table()
-                for entry in self._entries[segment]:
-                    entries.append(replace(entry, first=len(frames)))
-                    frames += map(table.frame, entry.places)
-                    self._by_path[entry.path].remove((segment, entry))
-            if frames:
-                self._write(frames, entries)
+            self._rewrite(group)  # Once it returns nothing is mapped, which Windows needs to delete a file.
             self._delete(group)
+
+    def _rewrite(self, group: list[Segment]) -> None:
+        frames, entries = list[tuple[int | None, Objects]](), []
+        for segment in group:
+            table = segment.table()
+            for entry in self._entries[segment]:
+                entries.append(replace(entry, first=len(frames)))
+                frames += map(table.frame, entry.places)
+                self._by_path[entry.path].remove((segment, entry))
+        if frames:
+            self._write(frames, entries)
 
     def _groups(self) -> Iterator[list[Segment]]:
         group, total, has_dead = list[Segment](), 0.0, False
@@ -199,5 +215,18 @@ def _is_whole(placed: Placed) -> bool:
     return is_one_file and last.is_last and last.offset == sum(entry.count for _, entry in placed[:-1])
 
 
-def _size(path: str) -> int:
-    return Path(path).stat().st_size
+def _serves(placed: Placed, path: str, settings: dict[str, Any]) -> bool:
+    """Tell whether indexing that content again would give the same objects."""
+    return placed[0][1].settings == settings and not is_outdated(placed[0][1], path)
+
+
+def _adopted(placed: Placed, path: str, state: str) -> Placed:
+    return [
+        (where, replace(one, path=path, state=state, pixels_version=PIXELS_VERSION)) for where, one in placed
+    ]
+
+
+def _size(path: str) -> int | None:
+    with suppress(OSError):  # Reading it will report the cause.
+        return Path(path).stat().st_size
+    return None
