@@ -50,7 +50,7 @@ def spread(
         results = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
             _Worker,
             fn_constructor_args=(start, Path.cwd()),
-            batch_size=None,
+            batch_size=1,  # One task. With GPUs, Ray insists on a number.
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=len(tasks)),
             num_cpus=1,
             num_gpus=gpus,
