@@ -54,7 +54,8 @@ def to_screen(frame: av.VideoFrame, width: int, height: int) -> Pixels:
 
 def _tone_map(signal: NDArray[np.uint16], transfer: int, gamut: NDArray[Any]) -> Pixels:
     """One fixed curve serves every frame, so that its pixels don't depend on the clip."""
-    light: NDArray[Any] = _light_table(transfer).take(cv2.cvtColor(signal, cv2.COLOR_RGB2BGR))
+    bgr: NDArray[Any] = cv2.cvtColor(signal, cv2.COLOR_RGB2BGR)
+    light: NDArray[Any] = _light_table(transfer).take(bgr)
     if transfer == HLG:  # It records the scene's light, to which a display adds contrast.
         gain = cv2.transform(light, _LUMINANCE) ** (HLG_GAMMA - 1) * (HLG_PEAK_NITS / WHITE_NITS)
         light = light * cv2.merge([gain] * 3)
