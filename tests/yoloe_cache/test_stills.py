@@ -89,7 +89,7 @@ def test_a_tiffs_thumbnail_is_passed_over(subifds):
 def test_without_imagecodecs_common_tiffs_are_read_and_others_name_it():
     Path(tiff(DEEP, compression="lzw")).rename("deep.tif")
     Path(tiff(DEEP, True, compression="lzw")).rename("planar.tif")
-    PHOTO.save("zstd.tif", compression="zstd")
+    PHOTO.save("plain.tif", compression="tiff_lzw")
     PHOTO.save("a.png")
     code = """
 import sys; sys.modules["imagecodecs"] = None
@@ -100,7 +100,7 @@ for name in sys.argv[1:]:
     except ValueError as error:
         print(error)
 """
-    names = [str(Path(name).absolute()) for name in ("deep.tif", "zstd.tif", "planar.tif")]
+    names = [str(Path(name).absolute()) for name in ("deep.tif", "plain.tif", "planar.tif")]
     *digests, refusal = run_python(code, *names).splitlines()
     assert digests == [Picture("a.png").digest] * 2 and "LZW, needs imagecodecs" in refusal
 
@@ -143,7 +143,9 @@ def test_alpha_means_the_same_in_memory_at_any_depth_premultiplied_or_turned():
     exif[0x0112] = 6
     image.rotate(90, expand=True).save("turned.png", exif=exif)
     cv2.imwrite("deep.png", deep[..., [2, 1, 0, 3]])
-    cv2.imwrite("a.bmp", RGBA[..., [2, 1, 0, 3]])
+    masks = struct.pack("<4I", 0xFF0000, 0xFF00, 0xFF, 0xFF000000)
+    header = struct.pack("<2s4I2i2HI20x", b"BM", 0, 0, 122, 108, 128, -96, 1, 32, 3) + masks + bytes(52)
+    written("a.bmp", header + RGBA[..., [2, 1, 0, 3]].tobytes())
     for one in (image, image.convert("RGBa"), RGBA[..., [2, 1, 0, 3]], "turned.png", "deep.png", "a.bmp"):
         assert distance(one, on_white(image)).max() <= 2
     for bands, kind in [(deep, 2), (np.float32(RGBA / 255), 2), (np.asarray(image.convert("RGBa")), 1)]:

@@ -42,9 +42,9 @@ def from_bands(image: NDArray[Any], name: str) -> Pixels:
     image = np.atleast_3d(image)
     if image.shape[2] in (1, 3):
         return flattened(image, None, name)
-    is_common = image.shape[2] == 4 and image.dtype == np.uint8  # OpenCV drops a band far sooner than NumPy.
-    colours = cv2.cvtColor(image, cv2.COLOR_BGRA2BGR) if is_common else image[..., :-1]
-    return flattened(colours, image[..., -1], name)
+    if image.shape[2] == 4 and image.dtype == np.uint8:  # OpenCV parts bands far sooner than NumPy.
+        return flattened(cv2.cvtColor(image, cv2.COLOR_BGRA2BGR), cv2.extractChannel(image, 3), name)
+    return flattened(image[..., :-1], image[..., -1], name)
 
 
 def flattened(
@@ -58,7 +58,7 @@ def flattened(
         colours = np.where(opacity[..., None], colours, colours[divmod(opacity.argmax(), opacity.shape[1])])
     pixels, cover = _as_bgr(colours, name), cv2.merge([opacity] * 3)
     shown = pixels if is_premultiplied else cv2.multiply(pixels, cover, scale=1 / 255)
-    return np.asarray(cv2.add(shown, ~cover), np.uint8)
+    return np.asarray(cv2.add(shown, cv2.bitwise_not(cover)), np.uint8)
 
 
 def upright(pixels: Pixels, orientation: int) -> Pixels:

@@ -1,7 +1,6 @@
 """What a file says of itself, before any pixel is decoded."""
 
 import io
-import re
 import warnings
 from typing import IO, Any
 
@@ -10,7 +9,7 @@ from yoloe_cache.stills.limits import UnreadableImageError
 JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 PNG_START, PNG_END = b"\x89PNG", b"IEND\xaeB`\x82"
 _ORIENTATION = 0x0112
-_PNG_METADATA = re.compile(b"eXIf|Raw profile type exif|tiff:Orientation")
+_PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"tiff:Orientation")
 
 
 def header_of(file: IO[bytes], name: str) -> Any:
@@ -31,9 +30,13 @@ def header_of(file: IO[bytes], name: str) -> Any:
 
 
 def orientation_of(header: Any, data: bytes) -> int:
-    if header.format == "PNG" and not _PNG_METADATA.search(data):  # Pillow would decode it to look.
+    if header.format == "PNG" and not _may_be_turned(data):  # Pillow would decode it to look.
         return 1
     return header.getexif().get(_ORIENTATION) or 1
+
+
+def _may_be_turned(png: bytes) -> bool:
+    return any(mark in png for mark in _PNG_METADATA)
 
 
 def is_whole_jpeg(data: bytes) -> bool:
@@ -61,5 +64,5 @@ def is_portable(data: bytes, name: str) -> bool:
         return False
     if header.format == "PNG":  # Byte 24 is the bit depth.
         is_plain = data[24] == 8 and not header.is_animated and data.rfind(PNG_END) > 0
-        return is_plain and not _PNG_METADATA.search(data)
+        return is_plain and not _may_be_turned(data)
     return is_whole_jpeg(data) and orientation_of(header, data) == 1

@@ -7,6 +7,7 @@ LibRaw develops a sensor's values.
 import io
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -41,9 +42,7 @@ def decode_tiff(data: bytes, name: str) -> Pixels:
             return upright(_from_samples(page, name), page.tags.valueof("Orientation", 1))
         if is_sampled and (page.bitspersample > 8 or page.samplesperpixel > 4 or page.is_subifd):
             return _without_imagecodecs(data, page, name)
-        image = header_of(io.BytesIO(data), name)
-        image.seek(page.index)
-        return from_pil(image, name)
+        return _with_pillow(data, page, name)
 
 
 def _pages(file: TiffFile) -> Iterator[Any]:
@@ -74,6 +73,14 @@ def _from_samples(page: Any, name: str) -> Pixels:
     return flattened(colours, alpha, name, alphas.get(place) == EXTRASAMPLE.ASSOCALPHA)
 
 
+def _with_pillow(data: bytes, page: Any, name: str) -> Pixels:
+    with suppress(OSError):
+        if image := header_of(io.BytesIO(data), name):
+            image.seek(page.index)
+            return from_pil(image, name)
+    raise _refusal(page, name)
+
+
 def _without_imagecodecs(data: bytes, page: Any, name: str) -> Pixels:
     """The slim install lacks that large package. OpenCV is right about the commonest deep files."""
     is_interleaved = page.planarconfig == PLANARCONFIG.CONTIG or page.samplesperpixel == 1
@@ -88,9 +95,15 @@ def _without_imagecodecs(data: bytes, page: Any, name: str) -> Pixels:
         bands = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
         if bands is not None:
             return from_bands(bands, name)
+    raise _refusal(page, name)
+
+
+def _refusal(page: Any, name: str) -> UnreadableImageError:
+    if _has_codecs(page) or find_spec("imagecodecs"):
+        return UnreadableImageError(name, "it is damaged, or a kind of TIFF that can't be read here")
     compression = getattr(page.compression, "name", page.compression)
-    cause = "can't be read here" if find_spec("imagecodecs") else "needs imagecodecs. Install it with pip"
-    raise UnreadableImageError(name, f"its compression, {compression}, {cause}")
+    cause = f"it is damaged, or its compression, {compression}, needs imagecodecs. Install that with pip"
+    return UnreadableImageError(name, cause)
 
 
 def _developed(data: bytes, name: str) -> Pixels:

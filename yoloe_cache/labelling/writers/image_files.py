@@ -80,7 +80,7 @@ def suits_ultralytics(labelled: Labelled, suffix: str) -> bool:
     with suppress(cv2.error):
         theirs = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
         if theirs is not None:
-            return np.array_equal(theirs >> 8 if theirs.dtype == np.uint16 else theirs, picture.pixels)
+            return np.array_equal(theirs // 256 if theirs.dtype == np.uint16 else theirs, picture.pixels)
     return False
 
 
