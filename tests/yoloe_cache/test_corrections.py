@@ -139,12 +139,13 @@ def test_a_correction_fits_a_photo_that_was_saved_again_but_not_another_picture(
     cv2.imwrite("in/a.jpg", cv2.imread("in/a.jpg"), [cv2.IMWRITE_JPEG_QUALITY, 80])
     label("yolo", "coco")
     assert coco_boxes("a.jpg") == [BOX]
-    before = contents("out/yolo")
+    before = contents(LABELS), contents("out/yolo/images")
     drawings("spare.jpg")
     shutil.copy("spare.jpg", "in/a.jpg")
     for _ in range(2):
         assert "has changed since out/yolo/labels/a.txt" in label("yolo", "coco", status=1)
-        assert contents("out/yolo") == before and "a.jpg" not in Path("out/coco.json").read_text()
+        assert (contents(LABELS), contents("out/yolo/images")) == before
+        assert "a.jpg" not in Path("out/coco.json").read_text()
     shutil.copy("in/a.jpg", "out/yolo/images/a.jpg")
     label("yolo", "coco")
     assert coco_boxes("a.jpg") == [BOX]
@@ -278,7 +279,7 @@ def test_a_stored_folders_corrections_are_read(version):
         (LABELS / "a.txt").write_text(EDIT)
     else:
         (LABELS / "a.txt").unlink()
-    label("coco")
+    label("coco", "--resume")
     label("yolo")
     assert coco_boxes("a.jpg") == [BOX] and (LABELS / "a.txt").read_text() == EDIT
     assert Path("out/detections.csv").read_text().count("a.jpg") == 1

@@ -24,7 +24,8 @@ from tests.yoloe_cache.test_labelling import detect, files_in
 from yoloe_cache import tiling
 from yoloe_cache.bundled import PICTURE
 from yoloe_cache.cli import main
-from yoloe_cache.labelling.journal import JOURNAL, Journal
+from yoloe_cache.labelling.journal import Journal
+from yoloe_cache.labelling.own_files import JOURNAL
 from yoloe_cache.labelling.sources import search
 
 pytestmark = pytest.mark.usefixtures("converting_once")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cache_core.files import replacing
 from yoloe_cache.labelling.formats import FORMATS
-from yoloe_cache.labelling.journal import FORMER_RECORD, Entry, File, Journal
+from yoloe_cache.labelling.journal import Entry, File, Journal
 from yoloe_cache.labelling.label_files import (
     LABEL_SUFFIXES,
     content_of,
@@ -17,6 +17,7 @@ from yoloe_cache.labelling.label_files import (
     place_of,
     unread_edit,
 )
+from yoloe_cache.labelling.own_files import FORMER_RECORD
 from yoloe_cache.labelling.sources import Source
 
 

@@ -198,7 +198,8 @@ def digest_of(path: str) -> str | None:
 
 
 def _root(entry: Entry) -> str:
-    return absolute(entry.path[: -len(entry.name)])
+    root = entry.path[: -len(entry.name)]
+    return root and absolute(root)  # Sources on several drives have none.
 
 
 def is_gone(file: str) -> bool:

@@ -12,11 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from yoloe_cache.labelling.own_files import FORMER_RECORD, JOURNAL
 from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.labelling.sources import Source
 
-JOURNAL = ".yoloe-cache-journal"
-FORMER_RECORD = ".yoloe-cache-outputs"
 FORMAT_VERSION = 2
 
 # Paths and names are BLOBs, because a file's name need not be valid Unicode.
@@ -80,7 +79,7 @@ class Entry:
     outdated: list[str] = field(default_factory=list)  # Formats that lack its new name or corrections.
 
     def source(self, path: str | None = None) -> Source:
-        return Source(path or self.path, self.name, self.stem)
+        return Source(path or self.path, self.name, self.stem, self.first_name)
 
 
 class Correction(NamedTuple):
@@ -259,5 +258,5 @@ class Journal:
 
     def outdate(self, entry: Entry) -> None:
         """Note that a source's name or labels have changed, so that every format must be written again."""
-        entry.formats, entry.outdated = {}, list(self.wholes())
+        entry.formats, entry.outdated = {}, sorted({*self.wholes(), *entry.formats, *entry.outdated})
         self.put(entry)

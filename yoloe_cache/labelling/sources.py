@@ -28,6 +28,7 @@ class Source(NamedTuple):
     path: str  # As the user would write it.
     name: str  # Within the source tree, with forward slashes.
     stem: str  # The name less its suffix, and unlike any other source's.
+    first_name: str = ""  # The name that an output folder first knew it by, if that was another.
 
     @property
     def suffix(self) -> str:

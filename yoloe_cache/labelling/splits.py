@@ -16,8 +16,9 @@ def name_digest(name: str) -> str:
 
 
 def subset_of(source: Source, share: float) -> str:
-    """By its name alone, so other sources move nothing, and a video's frames stay together."""
-    name = unicodedata.normalize("NFC", source.name)  # A copy to or from macOS may recompose accents.
+    """Go by its first name alone, so that no other source and no renaming moves it, or parts its frames."""
+    # A copy to or from macOS may recompose accents.
+    name = unicodedata.normalize("NFC", source.first_name or source.name)
     return VAL if int(name_digest(name), 16) / 2**256 < share else TRAIN
 
 
