@@ -289,7 +289,7 @@ def test_cvat_keeps_ids_that_start_above_zero():
 @pytest.fixture
 def folder():
     with Journal(Path("out")) as journal:
-        yield OutputFolder(journal, DATASETS, keeps_edits=False)
+        yield OutputFolder(journal)
 
 
 def test_an_object_without_a_mask_gets_its_box(folder):

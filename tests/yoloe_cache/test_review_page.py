@@ -59,7 +59,7 @@ def write_page(names, frames, corrected=(), **provenance):
     ]
     records = [one._replace(is_corrected=n in corrected) for n, one in enumerate(records)]
     with Journal(Path("out")) as journal:
-        folder = OutputFolder(journal, ["html"], keeps_edits=True)
+        folder = OutputFolder(journal)
         page_module.PageWriter(folder, Dataset(names, provenance)).finish(records)
 
 

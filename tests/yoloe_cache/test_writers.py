@@ -46,14 +46,13 @@ def labelled(name="a.png", mask=None, size=SIZE, number=None, track=None):
         None if track is None else np.array([track]),
     )
     source = Source(name, name, name.rpartition(".")[0])
-    Path(name).write_bytes(b"")
     picture = Picture(np.zeros((*shape, 3), np.uint8), 0)
     return Labelled(Frame(source, picture, number, number and float(number), 1.0), found)
 
 
 def write(frames, formats=FORMATS):
     with Journal(Path("out")) as journal:
-        folder = OutputFolder(journal, list(formats), keeps_edits=False)
+        folder = OutputFolder(journal)
         for name in formats:
             module, _, kind = FORMATS[name].writer.partition(".")
             writers = import_module(f"yoloe_cache.labelling.writers.{module}")

@@ -64,4 +64,4 @@ def _simplified(edge: NDArray[Any]) -> NDArray[Any]:
     corners: NDArray[Any] = edge[(steps != np.roll(steps, 1, axis=0)).any(1)]
     if len(corners) <= MAX_EXACT_CORNERS or 2 * cv2.contourArea(corners) / len(edge) <= MAX_EXACT_THICKNESS:
         return corners
-    return cv2.approxPolyDP(edge + steps / 2, TOLERANCE, closed=True)[:, 0]
+    return np.asarray(cv2.approxPolyDP(edge + steps / 2, TOLERANCE, closed=True)[:, 0])
