@@ -39,7 +39,7 @@ def export(
         raise ValueError(f"{model} is already an export. Give its checkpoint.")
     folder = user_path(output).resolve()  # Write through a symbolic link rather than replace it.
     _check_destination(folder)
-    sources = find_sources(int8_photos, lambda _: False) if int8_photos else []
+    sources = find_sources(int8_photos) if int8_photos else []
     vectors = TextVectors(encoder, cache, None)
     opened = open_model(model, "onnx", "cpu", without_nms, vectors.location, vectors.digests)
     assert opened.package  # Every model on a graph runtime has one.

@@ -196,13 +196,13 @@ def test_calibration_takes_a_bounded_and_even_sample(limit, monkeypatch):
     monkeypatch.setattr(quantization, *limit.copy().popitem())
     for number in range(20):
         cv2.imwrite(f"{number:02}.png", np.full((64, 64, 3), number, np.uint8))
-    photos = quantization.calibration_photos(find_sources(["*.png"], lambda _: False), [32, 32], 32)
+    photos = quantization.calibration_photos(find_sources(["*.png"]), [32, 32], 32)
     assert [photo.max() for photo in photos] == [0, 5, 10, 15]
 
 
 def test_calibration_names_an_unreadable_photo_and_goes_on():
     Path("bad.jpg").write_text("no image")
-    sources = find_sources(["bad.jpg", str(PICTURE)], lambda _: False)
+    sources = find_sources(["bad.jpg", str(PICTURE)])
     with pytest.warns(UserWarning, match="bad.jpg"):
         assert len(quantization.calibration_photos(sources, [32, 32], 32)) == 1
 
