@@ -165,13 +165,22 @@ def test_ordinary_files_give_stocks_pixels(mode):
 
 
 @pytest.mark.parametrize("progressive", [False, True])
-@pytest.mark.parametrize("lost", [1, 2, 8, 300])
+@pytest.mark.parametrize("lost", [1, 2, 8, 100])
 def test_a_jpeg_is_read_as_far_as_it_goes(lost, progressive):
     thumbnail = b"Exif\0\0II*\0\x08\0\0\0" + bytes(6) + encoded(PHOTO.resize((8, 6)), "JPEG")
     name = written("a.jpg", encoded(PHOTO, "JPEG", progressive=progressive, exif=thumbnail)[:-lost])
     with pytest.warns(TruncatedImageWarning, match="a.jpg lacks its end"):
         assert np.array_equal(Picture(name).pixels, cv2.imread(name))
     assert not Picture(name).is_portable
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_jpeg_that_lost_much_of_its_picture_is_refused(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = encoded(PHOTO, "JPEG", exif=exif)
+    with pytest.raises(UnreadableImageError, match="% of the picture, is missing"):
+        seen(written("a.jpg", data[: len(data) // 2]))
 
 
 def test_a_png_needs_its_pixels_but_not_its_last_chunk():

@@ -13,9 +13,11 @@ import numpy as np
 
 from yoloe_cache.stills.flattening import Pixels, from_bands, from_pil, upright
 from yoloe_cache.stills.headers import JPEG_END, JPEG_START, PNG_END, header_of, is_whole_jpeg, orientation_of
-from yoloe_cache.stills.limits import check_size
+from yoloe_cache.stills.limits import UnreadableImageError, check_size
 
 TIFF_STARTS = (b"II", b"MM")
+MAX_MISSING_SHARE = 0.25  # Of a JPEG's picture. Beyond it, labels would say little about the photo.
+FILLER = 128  # The grey with which libjpeg draws what is missing.
 
 
 class TruncatedImageWarning(UserWarning):
@@ -49,8 +51,17 @@ def _with_opencv(data: bytes, header: Any, name: str) -> Pixels:
     if bands is None:
         raise ValueError("OpenCV can't decode it.")
     if lacks_end:
-        message = f"{name} lacks its end, so it was read as far as it goes."
-        warnings.warn(message, TruncatedImageWarning, stacklevel=1)
+        _check_remains(bands, name)
     pixels = from_bands(bands, name)
     # OpenCV applies EXIF itself, except when it keeps alpha.
     return upright(pixels, orientation_of(header, data)) if has_alpha else pixels
+
+
+def _check_remains(bands: Any, name: str) -> None:
+    is_filler = (np.atleast_3d(bands) == FILLER).all(2)
+    missing = max(is_filler.all(axis).mean() for axis in (0, 1))  # Rows, or columns if it was turned.
+    if missing > MAX_MISSING_SHARE:
+        raise UnreadableImageError(name, f"it is damaged: its end, {missing:.0%} of the picture, is missing")
+    warnings.warn(
+        f"{name} lacks its end, so it was read as far as it goes.", TruncatedImageWarning, stacklevel=1
+    )
