@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from cache_core.budget import MB
+from cache_core.files import draft_folder
 from cache_core.installs import needing_full_install
 from yoloe_cache.labelling.frames import Fault, read_frames
 from yoloe_cache.labelling.sources import Source
@@ -20,7 +21,7 @@ from yoloe_cache.network.graph_backbone import graph_input
 from yoloe_cache.network.package import FEATURES_GRAPH, MASKS_GRAPH
 from yoloe_cache.pictures import Picture, Pixels
 from yoloe_cache.runtimes.onnx_runtime import compile_graph  # Before its quantizer: it turns telemetry off.
-from yoloe_cache.runtimes.sessions import thread_count
+from yoloe_cache.runtimes.threads import thread_count
 
 with needing_full_install("Exporting in int8"):
     import onnx
@@ -68,7 +69,7 @@ def _inputs(photos: Iterable[Pixels]) -> Iterator[dict[str, Any]]:
 
 
 def _quantized(graph: bytes, inputs: Iterator[dict[str, Any]]) -> bytes:
-    with tempfile.TemporaryDirectory() as folder, _without_advice():
+    with draft_folder(Path(tempfile.gettempdir())) as folder, _without_advice():
         source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
         source.write_bytes(graph)
         quantize_static(

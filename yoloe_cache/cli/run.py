@@ -134,4 +134,7 @@ class Run:
 
 
 def _start_worker(request: Request, masks: bool) -> "Work[Labelled | Fault]":
-    return partial(Labeller(request).label, masks=masks)
+    from yoloe_cache.labelling.cluster import worker_device
+
+    detector = replace(request.detector, device=worker_device(request.detector.device))
+    return partial(Labeller(replace(request, detector=detector)).label, masks=masks)

@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 from platformdirs import site_data_dir, user_config_path, user_data_path
 
 from yoloe_cache import weights
+from yoloe_cache.file_kinds import is_whole
 from yoloe_cache.pictures import Pixels
 
 # The font for most scripts that Ultralytics downloads for its own plots.
@@ -73,7 +74,7 @@ def _downloaded_font() -> Path | None:
     font = weights.weights_folder() / UNICODE_FONT_URL.rpartition("/")[2]
     if not weights.is_offline():
         with suppress(OSError), FileLock(font.with_name(f".{font.name}.lock")):  # The job goes on without.
-            if not font.is_file():
+            if not is_whole(font):
                 fetch(UNICODE_FONT_URL, font)
     return font if font.is_file() else None
 

@@ -16,7 +16,7 @@ from cache_core.files import user_path
 from cache_core.stores.locations import resolve_location
 from yoloe_cache import bundled
 from yoloe_cache.detector import DEFAULT_MODEL, Detector, model_of
-from yoloe_cache.labelling.cluster import spread
+from yoloe_cache.labelling.cluster import spread, worker_device
 from yoloe_cache.labelling.frames import Fault, count_frames
 from yoloe_cache.labelling.media import Clip
 from yoloe_cache.labelling.sources import Source
@@ -204,7 +204,7 @@ class PhotoIndex:
                 "or with the other NMS branch. Give the model that made it, or index into another folder."
             )
 
-    def _opener(self, runs_network: bool) -> Callable[[], Detector]:
+    def _opener(self, runs_network: bool) -> partial[Detector]:
         model, options = self._model, dict(self._options)
         if known := self._surviving_manifest():
             if not model and known.model != bundled.MODEL_NAME and not user_path(known.model).exists():
@@ -262,8 +262,9 @@ def facts_of(index: PhotoIndex, classes: AnyClasses, template: str | None, verif
     return Facts(vocabulary, str(model_of(detector).path), detector.has_masks, index._manifest().root)
 
 
-def _start_worker(open_detector: Callable[[], Detector], chooser: ObjectChooser, recipe: Recipe) -> Extractor:
-    return Extractor(open_detector(), chooser, recipe)
+def _start_worker(open_detector: partial[Detector], chooser: ObjectChooser, recipe: Recipe) -> Extractor:
+    device = worker_device(open_detector.keywords.get("device"))
+    return Extractor(open_detector(device=device), chooser, recipe)
 
 
 def _weights(detector: Detector) -> str:
