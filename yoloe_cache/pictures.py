@@ -29,7 +29,7 @@ __all__ = [
     "pixel_digest",
 ]
 
-# Raise it when an image or a video gives other pixels than before, and say which in search/outdated.py.
+# Raise it when an image or a video gives other pixels than before, and say which in stills/outdated.py.
 PIXELS_VERSION = 3
 _LOSSY_DECODERS = ("pillow", "pi-heif", "rawpy")  # Another release of these may give other pixels.
 DECODER = " ".join([str(PIXELS_VERSION), cv2.__version__, *map(version, _LOSSY_DECODERS)])

@@ -283,3 +283,64 @@ def test_a_stored_folders_corrections_are_read(version):
     label("yolo")
     assert coco_boxes("a.jpg") == [BOX] and (LABELS / "a.txt").read_text() == EDIT
     assert Path("out/detections.csv").read_text().count("a.jpg") == 1
+
+
+@pytest.mark.parametrize("options", [[], ["--resume"]])
+def test_a_label_file_may_be_renamed_with_its_photo(options):
+    corrected("coco")
+    for file in map(Path, ["in/a.jpg", "out/yolo/images/a.jpg", LABELS / "a.txt"]):
+        file.rename(file.with_stem("c"))
+    label("yolo", *options)
+    assert files_in(LABELS) == ["b.txt", "c.txt"] and (LABELS / "c.txt").read_text() == EDIT
+    assert coco_boxes("c.jpg") == [BOX]
+
+
+def test_a_label_file_that_no_run_wrote_is_named_and_left_alone():
+    corrected()
+    drawings("in/c.jpg")
+    (LABELS / "c.txt").write_text(EDIT)
+    assert "no earlier run wrote it" in label("yolo", status=1)
+    assert (LABELS / "c.txt").read_text() == EDIT
+
+
+@pytest.mark.parametrize("options", [[], ["--resume"]])
+def test_twins_keep_their_own_corrections_and_sides_when_their_tree_moves(options):
+    drawings("in/x/a.jpg")
+    shutil.copytree("in/x", "in/y")
+    label("yolo", "coco", "--split=0.5")
+    next(LABELS.glob("*/y/a.txt")).write_text(EDIT)
+    before = contents(LABELS)
+    shutil.copytree("in", "moved")
+    shutil.rmtree("in")
+    for _ in range(2):
+        assert "arning" not in label("yolo", "--split=0.5", *options, sources=["moved"])
+        assert contents(LABELS) == before and coco_boxes("y/a.jpg") == [BOX] != coco_boxes("x/a.jpg")
+
+
+@pytest.mark.parametrize("named", ["yolo", "csv"])
+def test_files_moved_across_the_split_keep_their_edit_and_never_stand_on_both_sides(named):
+    drawings("in/a.jpg", "in/b.jpg")
+    label("yolo", "coco", "--split=0.5")
+    before = files_in("out/yolo")
+    next(LABELS.glob("*/a.txt")).write_text(EDIT)
+    for file in list(Path("out/yolo").glob("*/*/a.*")):
+        os.renames(file, file.parent.with_name("val" if file.parent.name == "train" else "train") / file.name)
+    label(named, "--split=0.5", "--resume")
+    assert files_in("out/yolo") == before and next(LABELS.glob("*/a.txt")).read_text() == EDIT
+    assert coco_boxes("a.jpg") == [BOX]
+
+
+def test_a_source_that_was_interrupted_stays_in_a_format_that_the_next_run_does_not_name(monkeypatch):
+    drawings("in/a.jpg", "in/b.jpg")
+    label("yolo", "coco")
+    before = coco_boxes("a.jpg")
+    (LABELS / "b.txt").write_text(EDIT)
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        during_the_first_source(patch, interrupt)
+        label("yolo", "coco", status=1)
+    label("yolo", "--resume")
+    assert coco_boxes("a.jpg") == before and coco_boxes("b.jpg") == [BOX]

@@ -21,10 +21,11 @@ from tests.yoloe_cache.test_resuming import drawings
 from yoloe_cache import Detector, PhotoIndex
 from yoloe_cache.cli import main
 from yoloe_cache.network.graph_backbone import GraphBackbone
-from yoloe_cache.search import extraction, outdated, ranking, segments, writing
+from yoloe_cache.search import extraction, ranking, segments, writing
 from yoloe_cache.search import index as index_module
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder
 from yoloe_cache.search.writing import Update
+from yoloe_cache.stills import outdated
 
 QUERY = ["red circle"]
 

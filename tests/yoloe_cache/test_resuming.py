@@ -301,3 +301,13 @@ def test_sources_are_listed_in_the_order_given():
     resume("b.jpg", "a.jpg", "--format=coco")
     images = json.loads(Path("out/coco.json").read_text())["images"]
     assert [image["file_name"] for image in images] == ["b.jpg", "a.jpg"]
+
+
+def test_only_sources_whose_pixels_are_now_read_otherwise_are_done_again():
+    drawings("in/a.jpg", "in/b.tif")
+    resume("in")
+    assert resume("in") == []
+    with closing(sqlite3.connect(Path("out", JOURNAL))) as db, db:
+        db.execute("UPDATE sources SET facts = json_remove(facts, '$.pixels_version')")  # As in version 1.
+    assert resume("in") == ["in/b.tif"]
+    assert resume("in") == []

@@ -8,6 +8,7 @@ from xml.sax.saxutils import escape
 
 import numpy as np
 
+from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.journal import Correction, Entry, File, Journal
 from yoloe_cache.labelling.label_files import (
     LABEL_SUFFIXES,
@@ -157,6 +158,10 @@ class Corrections:
         if labels is None:
             return record
         return record._replace(detections=labels, is_truncated=False, is_corrected=True)
+
+    def applied_to_frame(self, entry: Entry, labelled: Labelled) -> Labelled:
+        labels = self.labels(entry, labelled.record)
+        return labelled if labels is None else labelled.corrected(labels)
 
     def own_file(self, entry: Entry, name: str) -> bytes | None:
         """Return the very file that a person saved, if it can stand under that name.

@@ -1,5 +1,6 @@
 """The folder that a run writes to: whole files only, never over an input, an edit or another's outputs."""
 
+import filecmp
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from yoloe_cache.labelling.journal import Entry, File, Journal
 from yoloe_cache.labelling.label_files import (
     LABEL_SUFFIXES,
     content_of,
+    frame_of,
     is_edit,
     label_digest,
     place_of,
@@ -19,6 +21,8 @@ from yoloe_cache.labelling.label_files import (
 )
 from yoloe_cache.labelling.own_files import FORMER_RECORD
 from yoloe_cache.labelling.sources import Source
+
+_OTHER_SIDE = {"train": "val", "val": "train"}
 
 
 def places_of(formats: Iterable[str]) -> set[str]:
@@ -67,8 +71,11 @@ class OutputFolder:
         journal, target, former = self._journal, self.path / name, self._journal.file(name)
         if os.path.realpath(target) in self._inputs:
             raise ValueError(f"{target} is a link to an input. Remove it, or choose another folder.")
-        self.check_is_ours(name)
         entry = self.entries.get(source) if source else None
+        if entry and not former and name.endswith(LABEL_SUFFIXES) and target.is_file():
+            former = self._follow_moved_label(entry, name)
+        if not entry:
+            self.check_is_ours(name)
         if source and former and former.source not in (None, entry and entry.id) and target.exists():
             self._check_can_take(former, source)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -76,12 +83,39 @@ class OutputFolder:
         former_digest = ""
         with replacing(target) as draft:
             yield draft
+            if entry and not former and not (target.is_file() and filecmp.cmp(draft, target, shallow=False)):
+                self.check_is_ours(name)  # A copy that was renamed with its photo is no loss.
             if entry and name.endswith(LABEL_SUFFIXES):
                 file, former_digest = self._settle_label(entry, file, draft, former)
             # Before the file, so that a kill leaves none that isn't listed, and none that looks edited.
             journal.put_file(file._replace(digests=f"{file.digests} {former_digest}".strip()))
         if former_digest:
             journal.put_file(file)
+
+    def follow_changed_sides(self, entry: Entry) -> None:
+        """Find its YOLO files that a person moved across the split, lest it end up on both sides."""
+        journal = self._journal
+        is_split = any(split is not None for split in entry.formats.values())
+        for file in list(journal.files_of(entry)) if is_split or entry.outdated else ():
+            parts = file.name.split("/", 3)
+            if len(parts) == 4 and parts[2] in _OTHER_SIDE and not self.has(file):
+                moved = file._replace(name="/".join([*parts[:2], _OTHER_SIDE[parts[2]], parts[3]]))
+                if self.has(moved) and not journal.file(moved.name):
+                    with journal.transaction():
+                        journal.forget_file(file.name)
+                        journal.put_file(moved)
+                        journal.outdate(entry)
+
+    def _follow_moved_label(self, entry: Entry, name: str) -> File | None:
+        """Take a file under a source's new name for its label file, if that has left the old name."""
+        for file in list(self._journal.files_of(entry)):
+            is_same_kind = place_of(file.name) == place_of(name) and file.name.endswith(LABEL_SUFFIXES)
+            if is_same_kind and frame_of(entry, file.name) == frame_of(entry, name) and not self.has(file):
+                with self._journal.transaction():
+                    self._journal.forget_file(file.name)
+                    self._journal.put_file(moved := file._replace(name=name))
+                return moved
+        return None
 
     def _check_can_take(self, file: File, source: Source) -> None:
         target, owner = self.path / file.name, self.staying.get(file.source or 0)

@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,8 +82,11 @@ def _followed(
     moves = {}
     for digest, entries in lost.items():
         places = arrivals[digest]
-        # Among copies, a renamed file still has its inode, and one that went to another disk its name.
-        for clue in (_inode, _file_name, lambda path, state: ""):
+        # Among copies, a renamed file still has its inode, and one that went to another disk the end of
+        # its path.
+        depth = max(len(Path(entry.path).parts) for entry in entries) if len(entries) + len(places) > 2 else 0
+        clues: list[Callable[[str, str | None], str]] = [partial(_tail, n) for n in range(depth, -1, -1)]
+        for clue in (_inode, *clues):
             by_clue = defaultdict[str, deque[str]](deque)
             for path, state in places.items():
                 by_clue[clue(path, state)].append(path)
@@ -106,11 +110,12 @@ def _size(state: str | None) -> str:
 
 
 def _inode(path: str, state: str | None) -> str:
-    return (state or "").rpartition(" ")[2]
+    """Add the time of the last write, because a deleted file's inode is soon used again."""
+    return " ".join((state or "").split()[1::2])
 
 
-def _file_name(path: str, state: str | None) -> str:
-    return Path(path).name
+def _tail(count: int, path: str, state: str | None) -> str:
+    return "/".join(Path(path).parts[::-1][:count])
 
 
 def _move(journal: Journal, known: dict[str, Entry], moves: dict[Entry, str]) -> list[Entry]:

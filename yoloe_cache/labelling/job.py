@@ -1,9 +1,8 @@
 """A labelling job: which sources need work, writing each one's files, and then the files about all."""
 
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
 
@@ -19,12 +18,14 @@ from yoloe_cache.labelling.inventory import (
     state_of,
     take_inventory,
 )
-from yoloe_cache.labelling.journal import Entry, Journal, Whole
+from yoloe_cache.labelling.journal import Entry, Journal
 from yoloe_cache.labelling.label_files import place_of, unread_edit
 from yoloe_cache.labelling.outputs import Goal, Outputs, UnwritableError
 from yoloe_cache.labelling.records import Record
-from yoloe_cache.labelling.replay import replay
 from yoloe_cache.labelling.sources import Found, Source
+from yoloe_cache.labelling.updating import Updater
+from yoloe_cache.pictures import PIXELS_VERSION
+from yoloe_cache.stills.outdated import is_outdated
 
 CHANGED = "it changed while the job ran"
 
@@ -57,6 +58,7 @@ class Job:
         self._corrections = Corrections(journal, goal.setup.names)
         self._entries, self._others, self._gone = self._take_inventory(found)
         self._outputs = outputs = Outputs(journal, folder, self._corrections, goal)
+        self._updater = Updater(journal, folder, self._corrections, goal, self._setups, self._fitting)
         self._states: dict[Source, str | None] = {}
         self.todo: dict[Source, list[str]] = {}  # Each source to detect in, with the formats that it lacks.
         with journal.transaction():
@@ -87,6 +89,8 @@ class Job:
     def _take_inventory(self, found: Found) -> Inventory:
         journal, folder, corrections, policy = self._journal, self._folder, self._corrections, self._policy
         earlier = journal.entries()
+        for entry in earlier:
+            folder.follow_changed_sides(entry)
         corrections.read_edits(earlier)
         entries, others, gone = take_inventory(
             journal, earlier, found, corrections.has_any, policy.keeps_root, policy.resume
@@ -129,16 +133,29 @@ class Job:
         is_same = (
             entry.is_whole and entry.settings == self._goal.settings and is_unchanged(self._journal, entry)
         )
+        if is_same and entry.pixels_version < PIXELS_VERSION:
+            is_same = not is_outdated(entry.pixels_version, entry.path, entry.source().is_video)
+            if is_same:  # So that its header is read only once.
+                entry.pixels_version = PIXELS_VERSION
+                self._journal.put(entry)
         if not is_same:
             entry.formats = {}
         return is_same and entry.has_masks >= self._goal.masks
 
     def write(self, outcomes: Iterable[Outcome]) -> Generator[Record | Fault, None, None]:
         """Take the frames of `todo`, and yield each one's record once its files are written."""
-        self._update_other_formats()  # First, while the records are those that they were made from.
+        # A kill took their records, so a format that is updated now would lose them.
+        interrupted = [one for one in self._entries.values() if one.digest and not one.settings]
+        if interrupted and any(one.outdated for one in self._folder.entries.values()):
+            for entry in interrupted:
+                self._journal.outdate(entry)
+        # First, while the records are those that they were made from.
+        self._updater.update_other_formats(self._everyone())
         for source, frames in groupby(outcomes, source_of):
             yield from self._write_source(source, self._entries[source], frames)
-        self._read_late_edits()
+        if interrupted or self._folder.late_edits:
+            self._corrections.read_edits(self._folder.late_edits)
+            self._updater.update_other_formats(self._everyone())
         for source, entry in self._entries.items():
             # COCO and CSV name the file, and must not give its labels to one that took its place.
             if self.todo and entry.settings and entry.is_whole and has_changed(self._journal, entry):
@@ -162,7 +179,8 @@ class Job:
             yield first
             return
         self._forget_records(entry)
-        is_whole, last = True, None
+        is_whole = True
+        last: Record | Fault | None = None
         try:
             with self._outputs.writing(source, formats) as write:
                 for outcome in chain([first], frames):
@@ -172,7 +190,7 @@ class Job:
                         record = outcome.record if isinstance(outcome, Labelled) else outcome
                         journal.add_record(entry, record)
                         if isinstance(outcome, Labelled):
-                            write(self._corrected(entry, outcome))
+                            write(self._corrections.applied_to_frame(entry, outcome))
                         last = self._corrections.applied(entry, record)
                     if source.is_video:
                         yield last
@@ -190,7 +208,7 @@ class Job:
         if is_whole:
             self._outputs.remove_stale(entry, formats)
         entry.digest, entry.state, entry.is_whole = digest, self._states[source], is_whole
-        entry.settings, entry.has_masks = goal.settings, goal.masks
+        entry.settings, entry.has_masks, entry.pixels_version = goal.settings, goal.masks, PIXELS_VERSION
         entry.formats |= dict.fromkeys(formats, goal.split)
         journal.put(entry)
         if last:  # An image is reported only now, so a resumed job never does a reported one again.
@@ -201,70 +219,6 @@ class Job:
         with self._journal.transaction():
             self._journal.put(entry)
             self._journal.clear_records(entry)
-
-    def _corrected(self, entry: Entry, labelled: Labelled) -> Labelled:
-        labels = self._corrections.labels(entry, labelled.record)
-        return labelled if labels is None else labelled.corrected(labels)
-
-    def _read_late_edits(self) -> None:
-        if self._folder.late_edits:
-            self._corrections.read_edits(self._folder.late_edits)
-            self._update_other_formats()
-
-    def _update_other_formats(self) -> None:
-        """Carry new corrections and names into the formats that this run doesn't name."""
-        everyone = self._everyone()
-        for name, whole in self._journal.wholes().items():
-            outdated = [entry for _, entry in everyone if name in entry.outdated]
-            places = [self._folder.path / place for place in places_of([name])]
-            if name in self._goal.formats or not outdated or not any(map(Path.exists, places)):
-                continue
-            if not self._update(name, whole, everyone):
-                warnings.warn(
-                    f"{places[0]} lacks new corrections or names, because it was made with other settings. "
-                    f"Add --format {name} to write it again.",
-                    stacklevel=1,
-                )
-
-    def _update(self, name: str, whole: Whole, everyone: Sequence[tuple[Source, Entry]]) -> bool:
-        if whole.settings not in self._fitting:
-            return False
-        setup = self._setups[whole.settings]._replace(names=self._goal.setup.names)
-        goal = replace(self._goal, settings=whole.settings, setup=setup, formats=[name], split=whole.split)
-        outputs = Outputs(self._journal, self._folder, self._corrections, goal)
-        places = places_of([name])
-        if outputs.per_source:
-            files = {entry: list(self._journal.files_of(entry)) for _, entry in everyone}
-            everyone = [(s, e) for s, e in everyone if any(place_of(f.name) in places for f in files[e])]
-        has_label_files = any(any(self._folder.labels_of(entry, places)) for _, entry in everyone)
-        # Otherwise its labels are written from the records, which a later run may have replaced.
-        if not has_label_files and any(entry.settings != whole.settings for _, entry in everyone):
-            return False
-        self._write_again(outputs, name, everyone)
-        outputs.finish(name, everyone, 0, is_changed=False)
-        return True
-
-    def _write_again(self, outputs: Outputs, name: str, everyone: Iterable[tuple[Source, Entry]]) -> None:
-        """Write the outdated sources' files in one format, from their records."""
-        journal = self._journal
-        for source, entry in everyone if name in outputs.per_source else ():
-            if (
-                name not in entry.outdated
-                or outputs.has(entry, name)
-                or entry.id in self._corrections.problems
-            ):
-                continue
-            if not entry.settings or not is_unchanged(journal, entry):
-                continue
-            with suppress(UnwritableError):  # It stays outdated, and the run that names it reports the cause.
-                with outputs.writing(source, [name]) as write:
-                    for one in replay(journal, source, entry, self._setups[entry.settings].provenance):
-                        if isinstance(one, Fault):
-                            raise UnwritableError(one.cause)
-                        write(self._corrected(entry, one))
-                outputs.remove_stale(entry, [name])
-                entry.formats[name] = outputs.goal.split
-                journal.put(entry)
 
     def _everyone(self) -> list[tuple[Source, Entry]]:
         """List the sources whose records can stand together: in the order given, or else by name."""
@@ -286,7 +240,7 @@ class Job:
         everyone = self._everyone()
         earlier = {entry for entry in self._others if entry.settings or not entry.name}
         for name in self._goal.formats:
-            self._write_again(outputs, name, everyone)
+            self._updater.write_again(outputs, name, everyone)
             covered = [(source, entry) for source, entry in everyone if outputs.has(entry, name)]
             outputs.finish(name, covered, len(earlier - {entry for _, entry in covered}), bool(self.todo))
         if len(self._fitting) < len(self._setups) or any(file.run == 0 for file in journal.files_of(None)):

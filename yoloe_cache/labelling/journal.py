@@ -47,7 +47,9 @@ UPDATE wholes SET split = (
     WHERE json_extract(facts, '$.settings') = wholes.settings
 );
 UPDATE sources SET facts = json_set(
-    facts, '$.is_whole', json(iif(json_extract(facts, '$.digest') IS NULL, 'false', 'true'))
+    facts,
+    '$.is_whole', json(iif(json_extract(facts, '$.digest') IS NULL, 'false', 'true')),
+    '$.has_masks', json('false')  -- Its polygons lack a row and a column.
 );
 PRAGMA user_version = 2;
 """
@@ -75,6 +77,7 @@ class Entry:
     digest: str | None = None  # Of the content that its outputs were made from.
     state: str | None = None  # While this holds, the content need not be hashed again.
     is_whole: bool = False  # Whether it was read to the end.
+    pixels_version: int = 2  # `PIXELS_VERSION` when it was read. The first format didn't say.
     first_name: str = ""  # If it has been renamed. Its side of a split rests on this.
     outdated: list[str] = field(default_factory=list)  # Formats that lack its new name or corrections.
 

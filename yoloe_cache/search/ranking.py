@@ -15,9 +15,9 @@ from yoloe_cache.detections import Detections
 from yoloe_cache.labelling.inventory import digest_of, state_of
 from yoloe_cache.search.extraction import Recipe
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder, Manifest
-from yoloe_cache.search.outdated import is_outdated
 from yoloe_cache.search.scan import Query
 from yoloe_cache.search.segments import DamagedSegmentError, Entry, Segment
+from yoloe_cache.stills.outdated import is_outdated
 
 MAX_BATCH = 2**14
 _CANDIDATE = np.dtype([("score", np.float32), ("segment", np.uint32), ("place", np.uint32)])
@@ -148,7 +148,7 @@ class Ranking:
             self._is_current[key] = (
                 state_of(entry.path) == entry.state or digest_of(entry.path) == entry.digest
             )
-            if self._is_current[key] and is_outdated(entry, entry.path):
+            if self._is_current[key] and is_outdated(entry.pixels_version, entry.path, bool(entry.seconds)):
                 self._outdated.add(entry.path)
         return self._is_current[key]
 

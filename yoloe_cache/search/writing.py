@@ -16,8 +16,8 @@ from yoloe_cache.pictures import PIXELS_VERSION
 from yoloe_cache.search.extraction import Extracted, Recipe
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder, Manifest
 from yoloe_cache.search.objects import Objects
-from yoloe_cache.search.outdated import is_outdated
 from yoloe_cache.search.segments import DamagedSegmentError, Entry, Segment, Table
+from yoloe_cache.stills.outdated import is_outdated
 
 COMMIT_SECONDS = 30
 SEGMENT_OBJECTS = 2**16  # About a thousand photos.
@@ -116,7 +116,7 @@ class IndexWriter:
         known = [
             path for path in map(absolute, skipped) if self._by_path.get(path) and os.access(path, os.R_OK)
         ]
-        self._reassign({path: [] for path in known if is_outdated(self._by_path[path][0][1], path)})
+        self._reassign({path: [] for path in known if _is_outdated(self._by_path[path][0][1], path)})
 
     def merge(self) -> None:
         """Rewrite segments that are small or mostly dead. The old ones go only once the new one is whole."""
@@ -217,7 +217,11 @@ def _is_whole(placed: Placed) -> bool:
 
 def _serves(placed: Placed, path: str, settings: dict[str, Any]) -> bool:
     """Tell whether indexing that content again would give the same objects."""
-    return placed[0][1].settings == settings and not is_outdated(placed[0][1], path)
+    return placed[0][1].settings == settings and not _is_outdated(placed[0][1], path)
+
+
+def _is_outdated(entry: Entry, path: str) -> bool:
+    return is_outdated(entry.pixels_version, path, bool(entry.seconds))
 
 
 def _adopted(placed: Placed, path: str, state: str) -> Placed:

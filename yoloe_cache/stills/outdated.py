@@ -1,20 +1,19 @@
-"""Which entries were made from other pixels than their files give today."""
+"""Which files give other pixels today than an earlier release read from them."""
 
 from contextlib import suppress
 from pathlib import Path
 
 from yoloe_cache.pictures import PIXELS_VERSION, UnreadableImageError
-from yoloe_cache.search.segments import Entry
 from yoloe_cache.stills.headers import header_of
 
 _READ_AS_EVER = ("JPEG", "MPO", "PNG", "BMP", "PPM", "JPEG2000")  # Unless they have transparency.
 
 
-def is_outdated(entry: Entry, path: str) -> bool:
-    """Judge by the header of the file, which is now at `path`, so that ordinary photos are not done again."""
-    if entry.pixels_version >= PIXELS_VERSION:
+def is_outdated(pixels_version: int, path: str, is_video: bool) -> bool:
+    """Judge by the file's header, so that ordinary photos are not done again."""
+    if pixels_version >= PIXELS_VERSION:
         return False
-    if not entry.seconds:
+    if not is_video:
         with suppress(OSError, UnreadableImageError), Path(path).open("rb") as file:
             header = header_of(file, path)
             return not header or header.format not in _READ_AS_EVER or bool(header.has_transparency_data)

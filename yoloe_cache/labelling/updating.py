@@ -1,0 +1,81 @@
+"""Bringing formats up to date with new corrections and names, from the journal and with no model."""
+
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from yoloe_cache.labelling.corrections import Corrections
+from yoloe_cache.labelling.folder import OutputFolder, places_of
+from yoloe_cache.labelling.frames import Fault
+from yoloe_cache.labelling.inventory import is_unchanged
+from yoloe_cache.labelling.journal import Entry, Journal, Setup, Whole
+from yoloe_cache.labelling.label_files import place_of
+from yoloe_cache.labelling.outputs import Goal, Outputs, UnwritableError
+from yoloe_cache.labelling.replay import replay
+from yoloe_cache.labelling.sources import Source
+
+
+@dataclass(frozen=True)
+class Updater:
+    _journal: Journal
+    _folder: OutputFolder
+    _corrections: Corrections
+    _goal: Goal
+    _setups: Mapping[str, Setup]
+    _fitting: Collection[str]  # The keys of the setups whose class numbers still hold.
+
+    def update_other_formats(self, everyone: Sequence[tuple[Source, Entry]]) -> None:
+        """Carry new corrections and names into the formats that this run doesn't name."""
+        for name, whole in self._journal.wholes().items():
+            outdated = [entry for _, entry in everyone if name in entry.outdated]
+            places = [self._folder.path / place for place in places_of([name])]
+            if name in self._goal.formats or not outdated or not any(map(Path.exists, places)):
+                continue
+            if not self._update(name, whole, everyone):
+                warnings.warn(
+                    f"{places[0]} lacks new corrections or names, because it was made with other settings. "
+                    f"Add --format {name} to write it again.",
+                    stacklevel=1,
+                )
+
+    def _update(self, name: str, whole: Whole, everyone: Sequence[tuple[Source, Entry]]) -> bool:
+        if not whole.settings or whole.settings not in self._fitting:
+            return False
+        setup = self._setups[whole.settings]._replace(names=self._goal.setup.names)
+        goal = replace(self._goal, settings=whole.settings, setup=setup, formats=[name], split=whole.split)
+        outputs = Outputs(self._journal, self._folder, self._corrections, goal)
+        places = places_of([name])
+        if outputs.per_source:
+            files = {entry: list(self._journal.files_of(entry)) for _, entry in everyone}
+            everyone = [(s, e) for s, e in everyone if any(place_of(f.name) in places for f in files[e])]
+        has_label_files = any(any(self._folder.labels_of(entry, places)) for _, entry in everyone)
+        # Otherwise its labels are written from the records, which a later run may have replaced.
+        if not has_label_files and any(entry.settings != whole.settings for _, entry in everyone):
+            return False
+        self.write_again(outputs, name, everyone)
+        outputs.finish(name, everyone, 0, is_changed=False)
+        return True
+
+    def write_again(self, outputs: Outputs, name: str, everyone: Iterable[tuple[Source, Entry]]) -> None:
+        """Write the outdated sources' files in one format, from their records."""
+        journal = self._journal
+        for source, entry in everyone if name in outputs.per_source else ():
+            if (
+                name not in entry.outdated
+                or outputs.has(entry, name)
+                or entry.id in self._corrections.problems
+            ):
+                continue
+            if not entry.settings or not is_unchanged(journal, entry):
+                continue
+            with suppress(UnwritableError):  # It stays outdated, and the run that names it reports the cause.
+                with outputs.writing(source, [name]) as write:
+                    for one in replay(journal, source, entry, self._setups[entry.settings].provenance):
+                        if isinstance(one, Fault):
+                            raise UnwritableError(one.cause)
+                        write(self._corrections.applied_to_frame(entry, one))
+                outputs.remove_stale(entry, [name])
+                entry.formats[name] = outputs.goal.split
+                journal.put(entry)
