@@ -17,6 +17,7 @@ from yoloe_cache.stills import headers
 from yoloe_cache.stills.decoding import decode
 from yoloe_cache.stills.flattening import Pixels, from_array, from_pil
 from yoloe_cache.stills.limits import MAX_FILE_BYTES, MAX_PIXELS, UnreadableImageError, check_size
+from yoloe_cache.stills.outdated import PIXELS_VERSION
 
 __all__ = [
     "DECODER",
@@ -29,8 +30,6 @@ __all__ = [
     "pixel_digest",
 ]
 
-# Raise it when an image or a video gives other pixels than before, and say which in stills/outdated.py.
-PIXELS_VERSION = 3
 _LOSSY_DECODERS = ("pillow", "pi-heif", "rawpy")  # Another release of these may give other pixels.
 DECODER = " ".join([str(PIXELS_VERSION), cv2.__version__, *map(version, _LOSSY_DECODERS)])
 

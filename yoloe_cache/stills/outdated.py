@@ -3,9 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
-from yoloe_cache.pictures import PIXELS_VERSION, UnreadableImageError
 from yoloe_cache.stills.headers import header_of
+from yoloe_cache.stills.limits import UnreadableImageError
 
+# Raise it when an image or a video gives other pixels than before, and say which below.
+PIXELS_VERSION = 3
 _READ_AS_EVER = ("JPEG", "MPO", "PNG", "BMP", "PPM", "JPEG2000")  # Unless they have transparency.
 
 
