@@ -7,6 +7,7 @@ reading at the finish reason, so from there one more reader, the tail, reads the
 import asyncio
 import threading
 import time
+import warnings
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from functools import cache
@@ -15,6 +16,7 @@ from typing import Any
 from cache_core.forks import ForkSafeLock
 from text_cache.hosted.chats import ChatExchange
 from text_cache.hosted.echoes import of_the_caller
+from text_cache.hosted.spool import Cursor, Spool
 
 MAX_IDLE_SECONDS = 60  # A stream that nobody has read for so long may have been cut off.
 TAIL_SECONDS = 1  # The longest that the finish reason is held back, so that the answer is stored by then.
@@ -24,18 +26,18 @@ MAX_TAIL_SECONDS = 10
 class _Recording:
     def __init__(self, response: Any, exchange: ChatExchange, reader: type) -> None:
         self.response = response
-        self.chunks: list[bytes] = []
         self.has_ended = False
         self.error: BaseException | None = None
         self._exchange, self._reader = exchange, reader
         self._transcript = exchange.new_transcript()
+        self.spool = Spool(self._transcript.max_bytes)
         self._is_stored = self._has_tail = False
         self._readers, self._joiners = 1, 0
         self._counting = ForkSafeLock()
         self._active = time.monotonic()
 
     def first_response(self, headers: list[tuple[bytes, bytes]]) -> Any:
-        return self._response(self._exchange, headers)
+        return self._response(self._exchange, headers, self.spool.open())
 
     def join(self, exchange: ChatExchange) -> Any:
         """A response that reads this stream from its start, or None if it is too late or private."""
@@ -43,15 +45,16 @@ class _Recording:
             return None
         with self._counting:
             is_over = self.has_ended or self._is_stored or self._transcript.answer.has_failed
-            if is_over or time.monotonic() - self._active > MAX_IDLE_SECONDS:
+            if is_over or self.spool.is_over_limit or time.monotonic() - self._active > MAX_IDLE_SECONDS:
                 return None
+            cursor = self.spool.open()
             self._readers += 1
             self._joiners += 1
         exchange.store.cache.count({"hits": 1, "exact_hits": 1})
-        return self._response(exchange, exchange.own_headers("joined", exchange.call.request.key))
+        return self._response(exchange, exchange.own_headers("joined", exchange.call.request.key), cursor)
 
-    def _response(self, exchange: ChatExchange, headers: list[tuple[bytes, bytes]]) -> Any:
-        stream = _as_byte_stream(self._reader, exchange.http)(self)
+    def _response(self, exchange: ChatExchange, headers: list[tuple[bytes, bytes]], cursor: Cursor) -> Any:
+        stream = _as_byte_stream(self._reader, exchange.http)(self, cursor)
         return exchange.http.Response(200, headers=headers, stream=stream, request=exchange.request)
 
     def _leave(self) -> bool:
@@ -78,12 +81,23 @@ class _Recording:
         """Whether this chunk finishes the answer. SDKs stop reading there, before the connection ends."""
         was_finished, self._active = self._transcript.is_finished, time.monotonic()
         if chunk is None:
-            self.has_ended = True
+            self._transcript.close()
         else:
             self._transcript.feed(chunk)
         return self._transcript.is_finished and not was_finished
 
+    def _hand_out(self, chunk: bytes | None) -> None:
+        """Comes after storing, so that a reader who has seen the end finds the entry."""
+        with self._counting:  # Nobody joins while the start is being dropped.
+            if chunk is None:
+                self.has_ended = True
+            else:
+                self.spool.append(chunk)
+
     def _store(self) -> None:
+        if self._transcript.answer.is_too_large and self._exchange.stores:
+            limit = self._transcript.max_bytes
+            warnings.warn(f"A response is not cached. It is over the limit of {limit:,} bytes.", stacklevel=1)
         self._exchange.finish_stream(self._transcript, self._joiners)
         self._is_stored = True
 
@@ -106,20 +120,20 @@ class BlockingRecording(_Recording):
 
     def _fetch(self, position: int) -> None:
         with self._fetching:
-            if position == len(self.chunks) and not self.has_ended:
+            if position == self.spool.size and not self.has_ended:
                 try:
                     if self._note(chunk := next(self._source, None)):
                         self._store()
+                    self._hand_out(chunk)
                 except BaseException as error:
                     self.error, self.has_ended = error, True
                     raise
-                self.chunks += [chunk] if chunk else []
 
     def _read_tail(self) -> None:
         deadline = time.monotonic() + MAX_TAIL_SECONDS
         with suppress(Exception):  # The other readers find it in `error`.
             while self._is_running() and time.monotonic() < deadline:
-                self._fetch(len(self.chunks))
+                self._fetch(self.spool.size)
         self.leave()
 
 
@@ -148,10 +162,10 @@ class AsyncRecording(_Recording):
         try:
             if self._note(chunk := await anext(self._source, None)):
                 await asyncio.to_thread(self._store)
+            self._hand_out(chunk)
         except Exception as error:
             self.error, self.has_ended = error, True
             return
-        self.chunks += [chunk] if chunk else []
         if self._starts_tail():
             self._tail = asyncio.create_task(self._read_tail())
 
@@ -172,43 +186,42 @@ class AsyncRecording(_Recording):
 
 
 class _Reader:
-    def __init__(self, recording: Any) -> None:
-        self._recording, self._position = recording, 0
+    def __init__(self, recording: Any, cursor: Cursor) -> None:
+        self._recording, self._cursor = recording, cursor
+        self._spool: Spool = recording.spool
 
     def _has_ended(self) -> bool:
         # In this order, because another thread may add the last chunk and then end the stream.
-        if not self._recording.has_ended or self._position < len(self._recording.chunks):
+        if not self._recording.has_ended or self._cursor.position < self._spool.size:
             return False
         if self._recording.error:
             raise self._recording.error
         return True
 
-    def _ready(self) -> list[bytes]:
-        chunks: list[bytes] = self._recording.chunks[self._position :]
-        self._position += len(chunks)
-        return chunks
-
 
 class _BlockingReader(_Reader):
     def __iter__(self) -> Iterator[bytes]:
         while not self._has_ended():
-            if self._position == len(self._recording.chunks):
-                self._recording.fetch(self._position)
-            yield from self._ready()
+            if chunk := self._spool.read(self._cursor):
+                yield chunk
+            else:
+                self._recording.fetch(self._cursor.position)
 
     def close(self) -> None:
+        self._spool.release(self._cursor)
         self._recording.leave()
 
 
 class _AsyncReader(_Reader):
     async def __aiter__(self) -> AsyncIterator[bytes]:
         while not self._has_ended():
-            if self._position == len(self._recording.chunks):
-                await self._recording.fetch()
-            for chunk in self._ready():
+            if chunk := self._spool.read(self._cursor):
                 yield chunk
+            else:
+                await self._recording.fetch()
 
     async def aclose(self) -> None:
+        self._spool.release(self._cursor)
         await self._recording.leave()
 
 

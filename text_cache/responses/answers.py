@@ -1,57 +1,26 @@
 """Telling an answer that is worth replaying, in Chat Completions, Responses and Messages."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-# Compatible servers have many words for a good ending, so it is the bad ones that are listed.
-FILTERED = frozenset({"content_filter", "refusal", "guardrail_intervened"})
-FAILED = frozenset(
-    {
-        *("error", "failed", "abort", "cancelled", "queued", "in_progress", "insufficient_system_resource"),
-        *("schema_enforcement_failed", "server_timeout", "reasoning_deadline_exceeded", "steered"),
-    }
-)
-CUT_OFF = frozenset(
-    {"length", "max_tokens", "max_output_tokens", "max_messages", "model_context_window_exceeded"}
-)
-_NO_CONTENT = ("thinking", "redacted_thinking", "reasoning", "fallback", "mcp_list_tools", "mcp_tool_listing")
-_STRUCTURE_FIELDS = (
-    "tools",
-    "functions",
-    "mcp_servers",
-    "output_format",
-    "structured_outputs",
-    "guided_json",
-)
+from text_cache.responses.choices import Choice
+from text_cache.responses.endings import CUT_OFF, FAILED, FILTERED, KNOWN, normalized, unknown_ending
+from text_cache.responses.thoughts import without_thoughts
 
-
-@dataclass
-class _Choice:
-    has_content: bool = False
-    is_refusal: bool = False
-    ending: str | None = None
-
-    def read_content(self, content: Any) -> None:
-        """A text, or blocks. Any block counts, but for thoughts and blank text."""
-        if isinstance(content, str):
-            self.has_content |= bool(content.strip())
-        for block in content if isinstance(content, list) else ():
-            kind = block.get("type")
-            if kind in ("text", "output_text", "text_delta", "message"):
-                self.read_content(block.get("content" if kind == "message" else "text"))
-            elif kind == "refusal":
-                self.is_refusal = True
-            else:
-                self.has_content |= kind not in _NO_CONTENT
+_STRUCTURE_FIELDS = ("tools", "functions", "mcp_servers", "structured_outputs", "guided_json")
+_JSON_FORMATS = ("json_object", "json_schema", "json")
+_RESPONSE_STATUSES = ("completed", "incomplete", "failed", "cancelled", "queued", "in_progress")
 
 
 @dataclass
 class Answer:
     """What a body has said, or a stream's events so far."""
 
-    choices: dict[object, _Choice] = field(default_factory=dict)
+    choices: dict[object, Choice] = field(default_factory=dict)
     has_failed: bool = False
+    is_too_large: bool = False  # Nothing else is kept of such a stream.
+    _may_be_extract: bool = False
 
     @classmethod
     def of(cls, body: Any) -> Self:
@@ -59,65 +28,82 @@ class Answer:
         answer = cls()
         if isinstance(body, str):
             answer._choice().read_content(body)
+            # A caller's function may return one value out of the JSON that it asked for.
+            answer._may_be_extract = not without_thoughts(body).lstrip().startswith(("{", "["))
         elif isinstance(body, dict):
             answer.has_failed = body.get("choices") == []
             try:
                 answer._read_body(body)
             except (AttributeError, TypeError):  # The caller's own data, whose fields have the same names.
-                return cls(has_failed=answer.has_failed)
+                return cls(has_failed=answer.has_failed or body.get("object") == "chat.completion")
+            answer.has_failed |= _lacks_its_ending(body)
         return answer
 
     def read_event(self, event: dict[str, Any]) -> None:
         kind = event.get("type")
-        self.has_failed |= kind == "error"
+        self.has_failed |= kind in ("error", "response.failed")
         if kind in ("response.completed", "response.incomplete", "response.failed"):
             self._read_response(event["response"])
         elif kind == "content_block_start":
-            self._choice().read_content([event["content_block"]])
+            self._choice().read_block(event["content_block"], event.get("index"))
         elif kind == "content_block_delta":
-            self._choice().read_content(event["delta"].get("text"))
+            self._choice().read_block_delta(event["delta"], event.get("index"))
         elif kind == "message_delta":
-            self._choice().ending = event["delta"].get("stop_reason") or self._choice().ending
+            self._choice().end(event["delta"].get("stop_reason"))
         else:
             self._read_body(event)
 
     def has_ended(self, choices: int = 1) -> bool:
-        return len(self.choices) >= choices and all(choice.ending for choice in self.choices.values())
+        """Whether there is nothing to wait for before the answer is judged."""
+        ended = len(self.choices) >= choices and all(choice.endings for choice in self.choices.values())
+        return ended or self.is_too_large
 
-    def flaw(self, request: Mapping[str, Any]) -> str | None:
-        """Why nobody would want this answer again, or None."""
+    def flaw(self, request: Mapping[str, Any], endings: Collection[str] = ()) -> str | None:
+        """Return why the answer is not to be replayed, or None. `endings` are good ones besides ours."""
         choices = self.choices.values()
-        endings = {str(choice.ending).lower() for choice in choices}
-        if self.has_failed or endings & FAILED:
+        given = {ending for choice in choices for ending in choice.endings} - set(map(normalized, endings))
+        if self.is_too_large:
+            return "too large"
+        if self.has_failed or given & FAILED:
             return "failed"
-        if endings & FILTERED or any(choice.is_refusal for choice in choices):
+        if unknown := given - KNOWN:
+            return unknown_ending(min(unknown))
+        if given & FILTERED or any(choice.is_refusal for choice in choices):
             return "filtered"
-        if not all(choice.has_content for choice in choices):
+        if any(choice.is_empty() for choice in choices):
             return "empty"
-        return "cut off" if endings & CUT_OFF and _wants_structure(request) else None
+        if given & CUT_OFF and _wants_structure(request):
+            return "cut off"
+        owes_json = _wants_json(request) and not self._may_be_extract
+        if all(one.has_valid_arguments() and (not owes_json or one.has_valid_json()) for one in choices):
+            return None
+        return "cut off" if given & CUT_OFF else "invalid JSON"
 
-    def _choice(self, index: object = 0) -> _Choice:
-        return self.choices.setdefault(index, _Choice())
+    def _choice(self, index: object = 0) -> Choice:
+        if index not in self.choices:
+            self.choices[index] = Choice()
+        return self.choices[index]
 
     def _read_body(self, body: dict[str, Any]) -> None:
-        self.has_failed |= bool(body.get("error"))
+        self.has_failed |= bool(body.get("error")) or body.get("object") == "error"
         if isinstance(body.get("choices"), list):
             for position, choice in enumerate(body["choices"]):
+                self.has_failed |= bool(choice.get("error"))
                 if choice.keys() & {"message", "delta", "finish_reason"}:
                     self._read_chat_choice(choice, self._choice(choice.get("index", position)))
-        elif body.get("object") == "response" or ("status" in body and isinstance(body.get("output"), list)):
+        elif _is_response(body):
             self._read_response(body)
         elif "stop_reason" in body and isinstance(body.get("content"), list):
             self._choice().read_content(body["content"])
-            self._choice().ending = body["stop_reason"]
+            self._choice().end(body["stop_reason"])
 
     @staticmethod
-    def _read_chat_choice(given: dict[str, Any], choice: _Choice) -> None:
-        message = given.get("message") or given.get("delta") or {}
-        choice.read_content(message.get("content") or given.get("text"))
-        choice.has_content |= any(map(message.get, ("tool_calls", "function_call", "audio", "images")))
-        choice.is_refusal |= bool(message.get("refusal"))
-        choice.ending = given.get("finish_reason") or choice.ending
+    def _read_chat_choice(given: dict[str, Any], choice: Choice) -> None:
+        message = given.get("delta") or given.get("message") or {}
+        choice.read_chat_message(message, is_delta=bool(given.get("delta")))
+        if not message.get("content"):
+            choice.read_content(given.get("text"))
+        choice.end(given.get("finish_reason"))
 
     def _read_response(self, body: dict[str, Any]) -> None:
         self.has_failed |= bool(body.get("error"))
@@ -125,14 +111,46 @@ class Answer:
         ending = body.get("status")
         if ending == "incomplete":
             ending = (body.get("incomplete_details") or {}).get("reason") or "length"
-        self._choice().ending = ending
+        self._choice().end(ending)
+
+
+def _is_response(body: dict[str, Any]) -> bool:
+    """Tell the Responses API's form from a caller's own data that has a status and an output."""
+    if body.get("object") == "response":
+        return True
+    if "status" not in body or not isinstance(body.get("output"), list):
+        return False
+    return body["status"] in _RESPONSE_STATUSES or any(one.get("type") == "message" for one in body["output"])
+
+
+def _lacks_its_ending(body: dict[str, Any]) -> bool:
+    """A provider's body has a field for the ending, which a caller's own data may leave out."""
+    if isinstance(choices := body.get("choices"), list):
+        default = body.get("object") != "chat.completion"
+        return not all(choice.get("finish_reason", default) for choice in choices)
+    return body.get("type") == "message" and not body.get("stop_reason", True)
+
+
+def _formats(request: Mapping[str, Any]) -> list[Any]:
+    holders = [one for one in map(request.get, ("text", "output_config")) if isinstance(one, dict)]
+    formats = [
+        *map(request.get, ("response_format", "output_format")),
+        *(one.get("format") for one in holders),
+    ]
+    return [one for one in formats if one]
 
 
 def _wants_structure(request: Mapping[str, Any]) -> bool:
     """Half a text is of some use, but half of a JSON object or of a tool's arguments is not."""
-    holders = (request.get("text"), request.get("output_config"))
-    formats = [
-        request.get("response_format"),
-        *(one.get("format") for one in holders if isinstance(one, dict)),
-    ]
-    return any(map(request.get, _STRUCTURE_FIELDS)) or any(one and one != {"type": "text"} for one in formats)
+    return any(map(request.get, _STRUCTURE_FIELDS)) or any(
+        one != {"type": "text"} for one in _formats(request)
+    )
+
+
+def _wants_json(request: Mapping[str, Any]) -> bool:
+    guide = request.get("structured_outputs")
+    if request.get("guided_json") or (
+        isinstance(guide, dict) and any(map(guide.get, ("json", "json_object")))
+    ):
+        return True
+    return any(isinstance(one, dict) and one.get("type") in _JSON_FORMATS for one in _formats(request))
