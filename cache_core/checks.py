@@ -5,7 +5,7 @@ import operator
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 MAX_NAME_CHARACTERS = 2**24
@@ -16,32 +16,13 @@ _CURSOR = re.compile("[0-9]{1,18}")
 
 
 def checked_keys(keys: Iterable[str]) -> list[str]:
-    """Memory takes any key that a dict does. A store is stricter: see `stored_name`."""
-    keys = list(keys)
-    try:
-        has_none = None in set(keys)
-    except TypeError as error:
-        raise TypeError(f"A key is a string, not an {error}.") from None
-    if has_none:
-        raise TypeError("A key is a string, not None.")
-    return keys
-
-
-def stored_name(key: Any, takes_bytes: bool) -> Any:
-    """What a store calls a key. Raises if there is no name that is sure to be this key's."""
-    if isinstance(key, str):
-        return _checked_text(key, "A key")
-    if takes_bytes and isinstance(key, bytes) and len(key) <= MAX_NAME_CHARACTERS:
-        return key
-    if isinstance(key, Integral | float):
-        return str(key)
-    raise TypeError(f"A key is a string, not {type(key).__name__}.")
+    return [_checked_name(key, "A key") for key in keys]
 
 
 def checked_counts(counts: Mapping[str, int]) -> dict[str, int]:
     if not isinstance(counts, Mapping):
         raise TypeError(f"Give a mapping of names to counts, not {type(counts).__name__}.")
-    return {_counter_name(name): checked_count(count) for name, count in counts.items()}
+    return {_checked_name(name, "A counter's name"): checked_count(count) for name, count in counts.items()}
 
 
 def checked_count(count: Any) -> Any:
@@ -68,16 +49,9 @@ def check_cursor(cursor: str | None) -> None:
         raise ValueError(f"A cursor is None or what `added` returned, not {reprlib.repr(cursor)}.")
 
 
-def _counter_name(name: Any) -> Any:
-    """A number, such as an HTTP status, is a name too."""
-    if isinstance(name, str):
-        return _checked_text(name, "A counter's name")
-    if isinstance(name, Integral):
-        return int(checked_count(name))
-    raise TypeError(f"A counter's name is a string, not {type(name).__name__}.")
-
-
-def _checked_text(text: str, what: str) -> str:
+def _checked_name(text: object, what: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{what} is a string, not {type(text).__name__}.")
     if len(text) > MAX_NAME_CHARACTERS:
         raise ValueError(f"{what} has at most {MAX_NAME_CHARACTERS:,} characters.")
     if not text.isascii() and _SURROGATE.search(text):

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Generic
 
@@ -10,7 +10,6 @@ import xxhash
 
 from cache_core.backlog import Backlog, Change
 from cache_core.budget import MB
-from cache_core.checks import stored_name
 from cache_core.codecs import Codec, V
 from cache_core.forks import ForkSafeLock
 from cache_core.hot import Entry
@@ -40,18 +39,15 @@ class StoredTier(Generic[V]):
 
     def read(self, keys: Sequence[str]) -> dict[str, Entry[V]]:
         entries: dict[str, Entry[V]] = {}
-        names = self._names(keys)
         with self._tolerating_failure():
-            records = self.store.read(self._namespace, self._outdated.without(list(names.values())))
-            for key, name in names.items():
-                if (record := records.get(name)) is None:
-                    continue
+            records = self.store.read(self._namespace, self._outdated.without(keys))
+            for key, record in records.items():
                 try:
-                    value = self._codec.decode(self._verified(name, record.data or b""))
+                    value = self._codec.decode(self._verified(key, record.data or b""))
                     entries[key] = Entry(value, self._codec.size(value), record.expires)
                 except Exception as error:  # A codec may raise anything.
                     self._report(f"A damaged {self._namespace.kind} entry is dropped: {error}")
-                    self._give_up([name])
+                    self._give_up([key])
         return entries
 
     def flush(self) -> None:
@@ -72,13 +68,12 @@ class StoredTier(Generic[V]):
     @contextmanager
     def deleting(self, keys: Sequence[str] | None) -> Iterator[None]:
         """Hide some keys, or all, run the block, and delete them. Writers don't wait for the deletion."""
-        names = None if keys is None else list(self._names(keys).values())
         with self.backlog.cancelling(keys):
-            marks = self._outdated.mark(names)
+            marks = self._outdated.mark(keys)
             yield
         with self._tolerating_failure():
             try:
-                self.store.delete(self._namespace, names)
+                self.store.delete(self._namespace, keys)
             except BaseException:
                 self._outdated.delete_later()
                 raise
@@ -89,20 +84,7 @@ class StoredTier(Generic[V]):
             return self.store.usage().get(self._namespace.kind, Usage())
         return Usage()
 
-    def _names(self, keys: Iterable[str]) -> dict[str, str]:
-        """The store's name for each key that has one."""
-        names = {}
-        for key in keys:
-            try:
-                names[key] = stored_name(key, self.store.takes_bytes_as_keys)
-            except (TypeError, ValueError) as error:
-                self._report(
-                    f"A {self._namespace.kind} entry stays in memory only. {error} Hash it with make_key."
-                )
-        return names
-
     def _write(self, changes: dict[str, Change[V]], counts: Counter[str]) -> None:
-        changes = {name: changes[key] for key, name in self._names(changes).items()}
         try:
             self._outdated.retry()
             self._write_in_parts(changes, counts)

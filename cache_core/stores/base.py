@@ -39,7 +39,6 @@ class Store(ABC):
 
     name: str
     location: str
-    takes_bytes_as_keys = False
 
     @abstractmethod
     def open(self, namespace: Namespace, budget: int | None) -> None:

@@ -34,11 +34,12 @@ MAX_QUICK_SCRUB_BYTES, MAX_SCRUB_BYTES = 8 * MB, 128 * MB
 
 _LIVE = "(expires IS NULL OR expires > ?)"
 _BY_KEY = "namespace = ? AND key = ?"
+# A folder from an earlier release may hold keys that are bytes, which no caller can ask for.
+_LISTED = "namespace = ? AND typeof(key) = 'text'"
 
 
 class DiskStore(Store):
     name = "disk"
-    takes_bytes_as_keys = True
 
     def __init__(self, folder: Path) -> None:
         if os.path.isfile(folder):  # noqa: PTH113 (pathlib's raises without permission)
@@ -132,7 +133,7 @@ class DiskStore(Store):
         if not self._reader.exists():
             return []
         with self._reader.transaction(write=False) as db:
-            query = f"SELECT key, serial FROM entries WHERE namespace = ? AND {_LIVE}"
+            query = f"SELECT key, serial FROM entries WHERE {_LISTED} AND {_LIVE}"
             rows, deleted = db.execute(query, (str(namespace), time.time())), self._tombstones.serials()
             return [key for key, serial in rows if serial not in deleted]
 
@@ -141,7 +142,7 @@ class DiskStore(Store):
             return [], cursor
         with self._reader.transaction(write=False) as db:
             # With a cursor, the plus has SQLite scan the new rows rather than the whole namespace.
-            query = f"SELECT key FROM entries WHERE {'+' if cursor else ''}namespace = ? AND serial > ?"
+            query = f"SELECT key FROM entries WHERE {'+' if cursor else ''}{_LISTED} AND serial > ?"
             keys = [key for (key,) in db.execute(query, (str(namespace), int(cursor or 0)))]
             (latest,) = db.execute("SELECT max(serial) FROM entries").fetchone()
         return keys, cursor if latest is None else str(latest)

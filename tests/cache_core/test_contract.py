@@ -254,6 +254,8 @@ VERBS = [
     lambda cache, key: cache.get_or_compute_many([key], lambda keys: [b"x"]),
     lambda cache, key: cache.touch([key]),
     lambda cache, key: cache.delete(key),
+    lambda cache, key: cache.get_many(["kept", key]),
+    lambda cache, key: cache.delete_many(["kept", key]),
 ]
 
 
@@ -277,34 +279,33 @@ def test_a_mistake_is_named_and_costs_no_entry(open_cache):
     assert (cache.keys(), cache.get("kept"), cache.stats.errors) == (["kept"], b"1", 0)
 
 
-def test_whatever_a_dict_takes_is_a_key_in_memory(open_cache, caplog):
-    cache = open_cache(limit=10**6)
-    keys = [7, np.int64(8), 2**70, 1.5, b"\xff", ("a", 1), object(), "\udc80" * 100_000, "k" * (2**24 + 1)]
-    values = {key: bytes([n]) for n, key in enumerate(["kept", *keys])}
-    assert cache.get_or_compute_many(list(values), lambda keys: map(values.get, keys)) == list(
-        values.values()
-    )
-    cache.flush()
-    assert cache.get_many(keys[:4]) == {key: values[key] for key in keys[:4]}
-    for key in keys:
-        cache.delete(key)
-    assert (cache.get_many(values), cache.keys()) == ({"kept": b"\0"}, ["kept"])
-    assert all(len(message) < 200 for message in caplog.messages)
+def test_only_valid_text_is_a_key_or_a_counters_name(open_cache):
+    cache = open_cache()
+    cache.put_many(kept := {"7": b"text", "kept": b"1"})
+    verbs = [
+        *VERBS,
+        lambda cache, key: cache.put_many({"kept": b"2", key: b"x"}),
+        lambda cache, name: cache.count({"7": 1, name: 1}),
+    ]
+    for verb in verbs:
+        for key in (7, np.int64(7), 7.0, True, b"7", ("7",), object()):
+            with pytest.raises(TypeError, match=f"is a string, not {type(key).__name__}"):
+                verb(cache, key)
+        for key, cause in (("\udc80", "surrogate"), ("k" * (2**24 + 1), "at most")):
+            with pytest.raises(ValueError, match=cause):
+                verb(cache, key)
+    stats = cache.stats
+    assert (stats.hits, stats.misses, stats.errors, stats.counters) == (0, 0, 0, {})
+    assert cache.get_many(cache.keys()) == kept
+    assert cache.get(np.str_("7")) == b"text"
 
 
 @each_store
-def test_numbers_are_stored_as_keys_and_other_objects_are_not(open_cache, location, caplog):
+def test_a_count_may_be_a_fraction(open_cache, location):
     writer = open_cache()
-    writer.put_many({7: b"int", b"\xff": b"bytes", ("a", 1): b"tuple"})
-    writer.count({"seconds": np.float32(1.75), 404: 1})
-    writer.flush()
-    in_folder = "://" not in str(location)
-    found = open_cache().get_many([np.int64(7), b"\xff", ("a", 1)])
-    assert found == {7: b"int"} | ({b"\xff": b"bytes"} if in_folder else {})
-    assert "memory only. A key is a string, not tuple" in caplog.text
-    assert writer.stats.counters == {"seconds": 1.75, 404: 1}
-    counters = open_store(location).usage()["things"].counters
-    assert (counters["seconds"], counters["404"]) == (1.75 if in_folder else 2, 1)
+    writer.count({"seconds": np.float32(1.75)})
+    assert writer.stats.counters == {"seconds": 1.75}
+    assert writer.shared_counters() == {"seconds": 2 if "://" in str(location) else 1.75}
 
 
 @each_store
