@@ -186,7 +186,7 @@ class CachedLM(ModelWrapper):
         return Documents(self._engine, self.tokenizer, system, recompute)
 
     def refresh(self) -> None:
-        """Hash the model again. Call it after editing the config, or a few weights through `.data`."""
+        """Hash the model again. Call it after editing a few weights through `.data`."""
         self._engine.fingerprinter.forget()
         self._engine.start_afresh()
 

@@ -6,6 +6,7 @@ test_upstream.py fails when one moves, and `make oldest` runs it on the oldest v
 import inspect
 import json
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ import transformers
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, cache_utils
 from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 Model = Any  # A causal language model of transformers, perhaps inside a peft or torch.compile wrapper.
 
@@ -25,6 +27,23 @@ HAS_UNIFIED_CACHE = "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__
 CACHE = "cache" if HAS_UNIFIED_CACHE else "past_key_values"
 # Stands for a layer that keeps nothing. Older versions leave an ordinary layer empty.
 EmptyLayer = getattr(cache_utils, "DummyLayer", cache_utils.DynamicLayer)
+
+# Hooks that change no value, by their file and name.
+SAFE_HOOKS = {
+    ("transformers.utils.output_capturing", "output_capturing_hook"),
+    ("transformers.modeling_utils", "make_inputs_require_grads"),
+    ("peft.peft_model", "make_inputs_require_grad"),
+    ("peft.mixed_model", "make_inputs_require_grad"),
+    ("peft.utils.other", "make_inputs_require_grad"),
+}
+# Attributes of modules that don't shape KV, that follow from the tensors, or that a pass rewrites.
+BOOKKEEPING = frozenset(vars(nn.Module())) | {
+    *("name_or_path", "generation_config", "kernel_config", "loss_type", "all_tied_weights_keys"),
+    *("warnings_issued", "gradient_checkpointing", "_is_hf_initialized", "_compiled_call_impl"),
+    *("padding_idx", "vocab_size", "num_embeddings", "in_features", "out_features", "max_seq_len_cached"),
+}
+# Where a peft layer keeps the layer that it replaced.
+ADAPTED_LAYERS = ("base_layer", "original_module")
 
 
 def base_of(model: Model) -> Model:
@@ -52,12 +71,16 @@ def settings_that_restart() -> tuple[str, ...]:
 
 
 def configuration(model: Model) -> str:
+    return settings_of(base_of(model).config)
+
+
+def settings_of(config: Any) -> str:
     def essential(settings: Any) -> Any:
         if not isinstance(settings, dict):
             return settings
         return {str(name): essential(value) for name, value in settings.items() if name not in _INCIDENTAL}
 
-    settings = essential(base_of(model).config.to_dict())
+    settings = essential(config.to_dict())
     return json.dumps([transformers.__version__, settings], sort_keys=True, default=str)
 
 
@@ -87,6 +110,51 @@ def contents(module: nn.Module) -> tuple[list[nn.Module], list[tuple[str, Tensor
     """A module's children, and its own parameters and buffers."""
     children = [child for child in module._modules.values() if child is not None]
     return children, [*module._parameters.items(), *module._buffers.items()]
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def forward_hooks(module: nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def global_forward_hooks() -> list[dict[int, Any]]:
+    return [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+
+
+def hooks_ever_registered() -> int:
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
+def attention_functions(model: Model) -> tuple[list[dict[str, Any]], Any]:
+    """The registries of attention functions, and the model's entry in them, if it has one."""
+    known = ALL_ATTENTION_FUNCTIONS
+    return [known._global_mapping, known._local_mapping], known.get(text_config(model)._attn_implementation)
+
+
+def forward_inside(module: nn.Module, forward: Any) -> Any:
+    """What `forward` calls, if it only compiles that or moves its tensors between devices. Otherwise None."""
+    function = forward.func if isinstance(forward, partial) else forward
+    file = getattr(function, "__globals__", {}).get("__name__")
+    if file == "accelerate.hooks" and _only_moves_tensors(vars(module).get("_hf_hook")):
+        return module._old_forward
+    return (
+        getattr(forward, "_torchdynamo_orig_callable", None) if file == "torch._dynamo.eval_frame" else None
+    )
+
+
+def _only_moves_tensors(hook: Any) -> bool:
+    name = type(hook).__name__ if type(hook).__module__ == "accelerate.hooks" else None
+    if name == "SequentialHook":
+        return all(map(_only_moves_tensors, hook.hooks))
+    return name in ("ModelHook", "AlignDevicesHook", "CpuOffload")
+
+
+def is_compiled_wrapper(module: nn.Module, forward: Any) -> bool:
+    file = getattr(forward, "__globals__", {}).get("__name__", "")
+    return type(module).__name__ == "OptimizedModule" and bool(file.startswith("torch._dynamo."))
 
 
 def version_of(tensor: Tensor) -> int:

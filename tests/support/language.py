@@ -5,7 +5,7 @@ import functools
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from text_cache.upstream import CACHE
+from text_cache.upstream import CACHE, SAFE_HOOKS
 
 VOCABULARY = 200
 GPT2 = "openai-community/gpt2"
@@ -78,6 +78,16 @@ def checked_generate(lm, input_ids=None, **options):
     if any(hasattr(layer, "get_seq_length") for layer in getattr(stock.get(CACHE), "layers", ())):
         assert ours[CACHE].get_seq_length() == stock[CACHE].get_seq_length()
     return ours.sequences, lm.cache.stats.counters.get("cached_tokens", 0) - before
+
+
+def observer(watch):
+    """A hook that the cache takes for safe, for tests that count or hold up a model's passes."""
+
+    def observe(*given):
+        watch(*given)
+
+    SAFE_HOOKS.add((__name__, observe.__name__))
+    return observe
 
 
 def bypasses(lm):

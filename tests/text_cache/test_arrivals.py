@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from tests.support.language import assert_close, checked_prefill, joined, left_padded, tiny, tokens
+from tests.support.language import assert_close, checked_prefill, joined, left_padded, observer, tiny, tokens
 from tests.text_cache.test_hybrid import SYSTEM as SYSTEM_MESSAGE
 from tests.text_cache.test_hybrid import hybrid
 from text_cache import CachedLM
@@ -43,7 +43,7 @@ def first_request_held(lm, ids, error=None):
             if error:
                 raise error
 
-    lm.model.register_forward_pre_hook(hold)
+    lm.model.register_forward_pre_hook(observer(hold))
     with ThreadPoolExecutor(8) as pool:
         first = pool.submit(ask, lm, ids)
         assert computing.wait(TIMEOUT)
@@ -116,7 +116,7 @@ def test_a_request_from_a_callback_does_not_wait_for_its_caller(lm):
         hook.remove()
         cached.append(checked_prefill(lm, SYSTEM))
 
-    hook = lm.model.register_forward_pre_hook(once)
+    hook = lm.model.register_forward_pre_hook(observer(once))
     assert (checked_prefill(lm, SYSTEM), cached) == (0, [0])
 
 

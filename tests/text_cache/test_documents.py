@@ -15,7 +15,7 @@ import torch
 from click.testing import CliRunner
 
 from cache_core import Budget
-from tests.support.language import SMOL, assert_close, checked_prefill, tiny, tokenizer_of
+from tests.support.language import SMOL, assert_close, checked_prefill, observer, tiny, tokenizer_of
 from text_cache import CachedLM, loading, upstream
 from text_cache.cli import main
 from text_cache.modules import recompute
@@ -74,7 +74,9 @@ def passes_of(lm):
     """Fills with the positions of each pass."""
     passes = []
     lm.model.register_forward_pre_hook(
-        lambda _, __, given: passes.append(given.get("position_ids", torch.empty(1, 0))[0].tolist()),
+        observer(
+            lambda _, __, given: passes.append(given.get("position_ids", torch.empty(1, 0))[0].tolist())
+        ),
         with_kwargs=True,
     )
     return passes
@@ -226,7 +228,7 @@ def test_threads_that_retrieve_one_new_text_compute_it_once():
             time.sleep(0.001)
         all_arrived.set()
 
-    lm.model.register_forward_pre_hook(hold)
+    lm.model.register_forward_pre_hook(observer(hold))
     with ThreadPoolExecutor(3) as pool:
         computed = sorted(done.computed_tokens for done in pool.map(notes.warm, [[A]] * 3))
     assert computed[:2] == [1, 1] and computed[2] > 40

@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 
-from tests.support.language import bypasses, checked_generate, checked_prefill, tiny, tokens
+from tests.support.language import bypasses, checked_generate, checked_prefill, observer, tiny, tokens
 from text_cache import CachedLM
 
 PROMPT = tokens(40)
@@ -131,7 +131,7 @@ def test_weights_that_change_during_a_request_store_nothing(lm):
         key_weight(lm.model).add_(0.1)
         return scores
 
-    with lm.model.register_forward_hook(lambda _, __, output: editing(None, output)):
+    with lm.model.register_forward_hook(observer(lambda _, __, output: editing(None, output))):
         lm.generate(PROMPT, max_new_tokens=3)
     assert lm.cache.keys() == []
     lm.generate(PROMPT, max_new_tokens=3, logits_processor=[editing])  # After the prompt was stored.

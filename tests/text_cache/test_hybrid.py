@@ -14,6 +14,7 @@ from tests.support.language import (
     checked_prefill,
     joined,
     left_padded,
+    observer,
     tiny,
     tokens,
 )
@@ -80,7 +81,7 @@ def test_each_messages_end_is_a_place_to_resume():
 
 def test_a_long_history_is_computed_in_few_passes():
     lm, passes = hybrid(), []
-    lm.model.register_forward_hook(lambda *_: passes.append(1))
+    lm.model.register_forward_hook(observer(lambda *_: passes.append(1)))
     lm.prefill(joined(SYSTEM, *map(turn, range(1, 16))))
     assert len(passes) == 9
     assert checked_prefill(lm, joined(SYSTEM, turn(20))) == 71

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from transformers import LlamaTokenizer
 
 from cache_core import Budget
-from tests.support.language import GPT2, SMOL, assert_close, checked_prefill, tiny, tokenizer_of
+from tests.support.language import GPT2, SMOL, assert_close, checked_prefill, observer, tiny, tokenizer_of
 from tests.support.processes import ROOT
 from text_cache import CachedLM, Schema
 from text_cache.cli import main
@@ -92,7 +92,9 @@ def test_logits_equal_a_block_masked_pass_and_only_slots_and_text_are_computed(n
     owners = owners_of(lm, prompt)
     expected = block_masked(lm, prompt, owners)[-1:]
     cold, fed = modules.prefill(prompt), []
-    lm.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
+    lm.model.get_input_embeddings().register_forward_hook(
+        observer(lambda _, ids, __: fed.append(ids[0].numel()))
+    )
     warm = modules.prefill(prompt)
     assert_close(cold.logits, expected)
     assert_close(warm.logits, expected)
@@ -283,7 +285,7 @@ def test_a_schema_file_as_people_save_it_equals_the_python_one():
         ("a: {text: x, slots: {n: 2}}", "no {n} in its text"),
         ("a: {text: '{n}', slots: {n: many}}", "number of tokens"),
         ("a: !include notes.txt", "line 1: .*the tag !include"),
-        ("a: x # Fine.\nb: Order #5 is late", "line 2: 'b' ends at a #"),
+        ("a: x\nb: Order #5 is late", "line 2: 'b' ends at a #"),
         ("a: [x, y]", "is a list"),
         ('a: "\\U99999999"', "escape that is no character"),
         ("u: {one_of: [a, b]}", "is a union"),

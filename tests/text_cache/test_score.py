@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tests.support.language import assert_close, bypasses, checked_prefill, joined, tiny, tokens
+from tests.support.language import assert_close, bypasses, checked_prefill, joined, observer, tiny, tokens
 from tests.text_cache.test_hybrid import HYBRIDS, RESUMABLE
 from text_cache import CachedLM
 from text_cache.kv import scoring
@@ -52,7 +52,7 @@ def test_scores_equal_full_passes_cold_and_warm_and_in_several_passes(kind, monk
 def test_choices_share_one_pass_and_single_tokens_need_none(lm):
     passes = []
     lm.model.register_forward_pre_hook(
-        lambda _, __, named: passes.append(named["input_ids"].shape), with_kwargs=True
+        observer(lambda _, __, named: passes.append(named["input_ids"].shape)), with_kwargs=True
     )
     lm.score(PREFIX, CHOICES)
     lm.score(PREFIX, [[5], [6]])

@@ -1,5 +1,6 @@
 """What prefixes, documents and modules share: one model, what is known of it, and its cache."""
 
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -51,6 +52,7 @@ class Session(NamedTuple):
     identity: Fingerprint
     support: Support
     root: str  # Of the keys for this model and salt.
+    hooks_registered: int  # In the whole process, so far.
 
 
 class Engine(ForkAware):
@@ -63,6 +65,7 @@ class Engine(ForkAware):
         self.forward = Forward(model)
         self.fingerprinter = Fingerprinter(model, remember)
         self._self_checking = ForkSafeLock()
+        self._rewriting_frequencies = ForkSafeRLock()
         self.start_afresh()
         self.watch_forks()
 
@@ -81,38 +84,56 @@ class Engine(ForkAware):
     def start_afresh(self) -> None:
         self._supports: dict[str, Support | str] = {}
         self._spare: list[Workspace] = []
-        self.context = upstream.context_length(self.model)
-        self.rope_threshold = upstream.rope_threshold(self.model)
-        # Such a model rewrites its frequencies in place, so a long request would spoil a short one's KV.
-        self.one_at_a_time: AbstractContextManager[Any] = (
-            ForkSafeRLock() if self.rope_threshold else nullcontext()
-        )
         with suppress(Unsupported):
             self.session(None)
+
+    @property
+    def context(self) -> int | None:
+        return upstream.context_length(self.model)
+
+    @property
+    def rope_threshold(self) -> int | None:
+        return upstream.rope_threshold(self.model)
+
+    @property
+    def one_at_a_time(self) -> AbstractContextManager[Any]:
+        """Some models rewrite their frequencies in place, so a long request would spoil a short one's KV."""
+        return self._rewriting_frequencies if self.rope_threshold else nullcontext()
 
     def checked(self, batch: Batch) -> Batch:
         batch.check(upstream.vocabulary_size(self.model), self.context)
         return batch
 
-    def session(self, salt: str | None) -> Session:
-        """Raises `Unsupported` if the model, as it is now, must run uncached."""
+    def session(self, salt: str | None, *, allow_foreign_code: bool = False) -> Session:
+        """Raises `Unsupported` if the model, as it is now, must run uncached.
+
+        If a hook or a patch is allowed instead, the session finds nothing in the cache and stores nothing.
+        """
         if not isinstance(salt, str | None):
             raise TypeError(f"A salt is a string, not {type(salt).__name__}.")
         self._codec.device = device = self.model.device  # The model may have been moved.
         if torch.is_autocast_enabled(device.type):
             raise Unsupported("autocast")
         identity = self.fingerprinter.identify()
+        if identity.foreign_code:
+            if not allow_foreign_code:
+                raise Unsupported(identity.foreign_code)
+            salt = uuid.uuid4().hex
         if (support := self._supports.get(identity.structure)) is None:
             with self._self_checking:
                 support = self._supports.get(identity.structure) or try_reuse(self.forward)
-                self._supports[identity.structure] = support
+                if not identity.foreign_code:
+                    self._supports[identity.structure] = support
         if isinstance(support, str):
             raise Unsupported(support)
         root = make_key(identity.digest, str(support.layers.layout), *(() if salt is None else (salt,)))
-        return Session(identity, support, root)
+        return Session(identity, support, root, upstream.hooks_ever_registered())
 
     def is_model_unchanged(self, session: Session) -> bool:
         """False if another thread changed the model during a request, whose KV then belongs to neither."""
+        # The count gives away a hook that came and went.
+        if session.identity.foreign_code or session.hooks_registered != upstream.hooks_ever_registered():
+            return False
         with suppress(Unsupported):
             return self.fingerprinter.identify() == session.identity
         return False

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from cache_core import make_key
 from cache_core.forks import ForkSafeLock
 from text_cache import upstream
+from text_cache.kv.alterations import Alterations, Twin, twin_of
 from text_cache.kv.layers import Unsupported
 
 SAMPLES_PER_TENSOR = 16
@@ -28,6 +29,7 @@ Remember = Callable[[str, Callable[[], str]], str]
 class Fingerprint(NamedTuple):
     digest: str  # Of all that shapes the KV.
     structure: str  # Of all but the numbers, with the devices. Equal structures need one self-check.
+    foreign_code: str  # What the digest can't describe, such as a hook. Empty if there is none.
 
 
 class ModelState(NamedTuple):
@@ -36,6 +38,7 @@ class ModelState(NamedTuple):
     metadata: list[tuple[int, int, torch.dtype, torch.Size]]  # Each tensor's pointer, version, dtype, shape.
     samples: list[bytes]
     precision: str
+    alterations: Alterations
 
 
 class Fingerprinter:
@@ -46,14 +49,18 @@ class Fingerprinter:
         self._lock = ForkSafeLock()
         self._digests: dict[object, str] = {}
         self._latest: tuple[ModelState, Fingerprint] | None = None
+        self._twin: Twin | None = None
+        self._alterations: Alterations | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's tensors lie elsewhere, so it hashes them anew."""
-        return vars(self) | {"_digests": {}, "_latest": None, "_remember": None}
+        return (
+            vars(self) | {"_digests": {}} | dict.fromkeys(("_latest", "_remember", "_twin", "_alterations"))
+        )
 
     def forget(self) -> None:
         with self._lock:
-            self._digests, self._latest, self._remember = {}, None, None
+            self._digests, self._latest, self._remember, self._alterations = {}, None, None, None
 
     @torch.no_grad()
     def identify(self) -> Fingerprint:
@@ -63,7 +70,15 @@ class Fingerprinter:
                 self._latest = state, self._fingerprint(state, names, tensors)
             return self._latest[1]
 
+    def _read_alterations(self) -> Alterations:
+        if self._alterations is None or not self._alterations.is_current():
+            self._twin = twin_of(self._model, self._twin)
+            self._ignored = upstream.buffers_that_follow_length(self._model)
+            self._alterations = Alterations(self._model, self._twin)
+        return self._alterations
+
     def _read_state(self) -> tuple[ModelState, list[str], list[Tensor]]:
+        alterations = self._read_alterations()
         modules, adapters, names, tensors = [self._model], [], [], []
         for module in modules:  # It grows. `Module.parameters` takes several times as long.
             if module.training:
@@ -78,14 +93,20 @@ class Fingerprinter:
                     for part in (tensor,) if type(tensor) in _PLAIN else _tensors_in(tensor):
                         names.append(name)
                         tensors.append(part)
+        for name, tensor in alterations.tensors:
+            if not name.endswith(self._ignored):
+                names.append(name)
+                tensors.append(tensor)
         metadata = [(t.data_ptr(), upstream.version_of(t), t.dtype, t.shape) for t in tensors]
         kinds = [type(module) for module in modules]
-        return ModelState(kinds, adapters, metadata, _samples(tensors), upstream.precision()), names, tensors
+        state = ModelState(kinds, adapters, metadata, _samples(tensors), upstream.precision(), alterations)
+        return state, names, tensors
 
     def _fingerprint(self, state: ModelState, names: list[str], tensors: list[Tensor]) -> Fingerprint:
         shapes = repr([(name, *entry[2:]) for name, entry in zip(names, state.metadata, strict=True)])
         kinds = repr([kind.__qualname__ for kind in state.modules])
-        structure = make_key(kinds, shapes, upstream.configuration(self._model), state.precision)
+        configuration, edits = upstream.configuration(self._model), state.alterations.edits
+        structure = make_key(kinds, shapes, configuration, state.precision, *edits)
         tensor_keys = list(zip(state.metadata, state.samples, strict=True))
 
         def compute() -> str:
@@ -101,6 +122,7 @@ class Fingerprinter:
         return Fingerprint(
             make_key(structure, digests, repr(state.adapters), *self._other_state(tensors)),
             make_key(structure, repr([tensor.device for tensor in tensors])),
+            state.alterations.foreign_code,
         )
 
     def _other_state(self, hashed: list[Tensor]) -> Iterator[str]:

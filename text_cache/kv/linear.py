@@ -42,6 +42,10 @@ def speed_up_linear_layers(model: nn.Module) -> None:
                 layer.forward = _Forward(layer)
 
 
+def is_quicker_forward(layer: nn.Module, forward: object) -> bool:
+    return isinstance(forward, _Forward) and forward._layer() is layer
+
+
 class _Forward:
     """Replaces one layer's method rather than its class, because quantisers find layers by exact type."""
 

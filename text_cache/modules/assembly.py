@@ -44,6 +44,11 @@ class Stored(NamedTuple):
 Prompt = TypeVar("Prompt", bound=AssembledPrompt)
 
 
+def _bypass_counts(session: Session) -> dict[str, int]:
+    reason = session.identity.foreign_code
+    return {"bypasses": 1, f"bypass: {reason}": 1} if reason else {}
+
+
 class Assembler(ABC, Generic[Prompt]):
     _kind: ClassVar[str]  # In keys and counters.
     _title: ClassVar[str]  # In errors.
@@ -86,11 +91,14 @@ class Assembler(ABC, Generic[Prompt]):
 
     @contextmanager
     def _session(self, salt: str | None) -> Iterator[Session]:
-        """What would be a bypass is an error here, because no uncached call gives the same result."""
+        """What would be a bypass is an error here, because no uncached call gives the same result.
+
+        But a model with a hook or a patch computes every text anew, and stores none.
+        """
         engine = self._engine
         try:
             with engine.one_at_a_time:
-                session = engine.session(salt)
+                session = engine.session(salt, allow_foreign_code=True)
                 if session.support.layers.states:
                     raise Unsupported("recurrent layers")
                 if "position_ids" not in engine.forward.takes:
@@ -121,14 +129,15 @@ class Assembler(ABC, Generic[Prompt]):
             for span in spans:
                 cached += self._stored(session, span).cached_tokens
                 total += len(span.tokens)
-        self._engine.cache.count({"computed_tokens": total - cached})
+        self._engine.cache.count({"computed_tokens": total - cached, **_bypass_counts(session)})
         return Warmed(cached, total - cached)
 
-    def _count(self, prompt: Prompt, cached: int, parts: Iterable[Stored]) -> None:
+    def _count(self, session: Session, prompt: Prompt, cached: int, parts: Iterable[Stored]) -> None:
         counts = {
             "cached_tokens": cached,
             "computed_tokens": len(prompt) - cached,
             f"{self._kind}_prompts": 1,
+            **_bypass_counts(session),
         }
         is_hot = cached > 0 and not any(part.path.from_store for part in parts)
         self._engine.cache.count({"hits" if cached else "misses": 1, **counts}, hot_hits=is_hot)

@@ -131,7 +131,7 @@ class Documents(Assembler[DocumentPrompt]):
             is_cached[chosen] = False
             cached = int(is_cached.sum())
             yield layers.cache_in(workspace, len(prompt) - 1, len(prompt)), cached
-        self._count(prompt, cached, stored)
+        self._count(session, prompt, cached, stored)
 
     def _stored_once(self, session: Session, texts: list[list[int]]) -> list[Stored]:
         """A text that a prompt has twice was no more cached the second time."""

@@ -67,7 +67,7 @@ class PromptModules(Assembler[ModularPrompt]):
                         engine.forward(batch, column, end, cache=before)
                 column = end
             yield layers.cache_in(workspace, column, len(prompt)), cached
-        self._count(prompt, cached, modules.values())
+        self._count(session, prompt, cached, modules.values())
 
     def _made(self, prompt: object) -> bool:
         return isinstance(prompt, ModularPrompt) and prompt._arrangement is self._arrangement

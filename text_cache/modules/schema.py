@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 from cache_core.budget import MB
 from cache_core.files import user_path
 from cache_core.texts import MAX_TEXT_BYTES, Text, load_yaml, read_text
+from text_cache.modules.verbatim import check_verbatim
 
 MAX_MODULES = 10_000
 
@@ -47,7 +48,10 @@ class Schema:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read that mapping from a YAML file. A module's `file` is relative to it."""
         file = user_path(path)
-        return cls(load_yaml(read_text(file), file), _file=file)
+        source = read_text(file)
+        schema = cls(load_yaml(source, file), _file=file)
+        check_verbatim(source, file)
+        return schema
 
     @property
     def names(self) -> list[str]:
@@ -141,8 +145,6 @@ class _Reader:
         text = fields["text"] if "text" in fields else self._text_in(key, fields["file"])
         if isinstance(text, list):
             raise self._error(key, "is a list. If the brackets are text, put it in quotes")
-        if isinstance(text, Text) and text.is_cut_by_hash:
-            raise self._error(key, "ends at a #. Put the text in quotes, or a space after the # of a comment")
         if not isinstance(text, str) or not text.strip():
             raise self._error(key, "has no text")
         self._characters += len(text)
