@@ -6,12 +6,13 @@ from cache_core.installs import needing_full_install
 from text_cache.hosted.differences import first_difference
 from text_cache.modules.schema import Schema
 from text_cache.response_cache import ResponseCache
+from text_cache.responses.misses import OfflineError
 from text_cache.responses.usage import Prices
 
 if TYPE_CHECKING:
     from text_cache.lm import CachedLM
 
-__all__ = ["CachedLM", "Prices", "ResponseCache", "Schema", "first_difference"]
+__all__ = ["CachedLM", "OfflineError", "Prices", "ResponseCache", "Schema", "first_difference"]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,6 +5,7 @@ import hmac
 import logging
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
+from email.utils import formatdate
 
 import anyio
 import httpx2
@@ -71,6 +72,10 @@ def proxy_app(
         return JSONResponse({"status": "ok"})
 
     def metrics(request: Request) -> Response:  # It asks the store, so Starlette runs it in a thread.
+        bearer = request.headers.get("authorization", "").removeprefix("Bearer ")  # As Prometheus sends it.
+        if not _has_token(request, token, bearer.encode("latin-1")):
+            refusal = _no_token().reply
+            return Response(refusal.content, refusal.status, media_type="application/json")
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     @asynccontextmanager
@@ -112,9 +117,8 @@ class _Forwarder:
             tasks.cancel_scope.cancel()
 
     async def _outgoing(self, request: Request) -> httpx2.Request:
-        given = dict(request.headers.raw).get(TOKEN_HEADER, b"")
-        if self._token and not hmac.compare_digest(given, self._token.encode()):
-            raise _Refusal(401, f"Send this proxy's token in the header {TOKEN_HEADER.decode()}.")
+        if not _has_token(request, self._token):
+            raise _no_token()
         url = self._url(request.scope)
         dropped = {b"host", b"content-length", b"expect", TOKEN_HEADER}
         if protocol_of(request.method, url.path):
@@ -155,6 +159,8 @@ class _Forwarder:
             headers = _end_to_end(response.headers.raw)
             if protocol_of(request.method, request.url.path) and KIND_HEADER not in response.headers:
                 headers.append((KIND_HEADER.encode(), b"miss"))
+            if "date" not in response.headers:
+                headers.append((b"date", formatdate(usegmt=True).encode()))
             await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
             async for chunk in response.aiter_raw():
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
@@ -165,6 +171,15 @@ class _Forwarder:
         finally:
             with anyio.CancelScope(shield=True):
                 await response.aclose()
+
+
+def _has_token(request: Request, token: str | None, fallback: bytes = b"") -> bool:
+    given = dict(request.headers.raw).get(TOKEN_HEADER, fallback)
+    return not token or hmac.compare_digest(given, token.encode())
+
+
+def _no_token() -> _Refusal:
+    return _Refusal(401, f"Send this proxy's token in the header {TOKEN_HEADER.decode()}.")
 
 
 async def _cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> None:

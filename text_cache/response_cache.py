@@ -1,25 +1,35 @@
 """`ResponseCache`: a response is paid for once."""
 
 import json
+import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from cache_core import Budget, Cache, Namespace
 from cache_core.budget import MB
 from cache_core.checks import checked_ttl
+from cache_core.files import user_path
 from cache_core.installs import needing_extra
 from cache_core.stores.locations import MEMORY, Location, resolve_location
 from text_cache.hosted import clients
 from text_cache.hosted.exchange import Settings
-from text_cache.responses import misses
+from text_cache.responses import misses, recordings
 from text_cache.responses.answers import Answer
 from text_cache.responses.calls import Call, StoreIf, checked_tags
-from text_cache.responses.catalog import Selection, StoredResponse, entry_at, every_entry
+from text_cache.responses.catalog import (
+    Selection,
+    StoredResponse,
+    entry_at,
+    every_entry,
+    failing_with_the_store,
+    missed_request,
+)
+from text_cache.responses.eligibility import why_not_replayable
 from text_cache.responses.entries import Entry, EntryCodec
-from text_cache.responses.excerpts import excerpt
 from text_cache.responses.pending import Pending
-from text_cache.responses.store import Hit, ResponseStore
+from text_cache.responses.store import LATEST, Hit, ResponseStore
 from text_cache.responses.usage import Prices, ProviderUsage, Savings, sent_counts, usage_of
 from text_cache.responses.waiting import Awaiting, Blocking, Waiter, run_blocking
 from text_cache.semantic.index import delete_snapshots
@@ -29,6 +39,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_THRESHOLD = 0.8
+UNANSWERED = Namespace("unanswered", default_disk_bytes=16 * MB)
 
 Request = TypeVar("Request", bound=Mapping[str, Any])
 Client = TypeVar("Client")
@@ -53,6 +64,10 @@ class ResponseCache:
         budget: Byte limits.
         store_if: Given a request and its sound answer, says whether to store that. A call may give its own.
         excerpt: How many characters of each text of a request are stored, for `show` and `explain`.
+        offline: Never call. A miss is an error that says how the nearest stored request differs.
+        keep_refusals: Also store and replay refused, filtered, empty and cut-off answers, as tests need.
+        endings: More finish reasons that mean a whole answer. `cache stats` names the unknown ones.
+        ignored_headers: More request headers that don't change the answer.
     """
 
     def __init__(
@@ -66,6 +81,10 @@ class ResponseCache:
         budget: Budget | None = None,
         store_if: StoreIf | None = None,
         excerpt: int = 200,
+        offline: bool = False,
+        keep_refusals: bool = False,
+        endings: Tags = (),
+        ignored_headers: Tags = (),
     ) -> None:
         if not 0 < threshold <= 1:
             raise ValueError(f"A threshold is a cosine similarity above 0 and up to 1, not {threshold!r}.")
@@ -78,7 +97,7 @@ class ResponseCache:
         namespace = Namespace(
             "responses", default_hot_bytes=64 * MB if location == MEMORY else 0, followed=True
         )
-        self.cache: Cache[Entry] = Cache(namespace, EntryCodec(), location, budget=budget, ttl=ttl)
+        self.cache: Cache[Entry] = Cache(namespace, EntryCodec(), location, budget=budget)
         self._matcher: Matcher | None = None
         if semantic:
             with needing_extra("semantic", "Matching by meaning"):
@@ -86,7 +105,20 @@ class ResponseCache:
 
             model = DEFAULT_MODEL if semantic is True else str(semantic)
             self._matcher = matcher.Matcher(self.cache, location, model, threshold, verifier)
-        self._store = ResponseStore(self.cache, self._matcher, checked_ttl(ttl), excerpt)
+        unanswered = Cache(
+            replace(UNANSWERED, default_hot_bytes=namespace.default_hot_bytes), EntryCodec(), location
+        )
+        self._store = ResponseStore(
+            self.cache,
+            self._matcher,
+            checked_ttl(ttl),
+            excerpt,
+            unanswered,
+            offline,
+            keep_refusals,
+            _names(endings),
+        )
+        self._ignored_headers = _names(ignored_headers)
         self._store_if = store_if
         self._pending = Pending()
 
@@ -108,7 +140,7 @@ class ResponseCache:
     ) -> None:
         """Store any JSON data, unjudged. Its `usage`, if it has one, is what a hit counts as saved."""
         call = Call.of(request, salt, endpoint, sample, tags, ttl)
-        self._store.put(call, response, usage_of(response))
+        self._store.put_many([(call, response, usage_of(response))])
         self.cache.count(sent_counts(call.request.model, usage_of(response)))
 
     def get_or_call(
@@ -120,6 +152,7 @@ class ResponseCache:
         endpoint: str = "",
         bypass: bool = False,
         refresh: bool = False,
+        replayable: bool = False,
         sample: int = 0,
         tags: Tags = (),
         ttl: float | None = None,
@@ -127,14 +160,18 @@ class ResponseCache:
     ) -> Any:
         """The response, from `call(request)` only on a miss. Threads with equal requests make one call.
 
-        `bypass` neither reads nor stores. `refresh` calls, and replaces what is stored.
+        `bypass` neither reads nor stores. `refresh` calls, and replaces what is stored. `replayable` caches a
+        request whose answer may depend on more than itself, such as a web search.
         """
 
         async def blocking(request: Request) -> Any:
             return call(request)
 
-        keyed = None if bypass else Call.of(request, salt, endpoint, sample, tags, ttl)
-        return run_blocking(self._get_or_call(request, keyed, blocking, refresh, store_if, Blocking()))
+        keyed = partial(Call.of, request, salt, endpoint, sample, tags, ttl)
+        reason = _why_bypassed(request, bypass, replayable)
+        return run_blocking(
+            self._get_or_call(request, keyed, reason, blocking, refresh, store_if, Blocking())
+        )
 
     async def aget_or_call(
         self,
@@ -145,14 +182,16 @@ class ResponseCache:
         endpoint: str = "",
         bypass: bool = False,
         refresh: bool = False,
+        replayable: bool = False,
         sample: int = 0,
         tags: Tags = (),
         ttl: float | None = None,
         store_if: StoreIf | None = None,
     ) -> Any:
         """`get_or_call` with an async `call`. Tasks of one event loop with equal requests make one call."""
-        keyed = None if bypass else Call.of(request, salt, endpoint, sample, tags, ttl)
-        return await self._get_or_call(request, keyed, call, refresh, store_if, Awaiting())
+        keyed = partial(Call.of, request, salt, endpoint, sample, tags, ttl)
+        reason = _why_bypassed(request, bypass, replayable)
+        return await self._get_or_call(request, keyed, reason, call, refresh, store_if, Awaiting())
 
     def report(self, hit: Hit) -> None:
         """Never serve this wrong hit again. An exact one is deleted; a semantic one keeps its question."""
@@ -167,13 +206,16 @@ class ResponseCache:
         on_hit: Callable[[Hit], object] | None = None,
         tags: Tags = (),
         store_if: StoreIf | None = None,
+        share_between_keys: bool = False,
     ) -> Client:
         """A copy of an OpenAI or Anthropic client, sync or async, whose calls go through this cache.
 
         A miss asks the provider to cache the stable start of its prompt, unless `breakpoints` is False.
-        OpenAI's fields for that go only to OpenAI's own hosts, unless it is True.
+        OpenAI's fields for that go only to OpenAI's own hosts, unless it is True. Each credential has its own
+        entries, unless `share_between_keys`.
         """
-        return clients.wrapped(client, self._settings(salt, breakpoints, on_hit, tags, store_if, True))
+        settings = self._settings(salt, breakpoints, on_hit, tags, store_if, share_between_keys)
+        return clients.wrapped(client, settings)
 
     def http_client(
         self,
@@ -203,12 +245,16 @@ class ResponseCache:
         older_than: float | None = None,
     ) -> Sequence[StoredResponse]:
         """The entries that meet all given conditions, newest first, without their responses."""
-        found = (StoredResponse.of(*one) for one in Selection(salt, tag, model, older_than).of(self.cache))
+        with failing_with_the_store(self.cache):
+            found = [
+                StoredResponse.of(*one) for one in Selection(salt, tag, model, older_than).of(self.cache)
+            ]
         return sorted(found, key=lambda entry: entry.stored_at or 0, reverse=True)
 
     def show(self, key: str) -> StoredResponse:
         """The entry whose key starts so, with its response."""
-        return StoredResponse.of(*entry_at(self.cache, key), with_response=True)
+        with failing_with_the_store(self.cache):
+            return StoredResponse.of(*entry_at(self.cache, key), with_response=True)
 
     def erase(
         self,
@@ -226,40 +272,54 @@ class ResponseCache:
         selection = Selection(salt, tag, model, older_than)
         if bool(key) == (selection != Selection()):
             raise ValueError("Say what to erase: either a key, or any of a salt, a tag, a model and an age.")
-        errors = self.cache.stats.errors
-        keys = [entry_at(self.cache, key)[0]] if key else [found for found, _ in selection.of(self.cache)]
-        self.cache.delete_many(keys)
-        if keys:
-            delete_snapshots(self._location)
-        if self.cache.stats.errors > errors:
-            raise OSError("The store failed, so entries may be left. Erase them again when it works.")
+        with failing_with_the_store(self.cache, "Entries may be left. Erase them again when it works."):
+            keys = [entry_at(self.cache, key)[0]] if key else [found for found, _ in selection.of(self.cache)]
+            self.cache.delete_many(keys)
+            self._store.unanswered.delete(LATEST)
+            if keys:
+                delete_snapshots(self._location)
         return len(keys)
 
     def explain(
         self,
-        request: Mapping[str, Any] | str,
+        request: Mapping[str, Any] | str | None = None,
         *,
         salt: str | None = None,
         endpoint: str = "",
         sample: int = 0,
     ) -> misses.Explanation:
-        """How a request, or that of the entry with this key, differs from the nearest other stored one."""
-        if not isinstance(request, str):
-            call = Call.of(request, salt, endpoint, sample)
-            asked = excerpt(call.request.fields, self._store.excerpt_characters)
-            return misses.nearest(asked, call.context, every_entry(self.cache))
-        key, entry = entry_at(self.cache, request)
-        if entry.details is None:
-            raise ValueError("An earlier release stored that entry, without its request.")
-        others = (other for other in every_entry(self.cache) if other[0] != key)
-        return misses.nearest(json.loads(entry.details.request), entry.details.context, others)
+        """Tell how a request differs from the nearest other stored one.
+
+        Give the request, or the key in a response's header. The default is the latest miss.
+        """
+        with failing_with_the_store(self.cache):
+            if request is not None and not isinstance(request, str):
+                return self._store.explain(Call.of(request, salt, endpoint, sample))
+            key, details = missed_request(self.cache, self._store.unanswered.get(LATEST), request)
+            others = (other for other in every_entry(self.cache) if other[0] != key)
+            return misses.nearest(json.loads(details.request), details.context, others)
+
+    def export_recordings(self, folder: str | os.PathLike[str], **conditions: Any) -> int:
+        """Write the entries that meet `list`'s conditions as files, and return how many there were."""
+        with failing_with_the_store(self.cache):
+            return recordings.write(user_path(folder), (e for _, e in Selection(**conditions).of(self.cache)))
+
+    def import_recordings(self, folder: str | os.PathLike[str]) -> int:
+        """Load exported files, and return how many. They never expire, and answer under any credential."""
+        entries = dict(recordings.read(user_path(folder)))
+        with failing_with_the_store(self.cache):
+            self.cache.put_many(entries)
+            if lost := len(entries.keys() - set(self.cache.keys())):
+                raise ValueError(f"{lost:,} recordings don't fit in the cache's budget. Raise it.")
+        return len(entries)
 
     def savings(self, prices: Prices | Mapping[str, Prices] | None = None) -> Savings:
         """What replays and the providers' prompt caching have saved, over all processes that share the store.
 
         Give one set of prices, or a set for each model. Without any, the unit is an uncached input token.
         """
-        return Savings.of(self.cache.shared_counters(), prices or Prices())
+        with failing_with_the_store(self.cache):
+            return Savings.of(self.cache.shared_counters(), prices or Prices())
 
     def provider_usage(self, prices: Prices | None = None) -> ProviderUsage:
         """The input tokens of the calls that this object's wrapped clients have sent."""
@@ -268,20 +328,29 @@ class ResponseCache:
     async def _get_or_call(
         self,
         request: Request,
-        keyed: Call | None,
+        make_call: Callable[[], Call],
+        bypass: str | None,
         call: Callable[[Request], Awaitable[Any]],
         refresh: bool,
         store_if: StoreIf | None,
         waiter: Waiter,
     ) -> Any:
-        if keyed is None:
-            self.cache.count({"bypasses": 1})
+        store = self._store
+        if bypass and not store.is_offline:
+            store.count_bypass(bypass)
             return await call(request)
+        keyed = make_call()
 
         async def answer() -> Any:
-            if not refresh and (hit := await waiter.offload(self._store.get, keyed)):
+            if (store.is_offline or not refresh) and (hit := await waiter.offload(store.get, keyed)):
                 return hit.response
-            response = await call(request)
+            if store.is_offline:
+                raise misses.OfflineError(await waiter.offload(store.offline_message, keyed, bypass, False))
+            try:
+                response = await call(request)
+            except Exception:
+                await waiter.offload(store.note_unanswered, keyed)
+                raise
             await waiter.offload(partial(self._keep, request, keyed, response, store_if or self._store_if))
             return response
 
@@ -291,9 +360,9 @@ class ResponseCache:
         )
 
     def _keep(self, request: Any, call: Call, response: Any, store_if: StoreIf | None) -> None:
-        self.cache.count(sent_counts(call.request.model, usage_of(response)))
-        if self._store.accepts(Answer.of(response).flaw(call.request.fields), store_if, request, response):
-            self._store.put_or_warn([(call, response, usage_of(response))])
+        self.cache.count(sent_counts(call.request.model, usage := usage_of(response)))
+        flaw = Answer.of(response).flaw(call.request.fields, self._store.endings)
+        self._store.keep([(call, response, usage)], flaw, store_if and partial(store_if, request, response))
 
     def _settings(
         self,
@@ -308,5 +377,23 @@ class ResponseCache:
             raise TypeError("A salt is a string.")
         store_if, tags = store_if or self._store_if, checked_tags(tags)
         return Settings(
-            self._store, self._pending, salt, breakpoints, on_hit, tags, store_if, shares_between_keys
+            self._store,
+            self._pending,
+            salt,
+            breakpoints,
+            on_hit,
+            tags,
+            store_if,
+            shares_between_keys,
+            self._ignored_headers,
         )
+
+
+def _why_bypassed(request: Any, bypass: bool, replayable: bool) -> str | None:
+    if bypass:
+        return "asked"
+    return None if replayable or not isinstance(request, Mapping) else why_not_replayable(request)
+
+
+def _names(given: Tags) -> frozenset[str]:
+    return frozenset(name.strip().lower() for name in ([given] if isinstance(given, str) else given))

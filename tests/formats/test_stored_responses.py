@@ -16,7 +16,8 @@ def opened(name):
 
 
 def answer(responses, **options):
-    client = responses.wrap(offline_openai(lambda body: chat_answer(body, "New", 9, 0, 0)[0]), salt="tenant")
+    client = offline_openai(lambda body: chat_answer(body, "New", 9, 0, 0)[0])
+    client = responses.wrap(client, salt="tenant", share_between_keys=True)
     return client.chat.completions.create(**REQUEST, **options).choices[0].message.content
 
 
@@ -38,3 +39,11 @@ def test_entries_without_details_count_as_old_and_are_not_passed_over_in_silence
 def test_details_are_read():
     (entry,) = opened("responses-detailed").list(salt="tenant", model="m")
     assert (entry.request["messages"], entry.tokens, entry.expires_at) == (HELLO, 14, None)
+
+
+def test_recordings_are_replayed():
+    responses = ResponseCache("memory://", offline=True)
+    assert responses.import_recordings(Path(__file__).with_name("recordings-1")) == 2
+    client = responses.wrap(offline_openai(None, api_key="another"), salt="tenant")
+    assert client.chat.completions.create(**REQUEST).choices[0].message.content == "Wrapped"
+    assert responses.get_or_call(REQUEST, None) == "Put"

@@ -29,6 +29,7 @@ def responses() -> None:
       text-cache responses show 3fa9c1
       text-cache responses erase --older-than 7d
       text-cache responses savings --price gpt-5.6-sol=5,30
+      text-cache responses export tests/recordings
     """
 
 
@@ -80,14 +81,32 @@ def erase(key: str | None, cache: str | None, **conditions: Any) -> None:
 @click.argument("key", required=False)
 @cache_option
 def explain(key: str | None, cache: str | None) -> None:
-    """Say why an entry was a miss: how its request differs from the nearest other one.
+    """Say why a request missed: how it differs from the nearest stored one.
 
-    KEY is from `list`, or from a response's x-response-cache-key header. The default is the newest entry.
+    KEY is from `list`, or from a response's x-response-cache-key header. The default is the latest miss.
     """
-    stored = _open(cache)
-    if key is None and not (key := next((entry.key for entry in stored.list()), None)):
-        raise ValueError("No response is stored yet.")
-    click.echo(printable(str(stored.explain(key)), keep="\n"))
+    click.echo(printable(str(_open(cache).explain(key)), keep="\n"))
+
+
+@responses.command()
+@click.argument("folder", type=click.Path(file_okay=False))
+@_conditions
+@cache_option
+def export(folder: str, cache: str | None, **conditions: Any) -> None:
+    """Write entries as files to commit, with no credential and no expiry."""
+    if not (count := _open(cache).export_recordings(folder, **conditions)):
+        raise ValueError("No stored response was found, so nothing was exported.")
+    click.echo(f"Exported {count:,} {'recording' if count == 1 else 'recordings'}.")
+
+
+@responses.command("import")
+@click.argument("folder", type=click.Path(exists=True, file_okay=False))
+@cache_option
+def import_files(folder: str, cache: str | None) -> None:
+    """Load exported files, to be replayed under any API key."""
+    if not (count := _open(cache).import_recordings(folder)):
+        raise ValueError(f"There are no recordings in {folder}.")
+    click.echo(f"Imported {count:,} {'recording' if count == 1 else 'recordings'}.")
 
 
 def _price(text: str) -> tuple[str, "Prices"]:

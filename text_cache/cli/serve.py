@@ -33,6 +33,12 @@ OPEN_FILES = 10_240  # The most that macOS allows.
     "--ttl", type=duration, default="1d", metavar="TIME", help="How long answers live, or 0. [default: 1d]"
 )
 @click.option("--only-temperature-0", is_flag=True, help="Store no answer that was sampled.")
+@click.option("--offline", is_flag=True, help="Only replay. A miss is an error that says what differs.")
+@click.option("--keep-refusals", is_flag=True, help="Also store refused and filtered answers, for tests.")
+@click.option("--ending", "endings", multiple=True, metavar="NAME", help="One more good finish reason.")
+@click.option(
+    "--ignore-header", "ignored_headers", multiple=True, metavar="NAME", help="Leave it out of the key."
+)
 @click.option("--share-between-keys", is_flag=True, help="Let all API keys share entries. Needs --token.")
 @click.option(
     "--token", envvar=TOKEN_VARIABLE, show_envvar=True, help="Clients must send this as x-cache-token."
@@ -59,6 +65,10 @@ def serve(
     semantic: bool,
     ttl: float,
     only_temperature_0: bool,
+    offline: bool,
+    keep_refusals: bool,
+    endings: tuple[str, ...],
+    ignored_headers: tuple[str, ...],
     share_between_keys: bool,
     token: str | None,
     breakpoints: bool | None,
@@ -94,6 +104,10 @@ def serve(
             budget=Budget(disk=max_size),
             store_if=_is_unsampled if only_temperature_0 else None,
             excerpt=excerpt,
+            offline=offline,
+            keep_refusals=keep_refusals,
+            endings=endings,
+            ignored_headers=ignored_headers,
         )
         app = proxy_app(
             responses,

@@ -7,7 +7,7 @@ from typing import Any
 from text_cache.hosted.breakpoints import is_openai_host, mark_for_anthropic, mark_for_openai
 from text_cache.hosted.echoes import without_private_echoes
 from text_cache.hosted.exchange import Exchange, Settings
-from text_cache.hosted.protocols import Protocol, protocol_of
+from text_cache.hosted.protocols import Protocol
 from text_cache.hosted.transcript import Transcript
 from text_cache.responses.answers import Answer
 from text_cache.responses.store import Hit
@@ -15,8 +15,10 @@ from text_cache.responses.usage import replayed_counts, token_counts, usage_of
 
 
 class ChatExchange(Exchange):
-    def __init__(self, request: Any, body: dict[str, Any], settings: Settings, http: Any) -> None:
-        super().__init__(request, body, settings, http)
+    def __init__(
+        self, request: Any, body: dict[str, Any], settings: Settings, http: Any, signer: str | None
+    ) -> None:
+        super().__init__(request, body, settings, http, signer)
         self.is_stream = bool(body.get("stream"))
         self._served_by = request.url.netloc.decode(), self.call.request.model
 
@@ -29,7 +31,7 @@ class ChatExchange(Exchange):
     def rewritten(self) -> dict[str, Any] | None:
         """With breakpoints for the provider's prompt cache."""
         wanted, url = self.settings.breakpoints, self.request.url
-        is_anthropic = protocol_of("POST", url.path) is Protocol.MESSAGES
+        is_anthropic = self.protocol is Protocol.MESSAGES
         if wanted is None:
             wanted = is_anthropic or is_openai_host(url.host)
         if not wanted or self._served_by in self.settings.refusing_breakpoints:
@@ -63,6 +65,6 @@ class ChatExchange(Exchange):
 
     def _finish(self, answer: Answer, response: Any, usage: Any) -> None:
         self.count_sent(usage)
-        flaw = answer.flaw(self.body) if answer.has_ended() else "failed"
-        if self.stores and self.store.accepts(flaw, self.settings.store_if, self.body, response):
-            self.store.put_or_warn([(self.call, without_private_echoes(response), usage)])
+        flaw = answer.flaw(self.body, self.store.endings) if answer.has_ended() else "failed"
+        stored = response if flaw == "failed" or not self.stores else without_private_echoes(response)
+        self.keep([(self.call, stored, usage)], flaw, response)

@@ -4,15 +4,18 @@ The SDK then parses replays as it parses the provider's bytes, so its types, hel
 The one private part that we use is an SDK client's `_client`.
 """
 
+import secrets
 import sys
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from text_cache.hosted.exchange import Settings
 from text_cache.hosted.sending import AsyncLink, BlockingLink, send
 from text_cache.responses.waiting import run_blocking
 
 Client = TypeVar("Client")
+_AUTHS: WeakKeyDictionary[object, str] = WeakKeyDictionary()
 
 
 def wrapped(client: Client, settings: Settings) -> Client:
@@ -24,7 +27,9 @@ def wrapped(client: Client, settings: Settings) -> Client:
         raise TypeError(f"wrap takes a client of the openai or anthropic package, not {name}.")
     http, is_async = kind
     bases = (_AsyncDelegate, http.AsyncClient) if is_async else (_BlockingDelegate, http.Client)
-    copy: Client = sdk_client.copy(http_client=type("CachingClient", bases, {})(inner, settings, http))
+    delegate = type("CachingClient", bases, {})(inner, settings, http)
+    delegate.aws_secret = getattr(client, "aws_secret_key", None) or ""
+    copy: Client = sdk_client.copy(http_client=delegate)
     # A wrapper, such as instructor's, passes that call on to its SDK client.
     if type(copy) is not type(client):
         raise TypeError(
@@ -74,14 +79,23 @@ class _Layer:
 class _Delegate(_Layer):
     """Stands in for an SDK's own HTTP client, and shares all its state."""
 
+    aws_secret = ""
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
+
+    def _signer(self, options: dict[str, Any]) -> str:
+        """Stand for the credentials that are added after us. An `auth` is known only as that one object."""
+        auth = options.get("auth")
+        auth = auth if isinstance(auth, self._http.Auth) else self._inner.auth
+        adds_nothing = auth is None or type(auth) is self._http.Auth
+        return self.aws_secret if adds_nothing else _AUTHS.setdefault(auth, secrets.token_hex())
 
 
 class _BlockingDelegate(_Delegate):
     def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
         link = BlockingLink(self._inner, self._http, **options)
-        response = run_blocking(send(request, self._settings, link))
+        response = run_blocking(send(request, self._settings, link, self._signer(options)))
         if not stream:
             run_blocking(link.read(response))
         return response
@@ -93,7 +107,7 @@ class _BlockingDelegate(_Delegate):
 class _AsyncDelegate(_Delegate):
     async def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
         link = AsyncLink(self._inner, self._http, **options)
-        response = await send(request, self._settings, link)
+        response = await send(request, self._settings, link, self._signer(options))
         if not stream:
             await link.read(response)
         return response

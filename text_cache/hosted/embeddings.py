@@ -44,13 +44,20 @@ class EmbeddingExchange(Exchange):
             return self._calls
         return [call for key, call in self._distinct.items() if key not in (self._found or ())]
 
+    @property
+    def missed_call(self) -> Call:
+        return next(
+            (call for key, call in self._distinct.items() if key not in (self._found or ())), self.call
+        )
+
     def look_up(self) -> list[Hit] | None:
-        hits = [hit for hit in self.store.get_many(list(self._distinct.values())) if hit]
-        self._found = {hit._key: hit.response for hit in hits}
-        return hits if len(hits) == len(self._distinct) else None
+        found = zip(self._distinct, self.store.get_many(list(self._distinct.values())), strict=True)
+        hits = {key: hit for key, hit in found if hit}
+        self._found = {key: hit.response for key, hit in hits.items()}
+        return list(hits.values()) if len(hits) == len(self._distinct) else None
 
     def replayed(self, hits: list[Hit]) -> bytes:
-        return self._merged({hit._key: hit.response for hit in hits})
+        return self._merged(self._found or {})
 
     def rewritten(self) -> dict[str, Any] | None:
         self._is_reduced = bool(self._found) or len(self._distinct) < len(self._calls)
@@ -71,8 +78,7 @@ class EmbeddingExchange(Exchange):
             return None if was_reduced else content
         self.count_sent(usage_of(body))
         answers = [(call, single, usage_of(single)) for call, single in zip(sent, singles, strict=True)]
-        if self.stores and self.store.accepts(None, self.settings.store_if, self.body, body):
-            self.store.put_or_warn(answers)
+        self.keep(answers, None, body)
         if not self._is_reduced:
             return content
         return self._merged((self._found or {}) | {call.request.key: single for call, single, _ in answers})

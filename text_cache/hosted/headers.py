@@ -2,78 +2,104 @@
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 from cache_core import make_key
+from text_cache.hosted.header_names import is_credential, is_ignored
 from text_cache.responses.calls import checked_tags, described
 
 KIND_HEADER = "x-response-cache"
 KEY_HEADER = "x-response-cache-key"
 TAGS_HEADER, SAMPLE_HEADER, SALT_HEADER = "x-cache-tags", "x-cache-sample", "x-cache-salt"
-OUR_HEADERS = (TAGS_HEADER, SAMPLE_HEADER, SALT_HEADER)  # They are not sent on.
+REPLAYABLE_HEADER = "x-cache-replayable"
+OUR_HEADERS = (TAGS_HEADER, SAMPLE_HEADER, SALT_HEADER, REPLAYABLE_HEADER)  # They are not sent on.
 
-# These are the starts of names. Any other header, such as anthropic-beta or x-cache-salt, is part of the key.
-CREDENTIALS = ("authorization", "proxy-authorization", "x-api-key", "api-key", "cookie", "x-amz-")
-TRANSPORT_AND_TRACING = (
-    *("accept-encoding", "connection", "content-length", "user-agent", "cache-control", "x-stainless-"),
-    *("idempotency-key", "x-request-id", "x-client-request-id", "traceparent", "tracestate", "baggage"),
-    *("sentry-trace", "x-datadog-", "b3", "x-b3-", "x-amzn-trace-id", "x-correlation-id"),
-)
-# What differs between clients and gateways. The first release had these in its keys.
-OF_THE_ROUTE = (
-    *("accept", "content-type", "host", "origin", "referer", "sec-", "priority", "pragma", "dnt", "via"),
-    *("forwarded", "x-forwarded-for", "x-forwarded-host", "x-forwarded-port", "x-forwarded-proto"),
-    *("x-real-ip", "x-envoy-", "x-cloud-trace-context", "cf-ray", "cf-connecting-ip", "postman-token"),
-    *("amz-sdk-", "x-ms-client-request-id", TAGS_HEADER, SAMPLE_HEADER),
-)
-_MAX_AGE = re.compile(r"(?<![\w-])max-age=(\d{1,12})")
+_OPTIONS = (TAGS_HEADER, SAMPLE_HEADER, REPLAYABLE_HEADER)
+# These say who pays, as a credential does, so a recording doesn't depend on them.
+_ACCOUNT_HEADERS = ("openai-organization", "openai-project", "anthropic-workspace-id")
+_CREDENTIAL_PARAMETERS = ("key", "api_key", "api-key", "apikey", "access_token")
+# The first release had these in its keys, and they were the same on every call of an SDK.
+_FORMERLY_KEYED = ("accept", "content-type", "host")
+_DIRECTIVE = re.compile(r'([\w-]+)(?:="([^"]*)"|=([^\s,]*))?')
+_AWS_KEY_ID = re.compile(r"AWS4\S* Credential=[^/]*")
+
+
+def directives(headers: Any) -> dict[str, str]:
+    """Return the directives in Cache-Control, each with its argument or with ""."""
+    found = _DIRECTIVE.findall(headers.get("cache-control", "").lower())
+    return {name: quoted or plain for name, quoted, plain in found}
+
+
+def seconds(text: str) -> int | None:
+    return int(text) if re.fullmatch("[0-9]{1,12}", text) else None
 
 
 class RequestHeaders:
-    """Raises ValueError if one of our own headers is wrong."""
+    """Raises ValueError if one of our own headers is wrong.
 
-    def __init__(self, request: Any) -> None:
+    `signer` stands for the credentials of a wrapped client that its request doesn't show.
+    """
+
+    def __init__(self, request: Any, also_ignored: Collection[str], signer: str | None) -> None:
         headers = dict(sorted(request.headers.items()))
-        self._address = str(request.url.copy_with(userinfo=b""))
-        self._formerly_keyed = _without(headers, CREDENTIALS + TRANSPORT_AND_TRACING)
-        self._keyed = _without(self._formerly_keyed, OF_THE_ROUTE)
-        self.credential = make_key(
-            json.dumps([one for one in headers.items() if one[0].startswith(CREDENTIALS)])
-        )
-        self.is_signed = headers.get("authorization", "").startswith("AWS4")  # Over the body too.
-        control = headers.get("cache-control", "").lower()
-        self.max_age = int(match[1]) if (match := _MAX_AGE.search(control)) else None
+        self._url, self._headers = request.url.copy_with(userinfo=b""), headers
+        self._address = str(self._url)
+        credentials = {name: value for name, value in headers.items() if is_credential(name)}
+        self._keyed = {
+            name: value
+            for name, value in headers.items()
+            if not (name in credentials or is_ignored(name) or name in _OPTIONS or name in also_ignored)
+        }
+        aws_key_id = _AWS_KEY_ID.match(headers.get("authorization", ""))
+        self.is_signed = bool(aws_key_id)  # Over the body too.
+        if aws_key_id and signer is not None:  # The rest differs on every call.
+            credentials["authorization"] = aws_key_id[0]
+        unseen = filter(None, [request.url.userinfo, signer])
+        self.credential = make_key(json.dumps(list(credentials.items())), *unseen)
+        control = directives(headers)
+        self.max_age = seconds(control.get("max-age", ""))
         self.stores = "no-store" not in control
         self.reads = self.stores and "no-cache" not in control and self.max_age != 0
         self.tags = checked_tags(filter(None, map(str.strip, headers.get(TAGS_HEADER, "").split(","))))
         if not re.fullmatch("[0-9]{1,9}", sample := headers.get(SAMPLE_HEADER, "0")):
             raise ValueError(f"{SAMPLE_HEADER} is a whole number from 0, not {sample[:40]!r}.")
         self.sample = int(sample)
+        if (replayable := headers.get(REPLAYABLE_HEADER, "false").lower()) not in ("true", "false"):
+            raise ValueError(f"{REPLAYABLE_HEADER} is true or false, not {replayable[:40]!r}.")
+        self.is_replayable = replayable == "true"
 
     def endpoint(self, is_shared: bool) -> str:
         return json.dumps(
             [self._address, list(self._keyed.items()), *([] if is_shared else [self.credential])]
         )
 
+    def recording_endpoint(self) -> str:
+        """Return the same with nothing of the caller's account."""
+        return json.dumps([self._public_address(), list(self._public_headers().items())])
+
     def former_endpoint(self) -> str:
-        return json.dumps([self._address, list(self._formerly_keyed.items())])
+        keyed = [one for one in self._headers.items() if one[0] in self._keyed or one[0] in _FORMERLY_KEYED]
+        return json.dumps([self._address, keyed])
 
     def context(self, salt: str | None, is_shared: bool) -> dict[str, str]:
-        parts = {
-            "salt": salt,
-            "endpoint": self._address,
-            "credential": None if is_shared else self.credential,
-        }
-        return described(
-            parts | {f"header {name}": value for name, value in self._keyed.items()}, self.sample
-        )
+        account = [self.credential] * (not is_shared) + [self._keyed.get(n, "") for n in _ACCOUNT_HEADERS]
+        account += [self._address] * (self._address != self._public_address())
+        parts = {"salt": salt, "endpoint": self._public_address(), "credential": "".join(account) or None}
+        headers = {f"header {name}": value for name, value in self._public_headers().items()}
+        return described(parts | headers, self.sample)
+
+    def _public_address(self) -> str:
+        url = self._url
+        for name in _CREDENTIAL_PARAMETERS if url.query else ():
+            url = url.copy_remove_param(name) if name in url.params else url
+        return self._address if url is self._url else str(url)
+
+    def _public_headers(self) -> dict[str, str]:
+        return {name: value for name, value in self._keyed.items() if name not in _ACCOUNT_HEADERS}
 
 
 def for_decoded_body(headers: Any) -> list[tuple[bytes, bytes]]:
     """A response's headers, once its body is unpacked. A cookie would change the caller's next key."""
     dropped = (b"content-encoding", b"content-length", b"transfer-encoding", b"set-cookie")
     return [(name, value) for name, value in headers.raw if name.lower() not in dropped]
-
-
-def _without(headers: dict[str, str], starts: tuple[str, ...]) -> dict[str, str]:
-    return {name: value for name, value in headers.items() if not name.startswith(starts)}

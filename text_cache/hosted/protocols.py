@@ -2,14 +2,9 @@
 
 import re
 from enum import Enum
-from typing import Any
 from urllib.parse import unquote
 
-from text_cache.responses.requests import is_prewarm
-
-# With these the provider keeps state, which a replay would skip, or one input's vector depends on the others.
-UNCACHEABLE_FIELDS = ("conversation", "background", "container", "thread", "late_chunking")
-
+_DELETION = re.compile(r"/(responses|chat/completions|files)/(?P<id>[^/]{4,})/?$")
 # Bedrock and Vertex carry Anthropic's Messages, with the model in the path.
 _CLOUD_PATH = re.compile(
     r"/model/(?P<bedrock>.+)/invoke(-with-response-stream)?$"
@@ -42,5 +37,7 @@ def is_bedrock_stream(path: str) -> bool:
     return path.endswith("/invoke-with-response-stream")
 
 
-def must_reach_provider(body: dict[str, Any]) -> bool:
-    return any(map(body.get, UNCACHEABLE_FIELDS)) or is_prewarm(body)
+def deleted_id(method: str, path: str) -> str | None:
+    """Return the id of the stored response or file that a request deletes."""
+    match = _DELETION.search(path) if method == "DELETE" else None
+    return match["id"] if match else None

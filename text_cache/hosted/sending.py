@@ -7,13 +7,13 @@ from typing import Any
 
 from text_cache.hosted.chats import ChatExchange
 from text_cache.hosted.embeddings import EmbeddingExchange, inputs_of
-from text_cache.hosted.exchange import Exchange, Reply, Settings
-from text_cache.hosted.headers import KEY_HEADER, for_decoded_body
-from text_cache.hosted.protocols import Protocol, is_bedrock_stream, protocol_of
+from text_cache.hosted.exchange import REFUSALS, Exchange, Reply, Settings
+from text_cache.hosted.headers import KEY_HEADER, directives, for_decoded_body
+from text_cache.hosted.protocols import Protocol, deleted_id, is_bedrock_stream, protocol_of
 from text_cache.hosted.streams import AsyncRecording, BlockingRecording
 from text_cache.responses.waiting import Awaiting, Blocking
 
-REFUSALS = (400, 422)
+OFFLINE_STATUS = 412  # No client tries it again, as it would a 504.
 
 
 class BlockingLink(Blocking):
@@ -60,23 +60,51 @@ class _ErrorStatus(Exception):
         self.reply = reply
 
 
-async def send(request: Any, settings: Settings, link: Link) -> Any:
-    """A response whose body is not read yet."""
+async def send(request: Any, settings: Settings, link: Link, signer: str | None = None) -> Any:
+    """Return a response whose body is not read yet."""
     try:
-        exchange = _exchange(request, settings, link.http)
+        exchange = _exchange(request, settings, link.http, signer)
     except ValueError as error:
         return Reply.error(400, str(error)).response_to(request, link.http)
+    if settings.store.is_offline or "only-if-cached" in directives(request.headers):
+        reply = await _replay_or_fail(request, exchange, settings, link)
+        return reply.response_to(request, link.http)
     if exchange is None:
-        return await link.send(request, stream=True)
-    if not exchange.stores:
-        settings.store.cache.count({"bypasses": 1})
+        return await _pass_on(request, settings, link)
+    if exchange.bypass:
+        settings.store.count_bypass(exchange.bypass)
     try:
         return await (_answer_in_turn(exchange, link) if exchange.reads else _forward(exchange, link))
     except _ErrorStatus as failure:
         return failure.reply.response_to(request, link.http)
 
 
-def _exchange(request: Any, settings: Settings, http: Any) -> Exchange | None:
+async def _replay_or_fail(request: Any, exchange: Exchange | None, settings: Settings, link: Link) -> Reply:
+    store = settings.store
+    if exchange and (exchange.reads or store.is_offline) and (hits := await link.offload(exchange.look_up)):
+        return exchange.replay(hits)
+    if not store.is_offline:
+        return Reply.miss(504, "No stored answer suits this request, which says only-if-cached.")
+    if not exchange:
+        what = f"{request.method} {request.url.path}"
+        return Reply.miss(OFFLINE_STATUS, f"The cache is offline, and {what} is never recorded.")
+    message = await link.offload(store.offline_message, exchange.missed_call, exchange.bypass, True)
+    return Reply.miss(OFFLINE_STATUS, message)
+
+
+async def _pass_on(request: Any, settings: Settings, link: Link) -> Any:
+    if not (deleted := deleted_id(request.method, request.url.path)):
+        return await link.send(request, stream=True)
+    response = None
+    try:
+        response = await link.send(request, stream=True)
+        return response
+    finally:  # Whatever broke, the provider may have deleted it.
+        if response is None or response.status_code not in (401, 403):
+            await link.offload(settings.store.forget_mentions, deleted)
+
+
+def _exchange(request: Any, settings: Settings, http: Any, signer: str | None) -> Exchange | None:
     """None for a request that is only passed on."""
     body = None
     if protocol := protocol_of(request.method, request.url.path):
@@ -86,13 +114,13 @@ def _exchange(request: Any, settings: Settings, http: Any) -> Exchange | None:
         return None
     if is_bedrock_stream(request.url.path):
         warnings.warn("Bedrock's streams are not cached. Its other calls are.", stacklevel=1)
-        settings.store.cache.count({"bypasses": 1})
+        settings.store.count_bypass("Bedrock stream")
         return None
     if protocol is Protocol.EMBEDDINGS and not inputs_of(body):
         return None
     kind = EmbeddingExchange if protocol is Protocol.EMBEDDINGS else ChatExchange
     try:
-        return kind(request, body, settings, http)
+        return kind(request, body, settings, http, signer)
     except TypeError:  # Nested too deeply to make a key of.
         return None
 
@@ -128,7 +156,9 @@ async def _forward(exchange: Exchange, link: Link, may_rewrite: bool = True) -> 
         response = await _ask(exchange, None, link)
         exchange.rewriting_was_refused(response.status_code == 200)
     headers, key = for_decoded_body(response.headers), exchange.call.request.key
+    exchange.read_response_headers(response.headers)
     if response.status_code != 200:
+        await link.offload(exchange.finish_error, response.status_code, response.content)
         raise _ErrorStatus(Reply(response.status_code, headers, response.content))
     if not isinstance(exchange, ChatExchange) or not exchange.is_stream:
         content = await link.offload(exchange.finish_body, response.content)
@@ -138,15 +168,19 @@ async def _forward(exchange: Exchange, link: Link, may_rewrite: bool = True) -> 
     recording = link.recording(response, exchange)
     is_events = "json" not in response.headers.get("content-type", "")  # Some servers ignore `stream`.
     # A caller's rule may keep this answer from others, and that is known only at its end.
-    if is_events and exchange.stores and not exchange.settings.store_if:
+    if is_events and exchange.stores and exchange.may_be_shared and not exchange.settings.store_if:
         exchange.settings.pending.offer_stream(key, link, recording)
     return recording.first_response(_with_key(headers, exchange))
 
 
 async def _ask(exchange: Exchange, body: dict[str, Any] | None, link: Link) -> Any:
-    response = await link.send(exchange.outgoing(body), stream=True)
-    if response.status_code != 200 or not exchange.is_stream:
-        await link.read(response)
+    try:
+        response = await link.send(exchange.outgoing(body), stream=True)
+        if response.status_code != 200 or not exchange.is_stream:
+            await link.read(response)
+    except link.http.RequestError:
+        await link.offload(exchange.finish_error, 502, b"")
+        raise
     return response
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 from cache_core.checks import checked_ttl
@@ -20,6 +21,8 @@ class Call:
     tags: list[str] = field(default_factory=list)
     ttl: float | None = None  # How long the answer lives, and the oldest that this call accepts.
     by_meaning: bool = True
+    recording_endpoint: str = ""
+    age: int = 0  # Of the answer, in seconds, when it arrives from another cache.
 
     @classmethod
     def of(
@@ -33,7 +36,12 @@ class Call:
     ) -> Self:
         keyed = KeyedRequest(request, endpoint, salt, sample)
         context = described({"salt": salt, "endpoint": endpoint or None}, sample)
-        return cls(keyed, keyed.as_spelled(endpoint), context, checked_tags(tags), checked_ttl(ttl))
+        former = keyed.as_spelled(endpoint)
+        return cls(keyed, former, context, checked_tags(tags), checked_ttl(ttl), recording_endpoint=endpoint)
+
+    @cached_property
+    def recording_key(self) -> str:
+        return self.request.recording_key(self.recording_endpoint)
 
     @property
     def spellings(self) -> list[KeyedRequest]:

@@ -4,11 +4,13 @@ import json
 import time
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Self
 
 from cache_core import Cache
-from text_cache.responses.entries import Entry
+from text_cache.responses.entries import Details, Entry
 from text_cache.responses.excerpts import digest
 
 ENTRIES_AT_ONCE = 500
@@ -99,3 +101,36 @@ def entry_at(cache: Cache[Entry], start_of_key: str) -> tuple[str, Entry]:
     for found in cache.peek_many(keys)[0].items():
         return found
     raise ValueError(f"No stored response has the key {start_of_key!r}. It may have expired.")
+
+
+def missed_request(
+    cache: Cache[Entry], unanswered: Entry | None, key: str | None
+) -> tuple[str | None, Details]:
+    """Find the request with that key, or else the latest one that missed. Give its entry's key, if any."""
+    failed = unanswered.details if unanswered else None
+    if key is not None:
+        if unanswered and failed and json.loads(unanswered.body).startswith(key):
+            return None, failed
+        key, entry = entry_at(cache, key)
+        if entry.details is None:
+            raise ValueError("An earlier release stored that entry, without its request.")
+        return key, entry.details
+    stored = ((key, entry.details) for key, entry in every_entry(cache) if entry.details)
+    answered = (one for one in stored if one[0] != one[1].recording_key)  # An import was no miss.
+    latest = max(
+        chain(answered, [(None, failed)] if failed else []), key=lambda one: one[1].stored_at, default=None
+    )
+    if latest is None:
+        raise ValueError("No response is stored yet.")
+    return latest
+
+
+@contextmanager
+def failing_with_the_store(cache: Cache[Entry], remedy: str = "Try again when it works.") -> Iterator[None]:
+    """Raise if the store fails meanwhile, where it would otherwise look empty."""
+    errors = cache.stats.errors
+    try:
+        yield
+    finally:
+        if cache.stats.errors > errors:
+            raise OSError(f"The store failed. {remedy}")

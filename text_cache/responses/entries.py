@@ -24,6 +24,9 @@ class Details(NamedTuple):
     context: dict[str, str]  # Hashes of the key's other parts, such as the salt.
     request: str  # An excerpt, as JSON that a hit needn't parse.
     output_tokens: int
+    recording_key: str | None = None  # Its key as a recording, in which no credential has a part.
+    flaw: str | None = None  # Of a refusal, which only a recording run keeps.
+    status: int = 200
 
 
 class Entry(NamedTuple):
@@ -45,7 +48,7 @@ class EntryCodec(Codec[Entry]):
     def decode(self, data: memoryview) -> Entry:
         (body, *vector), notes = packing.unpack(data)
         question = Question(notes["scope"], notes["question"], vector[0].copy()) if vector else None
-        details = Details._make(notes["details"][: len(Details._fields)]) if notes.get("details") else None
+        details = Details(*notes["details"][: len(Details._fields)]) if notes.get("details") else None
         return Entry(body.tobytes(), notes["tokens"], question, details)
 
     def size(self, value: Entry) -> int:

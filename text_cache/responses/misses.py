@@ -8,6 +8,12 @@ from typing import Any, NamedTuple
 from text_cache.responses.entries import Entry
 
 MAX_SHOWN_DIFFERENCES = 10
+_CREDENTIALS = ("(credential)", "api_key")  # A recording is replayed under any.
+_OWNERS = (*_CREDENTIALS, "(salt)", "(header x-cache-salt)")
+
+
+class OfflineError(LookupError):
+    """A request has no recording, and the cache is offline."""
 
 
 class Difference(NamedTuple):
@@ -42,15 +48,24 @@ class Explanation:
         return "\n".join([f"The nearest entry, {self.key[:12]}, differs in:", *lines])
 
 
-def nearest(request: Any, context: Mapping[str, str], entries: Iterable[tuple[str, Entry]]) -> Explanation:
-    """`request` is an excerpt. Of equally near entries, the newest is taken."""
+def nearest(
+    request: Any, context: Mapping[str, str], entries: Iterable[tuple[str, Entry]], is_private: bool = False
+) -> Explanation:
+    """`request` is an excerpt. Of equally near entries, the newest is taken.
+
+    If it `is_private`, nothing is told of what was asked with another credential or salt.
+    """
     asked = _flattened(request, context)
     best: tuple[tuple[float, float], Explanation] = (float("inf"), 0), Explanation(None)
     for key, entry in entries:
         if details := entry.details:
             stored = _flattened(json.loads(details.request), details.context)
-            pairs = (Difference(place, stored.get(place), asked.get(place)) for place in asked | stored)
+            places = [p for p in asked | stored if key != details.recording_key or p not in _CREDENTIALS]
+            pairs = (Difference(place, stored.get(place), asked.get(place)) for place in places)
             differences = tuple(pair for pair in pairs if repr(pair.stored) != repr(pair.asked))
+            is_anothers = {one.place in _OWNERS for one in differences}
+            if is_private and is_anothers == {True, False}:
+                continue
             if (rank := (sum(one.size for one in differences), -details.stored_at)) < best[0]:
                 best = rank, Explanation(key, differences)
     return best[1]

@@ -2,12 +2,12 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 from cache_core import make_key
 
-# In a chat request, they change neither what is asked nor the answer. Any other field is part of the key.
+# In a provider's chat request, they change neither what is asked nor the answer.
 IGNORED_FIELDS = frozenset(
     {
         "cache_control",
@@ -20,6 +20,7 @@ IGNORED_FIELDS = frozenset(
         "user",
     }
 )
+END_USER_FIELDS = frozenset({"safety_identifier", "user"})
 # The model reads these, so there 1 and 1.0 are different tokens.
 PROMPT_FIELDS = frozenset(
     {
@@ -42,18 +43,30 @@ class Unmatchable(Exception):
 
 
 class KeyedRequest:
-    """A request as it was when this was made, whatever the caller does to it later."""
+    """A request as it was when this was made, whatever the caller does to it later.
 
-    def __init__(self, request: Mapping[str, Any], endpoint: str, salt: str | None, sample: int = 0) -> None:
+    `ignored` are fields that its provider is known not to read. It is None for a caller's own request.
+    """
+
+    def __init__(
+        self,
+        request: Mapping[str, Any],
+        endpoint: str,
+        salt: str | None,
+        sample: int = 0,
+        ignored: Collection[str] | None = None,
+    ) -> None:
         if not isinstance(request, Mapping):
             raise TypeError(f"A request is a dict, not {type(request).__name__}.")
         if not isinstance(salt, str | None) or not isinstance(endpoint, str):
             raise TypeError("A salt and an endpoint are strings.")
         if type(sample) is not int or sample < 0:
             raise ValueError(f"A sample is a whole number from 0, not {sample!r}.")
-        is_chat = "messages" in request or "input" in request
-        kept = {name: value for name, value in request.items() if not (is_chat and name in IGNORED_FIELDS)}
-        if is_prewarm(request):
+        is_chat = ("messages" in request or "input" in request) and (
+            ignored is not None or "model" in request
+        )
+        kept = {name: value for name, value in request.items() if not (is_chat and name in (ignored or ()))}
+        if ignored and is_prewarm(request):
             kept["prompt_cache_options"] = {"prewarm": True}
         try:
             # Twice, because JSON turns keys into strings, and keys of mixed types can't be sorted.
@@ -72,6 +85,13 @@ class KeyedRequest:
         former.fields, former._context = self._as_spelled, [endpoint, *self._context[1:]]
         former.key = former._hash(former.fields)
         return former
+
+    def recording_key(self, endpoint: str) -> str:
+        """Return the key of its recording. A caller's own request may hold the credential as `api_key`."""
+        fields = {name: value for name, value in self.fields.items() if name != "api_key"}
+        return make_key(
+            "recording", json.dumps([endpoint, *self._context[1:]]), json.dumps(fields, sort_keys=True)
+        )
 
     @property
     def model(self) -> str:
@@ -112,10 +132,10 @@ def is_prewarm(request: Mapping[str, Any]) -> bool:
 def _normalised(fields: dict[str, Any], is_chat: bool) -> dict[str, Any]:
     """One spelling for each setting. Other defaults, such as the temperature's, differ between servers."""
     normal = {name: value if name in PROMPT_FIELDS else _whole(value) for name, value in fields.items()}
-    if normal.get("stream") is False:
-        del normal["stream"]
     if not is_chat:
         return normal
+    if normal.get("stream") is False:
+        del normal["stream"]
     if isinstance(normal.get("stop"), str):
         normal["stop"] = [normal["stop"]]
     if normal.get("n") == 1:

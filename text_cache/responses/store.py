@@ -4,20 +4,30 @@ import json
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 from cache_core import Cache
 from cache_core.budget import MB
 from text_cache.responses import usage as usages
-from text_cache.responses.calls import Call, StoreIf
+from text_cache.responses.calls import Call
+from text_cache.responses.catalog import every_entry
 from text_cache.responses.entries import Details, Entry, Question
 from text_cache.responses.excerpts import excerpt
+from text_cache.responses.misses import Explanation, nearest
 from text_cache.responses.requests import KeyedRequest, Unmatchable
 
 MAX_RESPONSE_BYTES = 64 * MB
+REFUSALS = (
+    "filtered",
+    "empty",
+    "cut off",
+    "invalid JSON",
+    "refused request",
+)  # Flaws that a test may expect.
+LATEST = "latest"
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,10 @@ class Hit:
     question: str | None = None  # The stored question that a semantic hit matched.
     _key: str = field(default="", repr=False)
     _asked: str | None = field(default=None, repr=False)
+    _details: Details | None = field(default=None, repr=False, compare=False)
+
+
+Answered = tuple[Call, Any, Any]  # With its response and the provider's usage.
 
 
 class QuestionMatcher(Protocol):
@@ -45,46 +59,87 @@ class ResponseStore:
     matcher: QuestionMatcher | None
     ttl: float | None
     excerpt_characters: int
+    unanswered: Cache[Entry]  # The latest request whose answer was not stored, for `explain`.
+    is_offline: bool
+    keeps_refusals: bool
+    endings: frozenset[str]
 
     def get(self, call: Call) -> Hit | None:
         return self.get_many([call])[0]
 
     def get_many(self, calls: Sequence[Call]) -> list[Hit | None]:
         found, fetched = self.cache.peek_many([one.key for call in calls for one in call.spellings])
-        return [self._exact(call, found, fetched) or self._by_meaning_or_miss(call) for call in calls]
+        hits = [self._exact(call, [one.key for one in call.spellings], found, fetched) for call in calls]
+        if missed := [call.recording_key for call, hit in zip(calls, hits, strict=True) if not hit]:
+            found, fetched = self.cache.peek_many(missed)
+        return [
+            hit or self._exact(call, [call.recording_key], found, fetched) or self._by_meaning_or_miss(call)
+            for call, hit in zip(calls, hits, strict=True)
+        ]
 
-    def put(self, call: Call, response: Any, usage: Any) -> None:
-        self.put_many([(call, response, usage)])
-
-    def put_many(self, answers: Sequence[tuple[Call, Any, Any]]) -> None:
-        """Calls of one lifetime, each with its response and the provider's usage."""
-        entries = {call.request.key: self._entry(call, response, usage) for call, response, usage in answers}
-        self.cache.put_many(entries, ttl=answers[0][0].ttl)
+    def put_many(self, answers: Sequence[Answered], flaw: str | None = None, status: int = 200) -> None:
+        """Store the answers to calls of one lifetime."""
+        entries = {answer[0].request.key: self._entry(*answer, flaw, status) for answer in answers}
+        self.cache.put_many(entries, ttl=answers[0][0].ttl or self.ttl)
         for key, entry in entries.items():
             if self.matcher and entry.question:
                 self.matcher.add(key, entry.question)
         self._delete([former.key for call, _, _ in answers for former in call.spellings[1:]])
 
-    def put_or_warn(self, answers: Sequence[tuple[Call, Any, Any]]) -> None:
-        """A response has been paid for, so the caller gets it even if it can't be stored."""
-        try:
-            self.put_many(answers)
-        except (TypeError, ValueError) as error:
-            # After a refresh, the former response is outdated.
-            self._delete([one.key for call, _, _ in answers for one in call.spellings])
-            warnings.warn(f"A response is not cached. {error}", stacklevel=2)
+    def keep(
+        self,
+        answers: Sequence[Answered],
+        flaw: str | None,
+        is_wanted: Callable[[], object] | None,
+        status: int = 200,
+    ) -> None:
+        """Store answers if they are sound and the caller's rule wants them, or else count the reason.
 
-    def accepts(self, flaw: str | None, store_if: StoreIf | None, request: Any, response: Any) -> bool:
-        """Whether to store an answer. A refusal is counted under its reason."""
-        if flaw is None and store_if:
-            try:
-                flaw = None if store_if(request, response) else "store_if"
-            except Exception as error:
-                warnings.warn(f"A response is not cached, because store_if raised {error!r}.", stacklevel=2)
-                flaw = "store_if"
-        if flaw:
+        They have been paid for, so nothing is raised.
+        """
+        if flaw and not (self.keeps_refusals and flaw in REFUSALS):
             self.cache.count({f"not stored: {flaw}": 1})
-        return flaw is None
+            self.note_unanswered(answers[0][0])
+        elif is_wanted and not _holds(is_wanted):
+            self.cache.count({"not stored: store_if": 1})
+        else:
+            try:
+                self.put_many(answers, flaw, status)
+            except (TypeError, ValueError) as error:
+                # After a refresh, the former response is outdated.
+                self._delete([one.key for call, _, _ in answers for one in call.spellings])
+                warnings.warn(f"A response is not cached. {error}", stacklevel=2)
+
+    def note_unanswered(self, call: Call) -> None:
+        entry = self._entry(replace(call, by_meaning=False), call.request.key, None)
+        self.unanswered.put_many({LATEST: entry}, ttl=call.ttl or self.ttl)
+
+    def count_bypass(self, reason: str) -> None:
+        self.cache.count({"bypasses": 1, f"bypass: {reason}": 1})
+
+    def explain(self, call: Call, is_private: bool = False) -> Explanation:
+        asked = excerpt(call.request.fields, self.excerpt_characters)
+        return nearest(asked, call.context, every_entry(self.cache), is_private)
+
+    def offline_message(self, call: Call, bypass: str | None, is_private: bool) -> str:
+        self.note_unanswered(call)
+        hint = f"\nA recording run passes such a request on ({bypass}), unless it is marked replayable."
+        explanation = self.explain(call, is_private)
+        return (
+            f"The cache is offline, and this request has no recording. {explanation}{hint if bypass else ''}"
+        )
+
+    def forget_mentions(self, name: str) -> None:
+        """Delete the entries that hold an id which the provider has deleted."""
+        quoted = json.dumps(name)
+        in_events = json.dumps(quoted)[1:-1]
+        self.cache.delete_many(
+            key
+            for key, entry in every_entry(self.cache)
+            if quoted.encode() in entry.body
+            or in_events.encode() in entry.body
+            or (entry.details and quoted in entry.details.request)
+        )
 
     def report(self, hit: Hit) -> None:
         if self.matcher and hit._asked is not None and hit.question is not None:
@@ -92,20 +147,28 @@ class ResponseStore:
         else:
             self.cache.delete(hit._key)
 
-    def _exact(self, call: Call, found: dict[str, Entry], fetched: set[str]) -> Hit | None:
-        for key in (one.key for one in call.spellings):
-            if (entry := found.get(key)) and _is_fresh(entry, call):
-                return self._counted(
-                    Hit(json.loads(entry.body), "exact", _key=key), entry, call, key not in fetched
-                )
+    def _exact(self, call: Call, keys: list[str], found: dict[str, Entry], fetched: set[str]) -> Hit | None:
+        for key in keys:
+            if (entry := found.get(key)) and self._suits(entry, call):
+                hit = Hit(json.loads(entry.body), "exact", _key=key, _details=entry.details)
+                return self._counted(hit, entry, call, key not in fetched)
         return None
+
+    def _suits(self, entry: Entry, call: Call) -> bool:
+        if self.is_offline:
+            return True
+        if (details := entry.details) is None:
+            return call.ttl is None
+        is_fresh = call.ttl is None or time.time() - details.stored_at <= call.ttl
+        return is_fresh and (self.keeps_refusals or not details.flaw)
 
     def _by_meaning_or_miss(self, call: Call) -> Hit | None:
         refusals: Counter[str] = Counter()
         try:
             for asked, key, entry, score, refusal in self._candidates(call):
-                if refusal is None and entry.question and _is_fresh(entry, call):
-                    hit = Hit(json.loads(entry.body), "semantic", score, entry.question.text, key, asked.text)
+                if refusal is None and entry.question and self._suits(entry, call):
+                    body, matched = json.loads(entry.body), entry.question.text
+                    hit = Hit(body, "semantic", score, matched, key, asked.text, entry.details)
                     return self._counted(hit, entry, call, self.cache.namespace.default_hot_bytes > 0)
                 refusals = refusals or Counter([f"refused: {refusal or 'too old'}"])  # The nearest one's.
         except Unmatchable as reason:
@@ -126,7 +189,9 @@ class ResponseStore:
         self.cache.count({"hits": 1, f"{hit.kind}_hits": 1, **saved}, hot_hits=was_hot)
         return hit
 
-    def _entry(self, call: Call, response: Any, usage: Any) -> Entry:
+    def _entry(
+        self, call: Call, response: Any, usage: Any, flaw: str | None = None, status: int = 200
+    ) -> Entry:
         try:
             body = json.dumps(response).encode()
             request = json.dumps(excerpt(call.request.fields, self.excerpt_characters))
@@ -140,12 +205,12 @@ class ResponseStore:
             )
         question = None
         with suppress(Unmatchable):
-            question = self.matcher.question(call.request) if self.matcher and call.by_meaning else None
+            if self.matcher and call.by_meaning and not flaw:
+                question = self.matcher.question(call.request)
         now, ttl, tokens = time.time(), call.ttl or self.ttl, usages.token_counts(usage)
         expires_at = now + ttl if ttl else None
-        details = Details(
-            now, expires_at, call.request.model, call.tags, call.context, request, tokens["output"]
-        )
+        facts = call.request.model, call.tags, call.context, request, tokens["output"], call.recording_key
+        details = Details(now - call.age, expires_at, *facts, flaw, status)
         return Entry(body, sum(tokens.values()), question, details)
 
     def _delete(self, keys: list[str]) -> None:
@@ -154,7 +219,9 @@ class ResponseStore:
             self.cache.delete_many(present)
 
 
-def _is_fresh(entry: Entry, call: Call) -> bool:
-    return call.ttl is None or (
-        entry.details is not None and time.time() - entry.details.stored_at <= call.ttl
-    )
+def _holds(rule: Callable[[], object]) -> bool:
+    try:
+        return bool(rule())
+    except Exception as error:
+        warnings.warn(f"A response is not cached, because store_if raised {error!r}.", stacklevel=2)
+        return False

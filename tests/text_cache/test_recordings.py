@@ -1,0 +1,150 @@
+"""Recording once, and replaying with no key and no network."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import anthropic
+import openai
+import pytest
+from click.testing import CliRunner
+
+from tests.support.processes import ROOT
+from tests.support.providers import provider
+from tests.support.proxies import proxy
+from tests.support.sdks import HELLO, SECRET, ask, client_of, every_api
+from text_cache import OfflineError, ResponseCache
+from text_cache.cli import main
+
+SUITE = """
+def test_it(client):
+    assert client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}]).choices
+    assert list(client.responses.create(model="m", input="Hi", stream=True))
+"""
+
+
+def replaying(recorder, cache="memory://"):
+    recorder.export_recordings("recordings")
+    responses = ResponseCache(cache, offline=True)
+    responses.import_recordings("recordings")
+    return responses
+
+
+def files():
+    return {file: file.read_bytes() for file in Path("recordings").iterdir()}
+
+
+def test_the_documented_fixture_replays_with_the_provider_gone_and_changes_no_file():
+    Path("conftest.py").write_text(
+        re.search("```py\n(.*?)```", (ROOT / "docs/recordings.md").read_text(), re.S)[1]
+    )
+    Path("test_suite.py").write_text(SUITE)
+
+    def run(**variables):
+        environment = os.environ | {"OPENAI_BASE_URL": server.url, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        done = subprocess.run(
+            [sys.executable, "-m", "pytest"], env=environment | variables, capture_output=True
+        )
+        assert done.returncode == 0, done.stdout.decode()
+
+    with provider() as server:
+        run(RECORD="1", OPENAI_API_KEY=SECRET)
+    before = files()
+    run(OPENAI_API_KEY="")
+    assert files() == before and len(before) == 2 and SECRET.encode() not in b"".join(before.values())
+
+
+@every_api
+@pytest.mark.parametrize("stream", [False, True])
+def test_recordings_outlast_the_key_and_the_lifetime(server, responses, api, stream, advance):
+    recorded = ask(responses.wrap(client_of(server, api)), api, stream=stream)
+    offline = replaying(responses, "replayed")
+    before = files()
+    advance(1e9)
+    client = offline.wrap(client_of(server, api, api_key="other", max_retries=2))
+    assert ask(client, api, stream=stream) == recorded
+    with pytest.raises(
+        (openai.APIStatusError, anthropic.APIStatusError), match="top_k: stored absent, asked 1"
+    ):
+        ask(client, api, stream=stream, extra_body={"top_k": 1})
+    with pytest.raises((openai.APIStatusError, anthropic.APIStatusError), match="never recorded"):
+        client.models.list()
+    assert len(server.requests) == 1
+    offline.export_recordings("recordings")
+    assert files() == before
+
+
+def test_embeddings_are_recorded_input_by_input(server, responses):
+    recorded = responses.wrap(client_of(server, "chat")).embeddings.create(model="m", input=["a", "b"])
+    client = replaying(responses).wrap(client_of(server, "chat", api_key="other", organization="org"))
+    assert client.embeddings.create(model="m", input=["b"]).data[0].embedding == recorded.data[1].embedding
+    with pytest.raises(openai.APIStatusError, match='asked "c"'):
+        client.embeddings.create(model="m", input=["b", "c"])
+
+
+def test_a_callers_own_requests_are_recorded_without_their_key(responses):
+    request = {"model": "m", "messages": HELLO, "api_key": SECRET}
+    responses.get_or_call(request, lambda _: "Hi")
+    offline = replaying(responses)
+    assert b"api_key" not in b"".join(files().values())
+    assert offline.get_or_call(request | {"api_key": "other"}, None, refresh=True) == "Hi"
+    with pytest.raises(OfflineError, match=r'differs in:\n  model: stored "m", asked "n"$'):
+        offline.get_or_call(request | {"model": "n"}, None, bypass=False)
+
+
+def test_only_a_recording_run_keeps_refusals(server):
+    recorder = ResponseCache(keep_refusals=True)
+    server.edit = lambda text: text.replace('"stop"', '"content_filter"')
+    options = {"tools": openai.omit}
+    filtered = ask(recorder.wrap(client_of(server, "chat")), "chat", **options)
+    server.refuses = lambda request, headers: 400
+    for responses in (recorder, None):
+        client = (responses or replaying(recorder)).wrap(client_of(server, "chat"))
+        with pytest.raises(openai.BadRequestError):
+            ask(client, "chat", stream=True)
+    assert (
+        ask(client, "chat", **options) == filtered and filtered.choices[0].finish_reason == "content_filter"
+    )
+    with pytest.raises(openai.BadRequestError):
+        ask(ResponseCache().wrap(client_of(server, "chat")), "chat", **options)
+
+
+def test_an_offline_proxy_replays_imports_and_tells_no_one_anothers_question(server, responses):
+    recorded = ask(responses.wrap(client_of(server, "chat")), "chat")
+    for words in ("export recordings", "import recordings"):
+        assert "1 recording." in CliRunner().invoke(main, ["responses", *words.split()]).output
+    ask(responses.wrap(client_of(server, "chat")), "chat", messages=[{"role": "user", "content": "Private"}])
+    with proxy(server.url, "--offline") as process:
+        client = client_of(process, "chat", api_key="other")
+        assert ask(client, "chat") == recorded
+        with pytest.raises(openai.APIStatusError, match="Hello") as refusal:
+            ask(client, "chat", messages=[{"role": "user", "content": "Private too"}])
+    assert '"Private"' not in str(refusal.value) and len(server.requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda text: "<<<<<<< HEAD\n" + text, "line 1"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "newer"),
+        (lambda text: json.dumps(json.loads(text) | {"tokens": "many"}), "tokens"),
+        (lambda text: "{}", "format"),
+        (lambda text: "\ufeff" + text.replace("\n", "\r\n"), None),
+    ],
+)
+def test_a_bad_file_is_named_and_nothing_is_imported(responses, edit, cause):
+    responses.put({"n": 1}, "é")
+    responses.put({"n": 2}, "è")
+    responses.export_recordings("recordings")
+    last = max(files())
+    last.write_bytes(edit(last.read_text("utf-8")).encode())
+    target = ResponseCache("memory://")
+    if cause:
+        with pytest.raises(ValueError, match=f"{last.name}.*{cause}"):
+            target.import_recordings("recordings")
+        assert not target.list()
+    else:
+        assert target.import_recordings("recordings") == 2 and target.get({"n": 1}).response == "é"
