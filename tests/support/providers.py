@@ -236,7 +236,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
-        for event in {None: events, "cut": events[:-1], "error": [*events[:2], error, *events[2:]]}[fault]:
+        for event in {None: events, "cut": events[:-2], "error": [*events[:2], error, *events[2:]]}[fault]:
             name = f"event: {event['type']}\n" if "type" in event else ""
             data = event if isinstance(event, str) else json.dumps(event, ensure_ascii=False)
             time.sleep(server.delay / 5)

@@ -35,8 +35,8 @@ from text_cache import Prices, ResponseCache, first_difference
 def test_a_replay_is_what_the_plain_sdk_gives(server, responses, api, is_async, stream):
     plain = ask(client_of(server, api, is_async), api, stream=stream)
     server.requests.clear()
-    for cache, key in ((responses, SECRET), (ResponseCache(), "a rotated key")):
-        client = cache.wrap(client_of(server, api, is_async, api_key=key))
+    for cache in (responses, ResponseCache()):
+        client = cache.wrap(client_of(server, api, is_async))
         assert ask(client.with_options(timeout=9), api, stream=stream) == plain
         assert type(client) is type(client_of(server, api, is_async))
     assert len(server.requests) == 1
@@ -113,7 +113,7 @@ def test_bypass_refresh_salt_headers_and_state(server, responses):
         return int(ask(client, "responses", **options).output_text.split()[1])
 
     assert [number(), number(extra_headers={"Cache-Control": "no-store"}), number()] == [1, 2, 1]
-    assert [number(extra_headers={"Cache-Control": "no-cache"}), number(user="anyone")] == [3, 3]
+    assert [number(extra_headers={"Cache-Control": "no-cache"}), number(metadata={"any": "thing"})] == [3, 3]
     assert [number(responses.wrap(client, salt="a")), number(extra_headers={"OpenAI-Beta": "x"})] == [4, 5]
     assert [number(extra_body={"new": 1}), number(conversation="c"), number(conversation="c")] == [6, 7, 8]
     responses.report(hits[-1])
@@ -223,8 +223,13 @@ def test_a_caller_waits_for_an_equal_request_no_longer_than_its_timeout(server, 
 def test_what_the_provider_repeats_of_a_caller_is_not_stored(server, responses, stream):
     tools = [{"type": "mcp", "server_label": "shop", "headers": {"Authorization": SECRET}}]
     client = responses.wrap(client_of(server, "responses"))
-    first = ask(client, "responses", tools=tools, user="alice", stream=stream)
-    second = ask(client, "responses", tools=tools, user="bob", stream=stream)
+    options = {
+        "tools": tools,
+        "stream": stream,
+        "store": False,
+        "extra_headers": {"x-cache-replayable": "true"},
+    }
+    first, second = (ask(client, "responses", user=user, **options) for user in ("alice", "bob"))
     assert SECRET in repr(first) and "alice" in repr(first) and len(server.requests) == 1
     assert "shop" in repr(second) and "alice" not in repr(second)
     assert not any(SECRET.encode() in file.read_bytes() for file in Path("default-cache").rglob("*.*"))

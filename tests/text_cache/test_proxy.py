@@ -143,7 +143,7 @@ def test_sharing_between_keys_needs_the_token_and_no_credential_is_kept(server):
         ]
         httpx2.post(f"{front.url}{CHAT}?key={SECRET}", json=cold, headers={"x-cache-token": token})
         assert httpx2.get(front.url + "/v1/models").status_code == 401
-        metrics = httpx2.get(front.url + "/metrics").text
+        metrics = httpx2.get(front.url + "/metrics", headers={"x-cache-token": token}).text
         assert httpx2.get(front.url + "/health").json() == {"status": "ok"}
     assert kinds(*replies) == ["miss", "exact", 401, "miss", "miss"]
     assert 'prompt_cache_hits_total{cache="proxy",kind="responses",tier="disk"} 1.0' in metrics

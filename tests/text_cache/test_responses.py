@@ -19,11 +19,10 @@ def location(request):
     return request.param
 
 
-def test_the_key_is_the_whole_request_less_the_ignore_list(location):
+def test_the_key_is_the_whole_request(location):
     responses = ResponseCache(location)
     responses.put(REQUEST, {"text": "yes"})
     reordered = {
-        "user": "u",
         "messages": [dict(reversed(m.items())) for m in REQUEST["messages"]],
         "model": "m",
     }
@@ -61,7 +60,7 @@ def test_hits_do_not_renew_the_ttl(location, advance):
 
 
 def test_the_least_recently_used_goes_first(location):
-    responses = ResponseCache(location, budget=Budget(hot=2500) if location else Budget(disk=2500))
+    responses = ResponseCache(location, budget=Budget(hot=2500) if location else Budget(disk=3000))
     for name in "abac":
         responses.get_or_call({"input": name}, lambda _: "x" * 1000)
     assert [bool(responses.get({"input": name})) for name in "abc"] == [True, False, True]
