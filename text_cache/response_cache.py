@@ -16,7 +16,7 @@ from cache_core.stores.locations import MEMORY, Location, resolve_location
 from text_cache.hosted import clients
 from text_cache.hosted.exchange import Settings
 from text_cache.responses import misses, recordings
-from text_cache.responses.answers import Answer
+from text_cache.responses.calling import Caller, why_bypassed
 from text_cache.responses.calls import Call, StoreIf, checked_tags
 from text_cache.responses.catalog import (
     Selection,
@@ -26,12 +26,11 @@ from text_cache.responses.catalog import (
     failing_with_the_store,
     missed_request,
 )
-from text_cache.responses.eligibility import why_not_replayable
 from text_cache.responses.entries import Entry, EntryCodec
 from text_cache.responses.pending import Pending
 from text_cache.responses.store import LATEST, Hit, ResponseStore
 from text_cache.responses.usage import Prices, ProviderUsage, Savings, sent_counts, usage_of
-from text_cache.responses.waiting import Awaiting, Blocking, Waiter, run_blocking
+from text_cache.responses.waiting import Awaiting, Blocking, run_blocking
 from text_cache.semantic.index import delete_snapshots
 
 if TYPE_CHECKING:
@@ -168,10 +167,9 @@ class ResponseCache:
             return call(request)
 
         keyed = partial(Call.of, request, salt, endpoint, sample, tags, ttl)
-        reason = _why_bypassed(request, bypass, replayable)
-        return run_blocking(
-            self._get_or_call(request, keyed, reason, blocking, refresh, store_if, Blocking())
-        )
+        reason = why_bypassed(request, bypass, replayable)
+        caller = Caller(self._store, self._pending, store_if or self._store_if, Blocking())
+        return run_blocking(caller.get_or_call(request, keyed, reason, blocking, refresh))
 
     async def aget_or_call(
         self,
@@ -190,8 +188,9 @@ class ResponseCache:
     ) -> Any:
         """`get_or_call` with an async `call`. Tasks of one event loop with equal requests make one call."""
         keyed = partial(Call.of, request, salt, endpoint, sample, tags, ttl)
-        reason = _why_bypassed(request, bypass, replayable)
-        return await self._get_or_call(request, keyed, reason, call, refresh, store_if, Awaiting())
+        reason = why_bypassed(request, bypass, replayable)
+        caller = Caller(self._store, self._pending, store_if or self._store_if, Awaiting())
+        return await caller.get_or_call(request, keyed, reason, call, refresh)
 
     def report(self, hit: Hit) -> None:
         """Never serve this wrong hit again. An exact one is deleted; a semantic one keeps its question."""
@@ -325,45 +324,6 @@ class ResponseCache:
         """The input tokens of the calls that this object's wrapped clients have sent."""
         return ProviderUsage.of(self.cache.stats.counters, prices or Prices())
 
-    async def _get_or_call(
-        self,
-        request: Request,
-        make_call: Callable[[], Call],
-        bypass: str | None,
-        call: Callable[[Request], Awaitable[Any]],
-        refresh: bool,
-        store_if: StoreIf | None,
-        waiter: Waiter,
-    ) -> Any:
-        store = self._store
-        if bypass and not store.is_offline:
-            store.count_bypass(bypass)
-            return await call(request)
-        keyed = make_call()
-
-        async def answer() -> Any:
-            if (store.is_offline or not refresh) and (hit := await waiter.offload(store.get, keyed)):
-                return hit.response
-            if store.is_offline:
-                raise misses.OfflineError(await waiter.offload(store.offline_message, keyed, bypass, False))
-            try:
-                response = await call(request)
-            except Exception:
-                await waiter.offload(store.note_unanswered, keyed)
-                raise
-            await waiter.offload(partial(self._keep, request, keyed, response, store_if or self._store_if))
-            return response
-
-        # We can't tell whether a failure is the provider's or that one call's, so one waiter tries again.
-        return await (
-            answer() if refresh else self._pending.take_turn(keyed.request.key, waiter, answer, retries=1)
-        )
-
-    def _keep(self, request: Any, call: Call, response: Any, store_if: StoreIf | None) -> None:
-        self.cache.count(sent_counts(call.request.model, usage := usage_of(response)))
-        flaw = Answer.of(response).flaw(call.request.fields, self._store.endings)
-        self._store.keep([(call, response, usage)], flaw, store_if and partial(store_if, request, response))
-
     def _settings(
         self,
         salt: str | None,
@@ -387,12 +347,6 @@ class ResponseCache:
             shares_between_keys,
             self._ignored_headers,
         )
-
-
-def _why_bypassed(request: Any, bypass: bool, replayable: bool) -> str | None:
-    if bypass:
-        return "asked"
-    return None if replayable or not isinstance(request, Mapping) else why_not_replayable(request)
 
 
 def _names(given: Tags) -> frozenset[str]:
