@@ -148,3 +148,14 @@ def test_a_bad_file_is_named_and_nothing_is_imported(responses, edit, cause):
         assert not target.list()
     else:
         assert target.import_recordings("recordings") == 2 and target.get({"n": 1}).response == "é"
+
+
+@pytest.mark.parametrize("header", ["x-goog-api-key", "Ocp-Apim-Subscription-Key", "Helicone-Auth"])
+def test_a_gateways_key_separates_entries_but_not_recordings(server, responses, header):
+    def ask_with(cache, key):
+        return ask(cache.wrap(client_of(server, "chat", default_headers={header: key})), "chat")
+
+    ask_with(responses, "first")
+    recorded = ask_with(responses, "second")
+    assert ask_with(replaying(responses), "third") == recorded
+    assert len(server.requests) == 2 and header.lower().encode() not in b"".join(files().values())

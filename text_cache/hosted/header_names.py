@@ -12,6 +12,13 @@ def _names(words: str, prefix: str = "") -> frozenset[str]:
 _CREDENTIALS = _names(
     "authorization proxy-authorization x-api-key api-key cookie cookie2 x-amz-security-token"
 )
+# These say who pays. They are always in an entry's key, and never in a recording's.
+ACCOUNT_HEADERS = (
+    *("openai-organization", "openai-project", "anthropic-workspace-id", "x-goog-user-project"),
+    *("x-goog-api-key", "ocp-apim-subscription-key", "apikey", "x-auth-token", "x-litellm-api-key"),
+    *("helicone-auth", "x-portkey-api-key", "x-portkey-virtual-key", "cf-aig-authorization"),
+    *("cf-access-client-id", "cf-access-client-secret"),
+)
 
 _TRANSPORT = _names(
     "accept accept-charset accept-encoding accept-language cache-control connection content-length "

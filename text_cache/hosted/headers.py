@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from cache_core import make_key
-from text_cache.hosted.header_names import is_credential, is_ignored
+from text_cache.hosted.header_names import ACCOUNT_HEADERS, is_credential, is_ignored
 from text_cache.responses.calls import checked_tags, described
 
 KIND_HEADER = "x-response-cache"
@@ -16,9 +16,7 @@ REPLAYABLE_HEADER = "x-cache-replayable"
 OUR_HEADERS = (TAGS_HEADER, SAMPLE_HEADER, SALT_HEADER, REPLAYABLE_HEADER)  # They are not sent on.
 
 _OPTIONS = (TAGS_HEADER, SAMPLE_HEADER, REPLAYABLE_HEADER)
-# These say who pays, as a credential does, so a recording doesn't depend on them.
-_ACCOUNT_HEADERS = ("openai-organization", "openai-project", "anthropic-workspace-id")
-_CREDENTIAL_PARAMETERS = ("key", "api_key", "api-key", "apikey", "access_token")
+_CREDENTIAL_PARAMETERS = ("key", "api_key", "api-key", "apikey", "access_token", "subscription-key")
 # The first release had these in its keys, and they were the same on every call of an SDK.
 _FORMERLY_KEYED = ("accept", "content-type", "host")
 _DIRECTIVE = re.compile(r'([\w-]+)(?:="([^"]*)"|=([^\s,]*))?')
@@ -83,7 +81,7 @@ class RequestHeaders:
         return json.dumps([self._address, keyed])
 
     def context(self, salt: str | None, is_shared: bool) -> dict[str, str]:
-        account = [self.credential] * (not is_shared) + [self._keyed.get(n, "") for n in _ACCOUNT_HEADERS]
+        account = [self.credential] * (not is_shared) + [self._keyed.get(n, "") for n in ACCOUNT_HEADERS]
         account += [self._address] * (self._address != self._public_address())
         parts = {"salt": salt, "endpoint": self._public_address(), "credential": "".join(account) or None}
         headers = {f"header {name}": value for name, value in self._public_headers().items()}
@@ -96,7 +94,7 @@ class RequestHeaders:
         return self._address if url is self._url else str(url)
 
     def _public_headers(self) -> dict[str, str]:
-        return {name: value for name, value in self._keyed.items() if name not in _ACCOUNT_HEADERS}
+        return {name: value for name, value in self._keyed.items() if name not in ACCOUNT_HEADERS}
 
 
 def for_decoded_body(headers: Any) -> list[tuple[bytes, bytes]]:
