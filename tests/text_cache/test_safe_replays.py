@@ -1,5 +1,6 @@
 """Who may get a stored answer, and which requests must reach the provider."""
 
+import json
 import time
 from email.utils import parsedate_to_datetime
 from itertools import count
@@ -165,3 +166,26 @@ def test_commands_fail_with_their_store(servers, command):
         url = redis.url
     done = CliRunner().invoke(main, ["responses", *command.split(), "--cache", url])
     assert done.exit_code == 1 and "The store failed" in done.stderr and not done.stdout
+
+
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_a_response_deleted_while_it_streams_is_neither_joined_nor_stored(responses, is_joined):
+    ids = count()
+
+    def answer(request):
+        if request.method == "DELETE":
+            return httpx2.Response(200)
+        body = {"id": f"resp_{next(ids)}", "object": "response", "status": "completed", "output": OUTPUT}
+        events = [{"type": f"response.{step}", "response": body} for step in ("created", "completed")]
+        return httpx2.Response(200, content=(f"data: {json.dumps(one)}\n\n".encode() for one in events))
+
+    client = responses.http_client(httpx2.Client(transport=httpx2.MockTransport(answer)))
+    url, request = "http://127.0.0.1/v1/responses", {"model": "m", "input": "Hi", "stream": True}
+    with client.stream("POST", url, json=request) as first:
+        chunks = first.iter_bytes()
+        assert b"resp_0" in next(chunks)
+        client.delete(f"{url}/resp_0")
+        if not is_joined:
+            list(chunks)
+        assert "resp_1" in client.post(url, json=request).text
+    assert "resp_1" in client.post(url, json=request).text

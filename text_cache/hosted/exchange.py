@@ -102,7 +102,10 @@ class Exchange(ABC):
         ttl = min(max_age, self.store.ttl or max_age) if max_age else None
         tags, recording_endpoint = [*settings.tags, *self.headers.tags], self.headers.recording_endpoint()
         self.call = Call(keyed, former, context, tags, ttl, recording_endpoint=recording_endpoint)
-        self._age = 0
+        self._age, self._started = 0, time.monotonic()
+
+    def deleted_meanwhile(self) -> list[str]:
+        return [name for when, name in self.store.deletions.copy() if when >= self._started]
 
     @property
     def missed_call(self) -> Call:
@@ -172,6 +175,8 @@ class Exchange(ABC):
             rule = self.settings.store_if
             aged = [(replace(call, age=self._age), one, usage) for call, one, usage in answers]
             flaw = flaw if self.may_be_shared else "no-store"
+            if any(name in str(response) for name in self.deleted_meanwhile()):
+                flaw = "deleted"
             self.store.keep(
                 aged if self._age else answers, flaw, rule and partial(rule, self.body, response), status
             )

@@ -43,6 +43,8 @@ class _Recording:
         """A response that reads this stream from its start, or None if it is too late or private."""
         if of_the_caller(exchange.body) != of_the_caller(self._exchange.body):
             return None
+        if self._exchange.deleted_meanwhile():  # It may have been this very response.
+            return None
         with self._counting:
             is_over = self.has_ended or self._is_stored or self._transcript.answer.has_failed
             if is_over or self.spool.is_over_limit or time.monotonic() - self._active > MAX_IDLE_SECONDS:

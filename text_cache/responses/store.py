@@ -3,7 +3,7 @@
 import json
 import time
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -63,6 +63,8 @@ class ResponseStore:
     is_offline: bool
     keeps_refusals: bool
     endings: frozenset[str]
+    # The latest deleted ids, each with its time. An answer that is still arriving may hold one.
+    deletions: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=1000))
 
     def get(self, call: Call) -> Hit | None:
         return self.get_many([call])[0]
@@ -131,6 +133,7 @@ class ResponseStore:
 
     def forget_mentions(self, name: str) -> None:
         """Delete the entries that hold an id which the provider has deleted."""
+        self.deletions.append((time.monotonic(), name))
         quoted = json.dumps(name)
         in_events = json.dumps(quoted)[1:-1]
         self.cache.delete_many(
