@@ -6,6 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from email.utils import formatdate
+from functools import lru_cache
 
 import anyio
 import httpx2
@@ -97,6 +98,9 @@ class _Forwarder:
         self, client: httpx2.AsyncClient, upstream: httpx2.URL, max_body: int, token: str | None
     ) -> None:
         self._client, self._upstream, self._max_body, self._token = client, upstream, max_body, token
+        self._url_of = lru_cache(64)(
+            upstream.copy_with
+        )  # For speed. A query may hold a key, so none is kept.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The server cancels what outlasts its shutdown, and would log a traceback for each.
@@ -131,7 +135,7 @@ class _Forwarder:
         if path.startswith(b"/") and ".." not in scope["path"].replace("\\", "/").split("/"):
             with suppress(httpx2.InvalidURL, UnicodeError):
                 target = self._upstream.raw_path.rstrip(b"/") + path + (b"?" + query if query else b"")
-                return self._upstream.copy_with(raw_path=target)
+                return self._upstream.copy_with(raw_path=target) if query else self._url_of(raw_path=target)
         raise _Refusal(400, 'A path is ASCII, starts with "/" and has no "..".')
 
     async def _body(self, request: Request) -> bytes:

@@ -26,7 +26,7 @@ class ChatExchange(Exchange):
         return [hit] if (hit := self.store.get(self.call)) else None
 
     def replayed(self, hits: list[Hit]) -> bytes:
-        return ("".join(hits[0].response) if self.is_stream else json.dumps(hits[0].response)).encode()
+        return "".join(hits[0].response).encode() if self.is_stream else hits[0]._body
 
     def rewritten(self) -> dict[str, Any] | None:
         """With breakpoints for the provider's prompt cache."""

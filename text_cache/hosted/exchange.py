@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from email.utils import formatdate
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from text_cache.hosted import protocols
@@ -28,6 +28,7 @@ from text_cache.responses.store import Answered, Hit, ResponseStore
 from text_cache.responses.usage import provider_counts, sent_counts
 
 REFUSALS = (400, 422)
+_http_date = lru_cache(1024)(partial(formatdate, usegmt=True))
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Reply(NamedTuple):
     def error(cls, status: int, message: str) -> "Reply":
         """In a form that both providers' SDKs show."""
         body = {"type": "error", "error": {"type": "response_cache_error", "message": message}}
-        headers = [(b"content-type", b"application/json"), (b"date", formatdate(usegmt=True).encode())]
+        headers = [(b"content-type", b"application/json"), (b"date", _http_date(int(time.time())).encode())]
         return cls(status, headers, json.dumps(body).encode())
 
     @classmethod
@@ -97,11 +98,10 @@ class Exchange(ABC):
         self._endpoint = self.headers.endpoint(settings.shares_between_keys)
         keyed = self.keyed(body)
         former = keyed.as_spelled(self.headers.former_endpoint()) if settings.shares_between_keys else None
-        context = self.headers.context(settings.salt, settings.shares_between_keys)
         max_age = self.headers.max_age  # A client may shorten the cache's lifetime, but not lengthen it.
         ttl = min(max_age, self.store.ttl or max_age) if max_age else None
-        tags, recording_endpoint = [*settings.tags, *self.headers.tags], self.headers.recording_endpoint()
-        self.call = Call(keyed, former, context, tags, ttl, recording_endpoint=recording_endpoint)
+        origin = partial(self.headers.origin, settings.salt, settings.shares_between_keys)
+        self.call = Call(keyed, former, [*settings.tags, *self.headers.tags], ttl, origin=origin)
         self._age, self._started = 0, time.monotonic()
 
     def deleted_meanwhile(self) -> list[str]:
@@ -145,9 +145,7 @@ class Exchange(ABC):
         status = details[0].status if details else 200
         stored_at = min((one.stored_at for one in details), default=None)
         headers = self.own_headers(hits[0].kind, hits[0]._key, stored_at, status)
-        return Reply(
-            status, headers, self.replayed(hits) if status == 200 else json.dumps(hits[0].response).encode()
-        )
+        return Reply(status, headers, self.replayed(hits) if status == 200 else hits[0]._body)
 
     def own_headers(
         self, kind: str, key: str, stored_at: float | None = None, status: int = 200
@@ -156,7 +154,7 @@ class Exchange(ABC):
         media_type = "text/event-stream" if self.is_stream and status == 200 else "application/json"
         headers = {
             "content-type": f"{media_type}; charset=utf-8",
-            "date": formatdate(stored_at or now, usegmt=True),
+            "date": _http_date(int(stored_at or now)),
             "age": str(max(int(now - (stored_at or now)), 0)),
             KIND_HEADER: kind,
             KEY_HEADER: key,

@@ -7,7 +7,7 @@ from typing import Any
 
 from cache_core import make_key
 from text_cache.hosted.header_names import ACCOUNT_HEADERS, is_credential, is_ignored
-from text_cache.responses.calls import checked_tags, described
+from text_cache.responses.calls import Origin, checked_tags, described
 
 KIND_HEADER = "x-response-cache"
 KEY_HEADER = "x-response-cache-key"
@@ -41,7 +41,8 @@ class RequestHeaders:
 
     def __init__(self, request: Any, also_ignored: Collection[str], signer: str | None) -> None:
         headers = dict(sorted(request.headers.items()))
-        self._url, self._headers = request.url.copy_with(userinfo=b""), headers
+        self._headers, userinfo = headers, request.url.userinfo
+        self._url = request.url.copy_with(userinfo=b"") if userinfo else request.url  # A copy is slow.
         self._address = str(self._url)
         credentials = {name: value for name, value in headers.items() if is_credential(name)}
         self._keyed = {
@@ -53,7 +54,7 @@ class RequestHeaders:
         self.is_signed = bool(aws_key_id)  # Over the body too.
         if aws_key_id and signer is not None:  # The rest differs on every call.
             credentials["authorization"] = aws_key_id[0]
-        unseen = filter(None, [request.url.userinfo, signer])
+        unseen = filter(None, [userinfo, signer])
         self.credential = make_key(json.dumps(list(credentials.items())), *unseen)
         control = directives(headers)
         self.max_age = seconds(control.get("max-age", ""))
@@ -72,20 +73,17 @@ class RequestHeaders:
             [self._address, list(self._keyed.items()), *([] if is_shared else [self.credential])]
         )
 
-    def recording_endpoint(self) -> str:
-        """Return the same with nothing of the caller's account."""
-        return json.dumps([self._public_address(), list(self._public_headers().items())])
-
     def former_endpoint(self) -> str:
         keyed = [one for one in self._headers.items() if one[0] in self._keyed or one[0] in _FORMERLY_KEYED]
         return json.dumps([self._address, keyed])
 
-    def context(self, salt: str | None, is_shared: bool) -> dict[str, str]:
+    def origin(self, salt: str | None, is_shared: bool) -> Origin:
         account = [self.credential] * (not is_shared) + [self._keyed.get(n, "") for n in ACCOUNT_HEADERS]
         account += [self._address] * (self._address != self._public_address())
         parts = {"salt": salt, "endpoint": self._public_address(), "credential": "".join(account) or None}
         headers = {f"header {name}": value for name, value in self._public_headers().items()}
-        return described(parts | headers, self.sample)
+        recording_endpoint = json.dumps([self._public_address(), list(self._public_headers().items())])
+        return Origin(described(parts | headers, self.sample), recording_endpoint)
 
     def _public_address(self) -> str:
         url = self._url

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, Self
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
 
 from cache_core.checks import checked_ttl
 from text_cache.responses.excerpts import digest
@@ -13,15 +13,19 @@ StoreIf = Callable[[Any, Any], object]
 MAX_TAGS = 100
 
 
+class Origin(NamedTuple):
+    context: dict[str, str]  # Hashes of the key's other parts, such as the salt.
+    recording_endpoint: str
+
+
 @dataclass(frozen=True)
 class Call:
     request: KeyedRequest
     former: KeyedRequest | None = None  # Where the first release would have stored it.
-    context: dict[str, str] = field(default_factory=dict)
+    origin: Callable[[], Origin] = field(kw_only=True)  # Worked out late, since a hit doesn't need it.
     tags: list[str] = field(default_factory=list)
     ttl: float | None = None  # How long the answer lives, and the oldest that this call accepts.
     by_meaning: bool = True
-    recording_endpoint: str = ""
     age: int = 0  # Of the answer, in seconds, when it arrives from another cache.
 
     @classmethod
@@ -37,11 +41,16 @@ class Call:
         keyed = KeyedRequest(request, endpoint, salt, sample)
         context = described({"salt": salt, "endpoint": endpoint or None}, sample)
         former = keyed.as_spelled(endpoint)
-        return cls(keyed, former, context, checked_tags(tags), checked_ttl(ttl), recording_endpoint=endpoint)
+        origin = partial(Origin, context, endpoint)
+        return cls(keyed, former, checked_tags(tags), checked_ttl(ttl), origin=origin)
+
+    @property
+    def context(self) -> dict[str, str]:
+        return self.origin().context
 
     @cached_property
     def recording_key(self) -> str:
-        return self.request.recording_key(self.recording_endpoint)
+        return self.request.recording_key(self.origin().recording_endpoint)
 
     @property
     def spellings(self) -> list[KeyedRequest]:

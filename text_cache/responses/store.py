@@ -39,6 +39,7 @@ class Hit:
     _key: str = field(default="", repr=False)
     _asked: str | None = field(default=None, repr=False)
     _details: Details | None = field(default=None, repr=False, compare=False)
+    _body: bytes = field(default=b"", repr=False, compare=False)  # The response as it was stored.
 
 
 Answered = tuple[Call, Any, Any]  # With its response and the provider's usage.
@@ -153,7 +154,7 @@ class ResponseStore:
     def _exact(self, call: Call, keys: list[str], found: dict[str, Entry], fetched: set[str]) -> Hit | None:
         for key in keys:
             if (entry := found.get(key)) and self._suits(entry, call):
-                hit = Hit(json.loads(entry.body), "exact", _key=key, _details=entry.details)
+                hit = Hit(json.loads(entry.body), "exact", _key=key, _details=entry.details, _body=entry.body)
                 return self._counted(hit, entry, call, key not in fetched)
         return None
 
@@ -171,7 +172,7 @@ class ResponseStore:
             for asked, key, entry, score, refusal in self._candidates(call):
                 if refusal is None and entry.question and self._suits(entry, call):
                     body, matched = json.loads(entry.body), entry.question.text
-                    hit = Hit(body, "semantic", score, matched, key, asked.text, entry.details)
+                    hit = Hit(body, "semantic", score, matched, key, asked.text, entry.details, entry.body)
                     return self._counted(hit, entry, call, self.cache.namespace.default_hot_bytes > 0)
                 refusals = refusals or Counter([f"refused: {refusal or 'too old'}"])  # The nearest one's.
         except Unmatchable as reason:
