@@ -23,7 +23,7 @@ from cache_core import Budget
 from tests.support.language import GPT2, SMOL
 from text_cache import CachedLM
 from text_cache.cli.demo import SYSTEM
-from text_cache.kv.attention import reusing_prefixes
+from text_cache.local.transformers.kv.attention import reusing_prefixes
 
 PREFIX_TOKENS, NEW_TOKENS, DECODED_TOKENS = 2048, 8, 16
 HIT_ROUNDS, MISS_ROUNDS = 11, 2

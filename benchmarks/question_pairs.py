@@ -8,7 +8,7 @@ from sentence_transformers import SentenceTransformer
 from benchmarks.measure import ROOT
 from tests.support.questions import pairs_in, served
 from text_cache import ResponseCache
-from text_cache.response_cache import DEFAULT_MODEL
+from text_cache.responses.cache import DEFAULT_MODEL
 
 PLAIN_THRESHOLD = 0.9
 

@@ -18,10 +18,10 @@ from benchmarks.measure import THREADS, duration, medians, report, timed, workpl
 from tests.support.providers import provider, run_agent
 from tests.support.questions import asking
 from text_cache import ResponseCache
-from text_cache.response_cache import DEFAULT_MODEL
+from text_cache.responses.cache import DEFAULT_MODEL
 from text_cache.responses.entries import Entry
 from text_cache.responses.requests import KeyedRequest
-from text_cache.semantic.index import QuestionIndex
+from text_cache.responses.semantic.index import QuestionIndex
 
 ENTRIES = int(sys.argv[1]) if sys.argv[1:] else 100_000
 EMBEDDED, REPEATS = 500, 51

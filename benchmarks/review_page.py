@@ -17,9 +17,9 @@ from yoloe_cache.bundled import PICTURE
 from yoloe_cache.labelling.folder import OutputFolder
 from yoloe_cache.labelling.journal import Journal
 from yoloe_cache.labelling.records import Detection, Record
-from yoloe_cache.labelling.sources import Source
 from yoloe_cache.labelling.writers.base import Dataset
 from yoloe_cache.labelling.writers.page import PageWriter
+from yoloe_cache.media.sources import Source
 
 IMAGES, CLASSES, OBJECTS_PER_IMAGE = 10_000, 1203, 20
 

@@ -17,10 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.measure import THREADS, duration, medians, process, timed
+from yoloe_cache.detection.selection import Rules
 from yoloe_cache.network.backbone import Classifier
 from yoloe_cache.search import scan
 from yoloe_cache.search.segments import Segment
-from yoloe_cache.selection import Rules
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 TOP = 100

@@ -76,7 +76,7 @@ def choose_queries() -> Figures:
     """Random weights' scores mean nothing, so each threshold is set where a tenth of the photos match."""
     import numpy as np
 
-    from yoloe_cache.detector import Detector, model_of
+    from yoloe_cache.detection.detector import Detector, model_of
     from yoloe_cache.search.index import PhotoIndex
 
     index, detector = PhotoIndex("index"), Detector(MODEL)

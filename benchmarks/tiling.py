@@ -47,7 +47,7 @@ def main() -> None:
     from tests.support import seeded
     from tests.support.crowds import NAMES, crowd, times_found
     from yoloe_cache import Detector
-    from yoloe_cache.tiling import tile_grid
+    from yoloe_cache.detection.tiling import tile_grid
 
     image, shapes = crowd()
     toy = Detector("shapes")

@@ -11,10 +11,10 @@ import xxhash
 from cache_core.backlog import Backlog, Change
 from cache_core.budget import MB
 from cache_core.codecs import Codec, V
+from cache_core.failed_writes import outdated_in
 from cache_core.forks import ForkSafeLock
 from cache_core.hot import Entry
 from cache_core.keys import Namespace
-from cache_core.outdated import outdated_in
 from cache_core.stores.base import Record, Store, StoreError, Usage
 
 logger = logging.getLogger(__name__)

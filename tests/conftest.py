@@ -21,8 +21,8 @@ gc.set_threshold(100_000)  # Each full collection walks all of torch and transfo
 
 HASHING_WEIGHTS = (
     "cache_core.digests",
-    "text_cache.kv.fingerprint",
-    "text_cache.semantic.embedder",
+    "text_cache.local.transformers.kv.fingerprint",
+    "text_cache.responses.semantic.embedder",
     "yoloe_cache.upstream.networks",
 )
 
@@ -89,8 +89,8 @@ def _loaded():
 @pytest.fixture
 def shared_models(monkeypatch, _loaded):
     """Real text models are loaded once for all tests that ask for this, so they must not change them."""
-    from text_cache import loading
-    from text_cache.semantic import judge, matcher
+    from text_cache.local.transformers import loading
+    from text_cache.responses.semantic import judge, matcher
 
     def once(load):
         def remembered(*arguments):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.processes import ROOT, run_python
 from yoloe_cache.bundled import PICTURE
-from yoloe_cache.export import export
+from yoloe_cache.export.writing import export
 
 FULL, SLIM = (tomllib.loads((ROOT / folder / "pyproject.toml").read_text()) for folder in (".", "slim"))
 LEFT_OUT = {

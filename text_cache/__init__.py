@@ -3,14 +3,14 @@
 from typing import TYPE_CHECKING, Any
 
 from cache_core.installs import needing_full_install
-from text_cache.hosted.differences import first_difference
-from text_cache.modules.schema import Schema
-from text_cache.response_cache import ResponseCache
+from text_cache.local.transformers.documents.schema import Schema
+from text_cache.responses.cache import ResponseCache
+from text_cache.responses.http.differences import first_difference
 from text_cache.responses.misses import OfflineError
 from text_cache.responses.usage import Prices
 
 if TYPE_CHECKING:
-    from text_cache.lm import CachedLM
+    from text_cache.local.transformers.lm import CachedLM
 
 __all__ = ["CachedLM", "OfflineError", "Prices", "ResponseCache", "Schema", "first_difference"]
 
@@ -19,7 +19,7 @@ def __getattr__(name: str) -> Any:
     # On demand, so that what needs no model doesn't import torch.
     if name == "CachedLM":
         with needing_full_install("CachedLM"):
-            from text_cache.lm import CachedLM
+            from text_cache.local.transformers.lm import CachedLM
 
         return CachedLM
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,7 +13,7 @@ import numpy as np
 
 from training.shapes import HELD_OUT, NAMES, write_dataset
 from yoloe_cache import CachedYOLOE, Detector
-from yoloe_cache.export import export
+from yoloe_cache.export.writing import export
 
 REQUIRED_MAP50 = 0.9
 CALIBRATION_SCENES = 64

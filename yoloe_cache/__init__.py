@@ -7,8 +7,8 @@ from yoloe_cache.vocabulary.npz import load_prompt_embeddings
 
 if TYPE_CHECKING:
     from yoloe_cache.adapter.model import CachedYOLOE
-    from yoloe_cache.detections import Detections
-    from yoloe_cache.detector import Detector
+    from yoloe_cache.detection.detections import Detections
+    from yoloe_cache.detection.detector import Detector
     from yoloe_cache.search.index import PhotoIndex
     from yoloe_cache.vocabulary.class_files import read_classes
 
@@ -17,8 +17,8 @@ __all__ = ["CachedYOLOE", "Detections", "Detector", "PhotoIndex", "load_prompt_e
 # Imported on demand, so that reading an NPZ needs only numpy.
 _MODULES = {
     "CachedYOLOE": "adapter.model",
-    "Detections": "detections",
-    "Detector": "detector",
+    "Detections": "detection.detections",
+    "Detector": "detection.detector",
     "PhotoIndex": "search.index",
     "read_classes": "vocabulary.class_files",
 }

@@ -15,7 +15,7 @@ from torch import nn
 from ultralytics.nn.modules.block import BNContrastiveHead, Residual, SwiGLUFFN
 
 from yoloe_cache import bundled
-from yoloe_cache.export import export
+from yoloe_cache.export.writing import export
 
 CONFIG = {
     "nc": 2,

@@ -5,7 +5,7 @@ import functools
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from text_cache.upstream import CACHE, SAFE_HOOKS
+from text_cache.local.transformers.upstream import CACHE, SAFE_HOOKS
 
 VOCABULARY = 200
 GPT2 = "openai-community/gpt2"

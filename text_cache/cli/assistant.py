@@ -14,12 +14,12 @@ import transformers
 from jinja2 import TemplateError
 
 from cache_core import Budget
-from text_cache import upstream
-from text_cache.kv.engine import Usage
-from text_cache.kv.runs import shared_length
-from text_cache.lm import CachedLM
-from text_cache.modules.assembly import Assembler, Prompt
-from text_cache.modules.schema import Choice, Schema
+from text_cache.local.transformers import upstream
+from text_cache.local.transformers.documents.assembly import Assembler, Prompt
+from text_cache.local.transformers.documents.schema import Choice, Schema
+from text_cache.local.transformers.kv.engine import Usage
+from text_cache.local.transformers.kv.runs import shared_length
+from text_cache.local.transformers.lm import CachedLM
 
 Message = dict[str, str]
 

@@ -13,7 +13,7 @@ from cache_core.console import ModelCommand, print_result
 from cache_core.installs import needing_full_install
 
 if TYPE_CHECKING:
-    from text_cache.lm import CachedLM
+    from text_cache.local.transformers.lm import CachedLM
 
 MODEL = "openai-community/gpt2"
 SYSTEM = (

@@ -11,7 +11,7 @@ from cache_core.console import cache_option, option_group, size_option
 from cache_core.installs import needing_full_install
 from cache_core.stores.locations import resolve_location
 from cache_core.texts import read_text
-from text_cache.modules.schema import Choice, Schema, select
+from text_cache.local.transformers.documents.schema import Choice, Schema, select
 
 if TYPE_CHECKING:
     from text_cache.cli.assistant import Assistant

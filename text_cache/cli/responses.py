@@ -13,7 +13,7 @@ from cache_core.stores.locations import MEMORY, resolve_location
 from text_cache.cli.durations import duration
 
 if TYPE_CHECKING:
-    from text_cache.response_cache import ResponseCache
+    from text_cache.responses.cache import ResponseCache
     from text_cache.responses.catalog import StoredResponse
     from text_cache.responses.usage import Prices
 
@@ -150,7 +150,7 @@ def savings(prices: tuple[tuple[str, "Prices"], ...], cache: str | None, as_json
 
 
 def _open(location: str | None) -> "ResponseCache":
-    from text_cache.response_cache import ResponseCache
+    from text_cache.responses.cache import ResponseCache
 
     if resolve_location(location) == MEMORY:
         raise ValueError("A memory:// cache ends with its process. Give --cache a folder.")

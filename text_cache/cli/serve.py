@@ -82,8 +82,8 @@ def serve(
       text-cache serve --upstream https://api.openai.com
       export OPENAI_BASE_URL=http://127.0.0.1:8080/v1
     """
-    from text_cache.proxy import checked_upstream, proxy_app
-    from text_cache.response_cache import ResponseCache
+    from text_cache.responses.cache import ResponseCache
+    from text_cache.server.proxy import checked_upstream, proxy_app
 
     if share_between_keys and not token:
         raise click.UsageError(

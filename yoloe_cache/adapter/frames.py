@@ -11,15 +11,15 @@ import numpy as np
 
 from cache_core.installs import MissingPackageError
 from yoloe_cache.adapter.model import CachedYOLOE
-from yoloe_cache.detections import Detections
-from yoloe_cache.detector import IMAGES_AHEAD, NoClassesError
-from yoloe_cache.masks import Mask
+from yoloe_cache.detection.detections import Detections
+from yoloe_cache.detection.detector import IMAGES_AHEAD, NoClassesError
+from yoloe_cache.detection.masks import Mask
+from yoloe_cache.detection.settings import Settings
+from yoloe_cache.detection.tiling import detect_in_tiles
+from yoloe_cache.media.pictures import Picture
+from yoloe_cache.media.streams import batches, read_ahead
 from yoloe_cache.network.checkpoint import classes_of
 from yoloe_cache.network.torch_backbone import GPU_BATCH
-from yoloe_cache.pictures import Picture
-from yoloe_cache.settings import Settings
-from yoloe_cache.streams import batches, read_ahead
-from yoloe_cache.tiling import detect_in_tiles
 from yoloe_cache.upstream import networks
 from yoloe_cache.vocabulary.embedder import AnyClasses
 from yoloe_cache.vocabulary.prompts import Classes

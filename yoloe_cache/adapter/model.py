@@ -16,8 +16,8 @@ from yoloe_cache.adapter import calls, validation
 from yoloe_cache.adapter.classes import NetworkClasses
 from yoloe_cache.adapter.predictor import Call, MaskPredictor, Predictor
 from yoloe_cache.adapter.prompted import PromptedYOLOE
+from yoloe_cache.detection.image_cache import ImageCache
 from yoloe_cache.encoder.vectors import TextVectors
-from yoloe_cache.image_cache import ImageCache
 from yoloe_cache.upstream import (
     YOLOE,
     ThreadPoolGuard,

@@ -12,15 +12,15 @@ from ultralytics.models.yolo.detect import DetectionPredictor
 from ultralytics.models.yolo.segment import SegmentationPredictor
 
 from cache_core.forks import ForkSafeLock
-from yoloe_cache import selection
 from yoloe_cache.adapter import fixed
 from yoloe_cache.adapter.classes import NetworkClasses
-from yoloe_cache.image_cache import ImageCache
-from yoloe_cache.letterbox import Size, boxes_in_image
-from yoloe_cache.masks import masks_in_boxes
+from yoloe_cache.detection import selection
+from yoloe_cache.detection.image_cache import ImageCache
+from yoloe_cache.detection.masks import masks_in_boxes
+from yoloe_cache.media.letterbox import Size, boxes_in_image
+from yoloe_cache.media.pictures import pixel_digest
 from yoloe_cache.network.backbone import Features, Masks, to_numpy
 from yoloe_cache.network.torch_backbone import TorchBackbone
-from yoloe_cache.pictures import pixel_digest
 from yoloe_cache.upstream import keeping_thread_count, networks, predictors
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 

@@ -13,7 +13,7 @@ from yoloe_cache.cli.outputs import OutputOptions, output_options
 from yoloe_cache.cli.request import Request
 from yoloe_cache.cli.run import Run
 from yoloe_cache.cli.thresholds import ThresholdOptions, threshold_options
-from yoloe_cache.labelling.media import Clip
+from yoloe_cache.media.kinds import Clip
 
 
 @click.command(cls=ModelCommand)

@@ -15,7 +15,7 @@ from yoloe_cache import bundled
 from yoloe_cache.network.errors import NeedsUltralyticsError
 
 if TYPE_CHECKING:
-    from yoloe_cache.labelling.detections import AnyDetector
+    from yoloe_cache.labelling.labelled import AnyDetector
 
 _MODEL = click.option(
     "--model",
@@ -62,7 +62,7 @@ class DetectorOptions:
         }
 
     def load(self, track: bool = False, **options: Any) -> "AnyDetector":
-        from yoloe_cache.detector import Detector
+        from yoloe_cache.detection.detector import Detector
         from yoloe_cache.network.package import is_export
 
         options |= self.prepare()

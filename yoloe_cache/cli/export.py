@@ -36,7 +36,7 @@ def export(model: str, output: str, **options: Any) -> None:
       yoloe-cache export --output exported --with-encoder
       yoloe-cache detect yard.jpg --model exported --classes "person,forklift"
     """
-    from yoloe_cache.export import export as write_export
+    from yoloe_cache.export.writing import export as write_export
 
     os.environ.setdefault("YOLO_VERBOSE", "false")  # Its first import on a machine prints a banner.
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # We report a damaged video ourselves.

@@ -13,7 +13,7 @@ from yoloe_cache.cli.classes import ClassOptions, class_options, embeddings_opti
 from yoloe_cache.cli.detector import RUNTIME_OPTIONS, DetectorOptions
 from yoloe_cache.cli.media import exclude_option, media_options, ray_option
 from yoloe_cache.cli.thresholds import overlap_option, tile_option
-from yoloe_cache.labelling.media import Clip
+from yoloe_cache.media.kinds import Clip
 
 if TYPE_CHECKING:
     from yoloe_cache.search.index import PhotoIndex

@@ -5,7 +5,7 @@ import re
 import click
 
 from cache_core.console import option_group
-from yoloe_cache.labelling.media import Clip
+from yoloe_cache.media.kinds import Clip
 
 _TIME = re.compile(r"\d{1,9}(:[0-5]?\d){0,2}(\.\d*)?|\.\d+", re.ASCII)
 

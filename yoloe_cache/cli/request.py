@@ -18,15 +18,15 @@ from cache_core.stores.locations import resolve_location
 from yoloe_cache import weights
 from yoloe_cache.cli.detector import DetectorOptions, lookup_summary
 from yoloe_cache.encoder.identity import DefaultEncoder
-from yoloe_cache.labelling.media import WHOLE, Clip
-from yoloe_cache.labelling.sources import Source
+from yoloe_cache.media.kinds import WHOLE, Clip
+from yoloe_cache.media.sources import Source
 from yoloe_cache.vocabulary import npz
 from yoloe_cache.vocabulary.prompts import Classes
 
 if TYPE_CHECKING:
-    from yoloe_cache.labelling.detections import AnyDetector, Labelled
-    from yoloe_cache.labelling.frames import Fault
-    from yoloe_cache.pictures import Picture
+    from yoloe_cache.labelling.labelled import AnyDetector, Labelled
+    from yoloe_cache.media.frames import Fault
+    from yoloe_cache.media.pictures import Picture
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,8 @@ class Labeller:
     def __init__(self, request: Request) -> None:
         from PIL import Image
 
-        from yoloe_cache.detector import NoClassesError
-        from yoloe_cache.settings import Settings, TooManyObjectsWarning
+        from yoloe_cache.detection.detector import NoClassesError
+        from yoloe_cache.detection.settings import Settings, TooManyObjectsWarning
 
         Image.MAX_IMAGE_PIXELS = None  # We have a limit of our own, with a clearer message.
         warnings.simplefilter("ignore", TooManyObjectsWarning)  # The report names the file.
@@ -131,7 +131,7 @@ class Labeller:
     @property
     def default_encoder(self) -> str | None:
         """The name of the checkpoint's encoder, if it made the classes. An export holds its own digest."""
-        from yoloe_cache.detector import Detector, model_of
+        from yoloe_cache.detection.detector import Detector, model_of
 
         request = self._request
         has_texts = any(isinstance(one, str) for some in (request.classes or {}).values() for one in some)
@@ -144,7 +144,7 @@ class Labeller:
 
     def _read(self, path: str) -> "Picture":
         """An image with too many tiles is refused here, where that skips it and doesn't end the job."""
-        from yoloe_cache.tiling import tile_grid
+        from yoloe_cache.detection.tiling import tile_grid
 
         picture, settings = self.model.read(path), self._settings
         if settings.tile:
@@ -152,8 +152,8 @@ class Labeller:
         return picture
 
     def label(self, sources: list[Source], masks: bool) -> Generator["Labelled | Fault", None, None]:
-        from yoloe_cache.labelling.detections import label
-        from yoloe_cache.labelling.frames import Fault, read_frames
+        from yoloe_cache.labelling.labelled import label
+        from yoloe_cache.media.frames import Fault, read_frames
 
         model, request = self.model, self._request
         cache, is_checked = model.image_cache, False

@@ -16,12 +16,12 @@ from yoloe_cache.cli.outputs import OutputOptions
 from yoloe_cache.cli.request import Labeller, Request
 from yoloe_cache.labelling.formats import FORMATS
 from yoloe_cache.labelling.journal import Journal, Setup
-from yoloe_cache.labelling.sources import Found, Source, search
+from yoloe_cache.media.sources import Found, Source, search
 
 if TYPE_CHECKING:
-    from yoloe_cache.labelling.cluster import Work
-    from yoloe_cache.labelling.detections import Labelled, Outcome
-    from yoloe_cache.labelling.frames import Fault
+    from yoloe_cache.labelling.labelled import Labelled, Outcome
+    from yoloe_cache.media.cluster import Work
+    from yoloe_cache.media.frames import Fault
 
 
 class Run:
@@ -108,8 +108,8 @@ class Run:
 
     def _report(self, sources: list[Source], outcomes: Generator["Outcome", None, None]) -> None:
         from yoloe_cache.cli import report
-        from yoloe_cache.labelling.detections import Labelled
-        from yoloe_cache.labelling.frames import Fault, count_frames
+        from yoloe_cache.labelling.labelled import Labelled
+        from yoloe_cache.media.frames import Fault, count_frames
 
         with report.progress_bar() as bar, closing(outcomes):
             lengths = (count_frames(source, self._request.clip) for source in sources)
@@ -134,7 +134,7 @@ class Run:
 
 
 def _start_worker(request: Request, masks: bool) -> "Work[Labelled | Fault]":
-    from yoloe_cache.labelling.cluster import worker_device
+    from yoloe_cache.media.cluster import worker_device
 
     detector = replace(request.detector, device=worker_device(request.detector.device))
     return partial(Labeller(replace(request, detector=detector)).label, masks=masks)

@@ -16,7 +16,7 @@ from yoloe_cache.cli.outputs import OutputOptions, format_option, save_dir_optio
 from yoloe_cache.cli.request import Request
 from yoloe_cache.cli.thresholds import class_conf_option
 from yoloe_cache.labelling.formats import FORMATS
-from yoloe_cache.labelling.media import WHOLE
+from yoloe_cache.media.kinds import WHOLE
 
 if TYPE_CHECKING:
     from yoloe_cache.search.ranking import Match
@@ -122,8 +122,8 @@ def _failing_on_damage() -> Iterator[None]:
 
 def _print_matches(matches: list["Match"], as_json: bool) -> None:
     from yoloe_cache.cli import report
-    from yoloe_cache.labelling.detections import record_of
-    from yoloe_cache.labelling.sources import Source
+    from yoloe_cache.labelling.labelled import record_of
+    from yoloe_cache.media.sources import Source
 
     for match in matches:
         record = record_of(Source(match.path, "", ""), match.frame, match.seconds, match.detections)

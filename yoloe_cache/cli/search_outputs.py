@@ -8,13 +8,13 @@ from pathlib import Path
 
 from yoloe_cache.cli import report
 from yoloe_cache.cli.request import Request
-from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.formats import FORMATS
-from yoloe_cache.labelling.frames import Fault
 from yoloe_cache.labelling.job import Job, Policy
 from yoloe_cache.labelling.journal import Journal, Setup
+from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.outputs import Goal
-from yoloe_cache.labelling.sources import Found, Source, common_root
+from yoloe_cache.media.frames import Fault
+from yoloe_cache.media.sources import Found, Source, common_root
 from yoloe_cache.search.index import PhotoIndex, facts_of
 from yoloe_cache.search.ranking import Match
 from yoloe_cache.search.verifying import frame_of

@@ -15,7 +15,7 @@ with needing_full_install("Loading a text encoder that has not been converted"):
     import torch
     from torch import Tensor
 
-    from yoloe_cache.precision import full_cpu_precision
+    from yoloe_cache.runtimes.precision import full_cpu_precision
 
 BATCH = 80
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from yoloe_cache.encoder.tower import NORM_EPSILON, Floats, TextTower
-from yoloe_cache.precision import COARSE_MODES
+from yoloe_cache.runtimes.precision import COARSE_MODES
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,

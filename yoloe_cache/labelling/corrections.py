@@ -8,7 +8,6 @@ from xml.sax.saxutils import escape
 
 import numpy as np
 
-from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.journal import Correction, Entry, File, Journal
 from yoloe_cache.labelling.label_files import (
     LABEL_SUFFIXES,
@@ -19,6 +18,7 @@ from yoloe_cache.labelling.label_files import (
     place_of,
     unread_edit,
 )
+from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Detection, Record
 
 SAME_BOX_PIXELS = 1.01  # VOC holds only whole pixels.
@@ -215,7 +215,7 @@ def _completed(one: Detection, known: Iterable[Detection]) -> Detection:
 def _look_alike(first: str, second: str) -> bool:
     import cv2
 
-    from yoloe_cache.pictures import Picture
+    from yoloe_cache.media.pictures import Picture
 
     with suppress(ValueError, OSError):
         pictures = [Picture(path) for path in (first, second)]

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 import cv2
 import numpy as np
 
-from yoloe_cache.labelling.detections import Labelled, rows_of
+from yoloe_cache.detection.masks import Mask
+from yoloe_cache.labelling.labelled import Labelled, rows_of
 from yoloe_cache.labelling.lettering import lettering
 from yoloe_cache.labelling.outlines import filled
-from yoloe_cache.masks import Mask
-from yoloe_cache.pictures import Pixels
+from yoloe_cache.media.pictures import Pixels
 
 MASK_OPACITY = 0.4
 MAX_LABEL_LENGTH = 40

@@ -19,8 +19,8 @@ from yoloe_cache.labelling.label_files import (
     place_of,
     unread_edit,
 )
-from yoloe_cache.labelling.own_files import FORMER_RECORD
-from yoloe_cache.labelling.sources import Source
+from yoloe_cache.media.own_files import FORMER_RECORD
+from yoloe_cache.media.sources import Source
 
 _OTHER_SIDE = {"train": "val", "val": "train"}
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from blake3 import blake3
 
 from yoloe_cache.labelling.journal import Entry, Journal
-from yoloe_cache.labelling.sources import Found, Source, absolute, named
+from yoloe_cache.media.sources import Found, Source, absolute, named
 
 CHUNK_BYTES = 2**20
 

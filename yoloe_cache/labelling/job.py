@@ -7,9 +7,7 @@ from itertools import chain, groupby
 from pathlib import Path
 
 from yoloe_cache.labelling.corrections import Corrections
-from yoloe_cache.labelling.detections import Labelled, Outcome, source_of
 from yoloe_cache.labelling.folder import OutputFolder, places_of
-from yoloe_cache.labelling.frames import Fault
 from yoloe_cache.labelling.inventory import (
     Inventory,
     digest_of,
@@ -20,12 +18,14 @@ from yoloe_cache.labelling.inventory import (
 )
 from yoloe_cache.labelling.journal import Entry, Journal
 from yoloe_cache.labelling.label_files import place_of, unread_edit
+from yoloe_cache.labelling.labelled import Labelled, Outcome, source_of
 from yoloe_cache.labelling.outputs import Goal, Outputs, UnwritableError
 from yoloe_cache.labelling.records import Record
-from yoloe_cache.labelling.sources import Found, Source
 from yoloe_cache.labelling.updating import Updater
-from yoloe_cache.pictures import PIXELS_VERSION
-from yoloe_cache.stills.outdated import is_outdated
+from yoloe_cache.media.frames import Fault
+from yoloe_cache.media.pictures import PIXELS_VERSION
+from yoloe_cache.media.sources import Found, Source
+from yoloe_cache.media.stills.outdated import is_outdated
 
 CHANGED = "it changed while the job ran"
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from yoloe_cache.labelling.own_files import FORMER_RECORD, JOURNAL
 from yoloe_cache.labelling.records import Detection, Record
-from yoloe_cache.labelling.sources import Source
+from yoloe_cache.media.own_files import FORMER_RECORD, JOURNAL
+from yoloe_cache.media.sources import Source
 
 FORMAT_VERSION = 2
 

@@ -13,8 +13,8 @@ from PIL import Image, ImageDraw, ImageFont
 from platformdirs import site_data_dir, user_config_path, user_data_path
 
 from yoloe_cache import weights
-from yoloe_cache.file_kinds import is_whole
-from yoloe_cache.pictures import Pixels
+from yoloe_cache.media.pictures import Pixels
+from yoloe_cache.weights.file_kinds import is_whole
 
 # The font for most scripts that Ultralytics downloads for its own plots.
 UNICODE_FONT_URL = "https://github.com/ultralytics/assets/releases/download/v0.0.0/Arial.Unicode.ttf"
@@ -69,7 +69,7 @@ def _installed_fonts() -> list[Path]:
 
 @cache
 def _downloaded_font() -> Path | None:
-    from yoloe_cache.downloads import fetch
+    from yoloe_cache.weights.downloads import fetch
 
     font = weights.weights_folder() / UNICODE_FONT_URL.rpartition("/")[2]
     if not weights.is_offline():

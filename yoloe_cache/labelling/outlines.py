@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from yoloe_cache.masks import Mask
+from yoloe_cache.detection.masks import Mask
 
 TOLERANCE = 0.6  # In pixels: enough to straighten the steps of a slanted edge.
 MAX_EXACT_CORNERS = 64

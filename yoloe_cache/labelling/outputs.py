@@ -10,15 +10,15 @@ from importlib import import_module
 
 from cache_core import make_key
 from yoloe_cache.labelling.corrections import Corrections
-from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.folder import OutputFolder, places_of
 from yoloe_cache.labelling.formats import FORMATS
 from yoloe_cache.labelling.inventory import state_of
 from yoloe_cache.labelling.journal import Entry, File, Journal, Setup, Whole
 from yoloe_cache.labelling.label_files import LABEL_SUFFIXES, frame_of, place_of
+from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Record
-from yoloe_cache.labelling.sources import Source
 from yoloe_cache.labelling.writers.base import Dataset, Writer
+from yoloe_cache.media.sources import Source
 
 _FOLDER_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # Every other source would fail too.
 

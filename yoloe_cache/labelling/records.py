@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from yoloe_cache.labelling.sources import Source
+from yoloe_cache.media.sources import Source
 
 
 class Detection(NamedTuple):

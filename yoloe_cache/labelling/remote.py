@@ -6,14 +6,14 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-from yoloe_cache.detections import Detections
-from yoloe_cache.labelling.cluster import Work, spread
-from yoloe_cache.labelling.detections import Labelled, Outcome
-from yoloe_cache.labelling.frames import Fault, Frame, read_frames
-from yoloe_cache.labelling.media import Clip
+from yoloe_cache.detection.detections import Detections
+from yoloe_cache.labelling.labelled import Labelled, Outcome
 from yoloe_cache.labelling.records import Record
-from yoloe_cache.labelling.sources import Source
-from yoloe_cache.pictures import Picture
+from yoloe_cache.media.cluster import Work, spread
+from yoloe_cache.media.frames import Fault, Frame, read_frames
+from yoloe_cache.media.kinds import Clip
+from yoloe_cache.media.pictures import Picture
+from yoloe_cache.media.sources import Source
 
 Start = Callable[[], Work[Labelled | Fault]]
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from yoloe_cache.detections import Detections
-from yoloe_cache.labelling.detections import Labelled
-from yoloe_cache.labelling.frames import Fault, Frame, read_frames
+from yoloe_cache.detection.detections import Detections
 from yoloe_cache.labelling.journal import Entry, Journal
-from yoloe_cache.labelling.media import Clip
+from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Record
-from yoloe_cache.labelling.sources import Source
-from yoloe_cache.pictures import Picture
+from yoloe_cache.media.frames import Fault, Frame, read_frames
+from yoloe_cache.media.kinds import Clip
+from yoloe_cache.media.pictures import Picture
+from yoloe_cache.media.sources import Source
 
 
 def replay(

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable
 from hashlib import sha256
 
-from yoloe_cache.labelling.sources import Source
+from yoloe_cache.media.sources import Source
 
 TRAIN, VAL = SUBSETS = ("train", "val")
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from yoloe_cache.labelling.corrections import Corrections
 from yoloe_cache.labelling.folder import OutputFolder, places_of
-from yoloe_cache.labelling.frames import Fault
 from yoloe_cache.labelling.inventory import is_unchanged
 from yoloe_cache.labelling.journal import Entry, Journal, Setup, Whole
 from yoloe_cache.labelling.label_files import place_of
 from yoloe_cache.labelling.outputs import Goal, Outputs, UnwritableError
 from yoloe_cache.labelling.replay import replay
-from yoloe_cache.labelling.sources import Source
+from yoloe_cache.media.frames import Fault
+from yoloe_cache.media.sources import Source
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from yoloe_cache.letterbox import input_size
+from yoloe_cache.media.letterbox import input_size
 from yoloe_cache.network.errors import FixedClassesError
 from yoloe_cache.network.torch_backbone import TorchBackbone
 from yoloe_cache.upstream import YOLOE, Network, ThreadPoolGuard, networks

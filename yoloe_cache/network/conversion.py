@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from yoloe_cache import bundled
+from yoloe_cache.media.pictures import Picture
 from yoloe_cache.network import package
 from yoloe_cache.network.backbone import Backbone, sigmoid
 from yoloe_cache.network.checkpoint import Checkpoint
 from yoloe_cache.network.errors import ConversionError
 from yoloe_cache.network.graph_backbone import GraphBackbone
 from yoloe_cache.network.torch_backbone import TorchBackbone
-from yoloe_cache.pictures import Picture
-from yoloe_cache.precision import full_cpu_precision
+from yoloe_cache.runtimes.precision import full_cpu_precision
 from yoloe_cache.upstream.networks import fingerprint_of
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 

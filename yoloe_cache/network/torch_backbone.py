@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cache_core import make_key
 from yoloe_cache.network.backbone import Array, Backbone, Features, Masks, Projection
-from yoloe_cache.precision import lowered_precision
+from yoloe_cache.runtimes.precision import lowered_precision
 from yoloe_cache.upstream import Network
 from yoloe_cache.upstream.networks import fingerprint_of
 from yoloe_cache.upstream.split import Branches, Pyramid

@@ -12,18 +12,18 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from yoloe_cache.detector import IMAGES_AHEAD, Detector, model_of
-from yoloe_cache.labelling.frames import Fault, Frame, read_frames
+from yoloe_cache.detection.detector import IMAGES_AHEAD, Detector, model_of
+from yoloe_cache.detection.settings import Settings
+from yoloe_cache.detection.tiling import EDGE, tile_grid
 from yoloe_cache.labelling.inventory import digest_of, state_of
-from yoloe_cache.labelling.media import Clip
-from yoloe_cache.labelling.sources import Source, absolute
-from yoloe_cache.letterbox import Size, input_size, letterbox
-from yoloe_cache.pictures import PIXELS_VERSION, Picture
+from yoloe_cache.media.frames import Fault, Frame, read_frames
+from yoloe_cache.media.kinds import Clip
+from yoloe_cache.media.letterbox import Size, input_size, letterbox
+from yoloe_cache.media.pictures import PIXELS_VERSION, Picture
+from yoloe_cache.media.sources import Source, absolute
+from yoloe_cache.media.streams import batches, read_ahead
 from yoloe_cache.search.objects import ObjectChooser, Objects
 from yoloe_cache.search.segments import Entry
-from yoloe_cache.settings import Settings
-from yoloe_cache.streams import batches, read_ahead
-from yoloe_cache.tiling import EDGE, tile_grid
 
 MAX_OBJECTS = 4096
 

@@ -15,11 +15,12 @@ from cache_core import make_key
 from cache_core.files import user_path
 from cache_core.stores.locations import resolve_location
 from yoloe_cache import bundled
-from yoloe_cache.detector import DEFAULT_MODEL, Detector, model_of
-from yoloe_cache.labelling.cluster import spread, worker_device
-from yoloe_cache.labelling.frames import Fault, count_frames
-from yoloe_cache.labelling.media import Clip
-from yoloe_cache.labelling.sources import Source
+from yoloe_cache.detection.detector import DEFAULT_MODEL, Detector, model_of
+from yoloe_cache.detection.settings import Settings
+from yoloe_cache.media.cluster import spread, worker_device
+from yoloe_cache.media.frames import Fault, count_frames
+from yoloe_cache.media.kinds import Clip
+from yoloe_cache.media.sources import Source
 from yoloe_cache.network.backbone import Classifier, to_numpy
 from yoloe_cache.search import verifying
 from yoloe_cache.search.extraction import Extracted, Extractor, Recipe
@@ -30,7 +31,6 @@ from yoloe_cache.search.ranking import Match, Ranking
 from yoloe_cache.search.scan import Query
 from yoloe_cache.search.verifying import Recall
 from yoloe_cache.search.writing import IndexWriter, Update
-from yoloe_cache.settings import Settings
 from yoloe_cache.vocabulary.embedder import AnyClasses
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 

@@ -9,9 +9,9 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from yoloe_cache.letterbox import Size, boxes_in_image
+from yoloe_cache.detection.selection import nms
+from yoloe_cache.media.letterbox import Size, boxes_in_image
 from yoloe_cache.network.backbone import Backbone, Features, row_maxima, to_numpy
-from yoloe_cache.selection import nms
 from yoloe_cache.vocabulary.vocabulary import Vocabulary, unit_rows
 
 SCREENING_PROMPTS = 128

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from yoloe_cache.labelling.sources import Found, search
+from yoloe_cache.media.sources import Found, search
 
 
 def find_photos(given: Sequence[str], exclude: Sequence[str] = ()) -> Found:

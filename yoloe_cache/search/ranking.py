@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from yoloe_cache.detections import Detections
+from yoloe_cache.detection.detections import Detections
 from yoloe_cache.labelling.inventory import digest_of, state_of
+from yoloe_cache.media.stills.outdated import is_outdated
 from yoloe_cache.search.extraction import Recipe
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder, Manifest
 from yoloe_cache.search.scan import Query
 from yoloe_cache.search.segments import DamagedSegmentError, Entry, Segment
-from yoloe_cache.stills.outdated import is_outdated
 
 MAX_BATCH = 2**14
 _CANDIDATE = np.dtype([("score", np.float32), ("segment", np.uint32), ("place", np.uint32)])

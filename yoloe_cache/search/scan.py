@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from yoloe_cache.detections import Detections
+from yoloe_cache.detection.detections import Detections
+from yoloe_cache.detection.selection import Rules, logit_floor, nms
+from yoloe_cache.detection.tiling import absorb_pieces
 from yoloe_cache.network.backbone import Classifier, sigmoid
 from yoloe_cache.network.linear import linear
 from yoloe_cache.search.objects import Objects
 from yoloe_cache.search.segments import Table
-from yoloe_cache.selection import Rules, logit_floor, nms
-from yoloe_cache.tiling import absorb_pieces
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 ROWS_AT_ONCE = 4096  # As floats, they stay in the processor's cache.

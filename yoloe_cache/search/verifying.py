@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from yoloe_cache.detector import Detector
-from yoloe_cache.labelling.frames import Fault, Frame, read_frames
-from yoloe_cache.labelling.media import WHOLE, Clip
-from yoloe_cache.labelling.sources import Source
-from yoloe_cache.pictures import Picture
+from yoloe_cache.detection.detector import Detector
+from yoloe_cache.media.frames import Fault, Frame, read_frames
+from yoloe_cache.media.kinds import WHOLE, Clip
+from yoloe_cache.media.pictures import Picture
+from yoloe_cache.media.sources import Source
 from yoloe_cache.search.extraction import Recipe
 from yoloe_cache.search.ranking import Match
 from yoloe_cache.vocabulary.vocabulary import Vocabulary

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from yoloe_cache.labelling.inventory import digest_of, is_gone, state_of
-from yoloe_cache.labelling.sources import Found, Source, absolute, common_root
-from yoloe_cache.pictures import PIXELS_VERSION
+from yoloe_cache.media.pictures import PIXELS_VERSION
+from yoloe_cache.media.sources import Found, Source, absolute, common_root
+from yoloe_cache.media.stills.outdated import is_outdated
 from yoloe_cache.search.extraction import Extracted, Recipe
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder, Manifest
 from yoloe_cache.search.objects import Objects
 from yoloe_cache.search.segments import DamagedSegmentError, Entry, Segment, Table
-from yoloe_cache.stills.outdated import is_outdated
 
 COMMIT_SECONDS = 30
 SEGMENT_OBJECTS = 2**16  # About a thousand photos.

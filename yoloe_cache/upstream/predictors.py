@@ -12,7 +12,7 @@ from ultralytics.models.yolo.yoloe import YOLOEVPDetectPredictor
 from ultralytics.utils.checks import check_imgsz
 from ultralytics.utils.ops import convert_torch2numpy_batch, process_mask_native
 
-from yoloe_cache.precision import full_cpu_precision
+from yoloe_cache.runtimes.precision import full_cpu_precision
 from yoloe_cache.upstream import YOLOE, Network, keeping_thread_count
 from yoloe_cache.upstream.networks import head_of
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from cache_core.forks import ForkSafeLock
 from yoloe_cache.encoder.vectors import TextVectors
 from yoloe_cache.fingerprint import Fingerprint
-from yoloe_cache.letterbox import input_size
+from yoloe_cache.media.letterbox import input_size
 from yoloe_cache.vocabulary.examples import BoxEmbedder, embed_examples
 from yoloe_cache.vocabulary.names import checked_names
 from yoloe_cache.vocabulary.npz import PromptEmbeddings, load_prompt_embeddings

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_core import Cache, make_key
-from yoloe_cache.pictures import Picture, Pixels, UnreadableImageError
+from yoloe_cache.media.pictures import Picture, Pixels, UnreadableImageError
 from yoloe_cache.vocabulary.prompts import Example, shown
 
 GRID = 8  # The network sees a box on a grid of this many of its input pixels.

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.folder import OutputFolder
+from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Record
-from yoloe_cache.labelling.sources import Source
 from yoloe_cache.labelling.splits import SUBSETS, subset_of
+from yoloe_cache.media.sources import Source
 
 MODEL_LABELLED = "Model-labelled"
 

@@ -10,14 +10,14 @@ from typing import Any, TextIO
 import cv2
 import numpy as np
 
-from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.folder import OutputFolder
+from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Detection, Record
-from yoloe_cache.labelling.sources import Source
 from yoloe_cache.labelling.splits import SUBSETS, warn_if_one_sided
 from yoloe_cache.labelling.writers.base import Dataset, Writer
 from yoloe_cache.labelling.writers.file_names import fitted
 from yoloe_cache.labelling.writers.image_files import common_suffix, flat_stem, nested_stem, write_image
+from yoloe_cache.media.sources import Source
 
 CVAT_UNSPLIT = "default"  # CVAT's own name for it.
 

@@ -8,12 +8,12 @@ from contextlib import suppress
 import cv2
 import numpy as np
 
-from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.folder import OutputFolder
+from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Record
 from yoloe_cache.labelling.splits import name_digest
 from yoloe_cache.labelling.writers.pictures import encoded
-from yoloe_cache.stills.headers import PNG_START, header_of, is_whole_jpeg
+from yoloe_cache.media.stills.headers import PNG_START, header_of, is_whole_jpeg
 
 JPEG_SUFFIXES = {".jpg", ".jpeg"}
 LOSSLESS_SUFFIXES = {".bmp", ".jp2", ".png", ".tif", ".tiff"}

@@ -14,13 +14,13 @@ import cv2
 import jinja2
 import numpy as np
 
-from yoloe_cache.labelling.detections import Labelled
+from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Record
-from yoloe_cache.labelling.sources import Source
 from yoloe_cache.labelling.writers.base import Writer
 from yoloe_cache.labelling.writers.file_names import fitted
 from yoloe_cache.labelling.writers.pictures import encoded
-from yoloe_cache.pictures import Pixels
+from yoloe_cache.media.pictures import Pixels
+from yoloe_cache.media.sources import Source
 
 THUMBNAIL_PIXELS = 320
 MAX_EMBEDDED_BYTES = 16_000_000  # Of thumbnails as base64, so that the page can still be mailed.

@@ -8,13 +8,13 @@ from typing import Any
 import cv2
 from numpy.typing import NDArray
 
-from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.drawing import annotated
-from yoloe_cache.labelling.media import WRITABLE_SUFFIXES
-from yoloe_cache.labelling.sources import Source
+from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.writers.base import Writer
 from yoloe_cache.labelling.writers.file_names import fitted
-from yoloe_cache.pictures import Pixels
+from yoloe_cache.media.kinds import WRITABLE_SUFFIXES
+from yoloe_cache.media.pictures import Pixels
+from yoloe_cache.media.sources import Source
 
 MAX_JPEG_SIDE = 65_500
 
@@ -48,7 +48,7 @@ class PictureWriter(Writer):
 
             @cache  # Opened at the first frame: an unreadable video has none.
             def video() -> Callable[[Pixels, float], None]:
-                from yoloe_cache.labelling.video.writing import writing_video
+                from yoloe_cache.media.video.writing import writing_video
 
                 name = f"images/{fitted(source.stem, '.mp4')}.mp4"
                 draft = stack.enter_context(self.folder.writing(name, source))

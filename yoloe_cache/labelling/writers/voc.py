@@ -9,13 +9,13 @@ from xml.etree import ElementTree
 
 import yaml
 
-from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.folder import OutputFolder
+from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Detection, Record
-from yoloe_cache.labelling.sources import Source
 from yoloe_cache.labelling.splits import TRAIN, VAL, warn_if_one_sided
 from yoloe_cache.labelling.writers.base import MODEL_LABELLED, Dataset, Writer
 from yoloe_cache.labelling.writers.image_files import flat_stem, write_image
+from yoloe_cache.media.sources import Source
 
 ROOT = "voc/VOCdevkit/VOC2012"
 PROVENANCE = "voc/provenance.yaml"

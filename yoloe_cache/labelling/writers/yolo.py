@@ -10,10 +10,9 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from yoloe_cache.labelling.detections import Labelled
 from yoloe_cache.labelling.folder import OutputFolder
+from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Detection, Record
-from yoloe_cache.labelling.sources import Source
 from yoloe_cache.labelling.splits import SUBSETS, warn_if_one_sided
 from yoloe_cache.labelling.writers.base import Dataset, Writer
 from yoloe_cache.labelling.writers.file_names import fits, fitted
@@ -25,6 +24,7 @@ from yoloe_cache.labelling.writers.image_files import (
     write_image,
 )
 from yoloe_cache.labelling.writers.pictures import writable_suffix
+from yoloe_cache.media.sources import Source
 from yoloe_cache.vocabulary.class_files import read_classes
 
 

@@ -1,0 +1,273 @@
+"""The review page, in a real browser that can't reach the network."""
+
+import json
+import os
+import shutil
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+
+from tests.support.videos import write_video
+from tests.yoloe_cache.labelling.test_labelling import detect, files_in, pictures
+from training.shapes import NAMES, draw_scene
+from yoloe_cache.bundled import PICTURE
+from yoloe_cache.labelling.folder import OutputFolder
+from yoloe_cache.labelling.journal import Journal
+from yoloe_cache.labelling.records import Detection, Record
+from yoloe_cache.labelling.writers import page as page_module
+from yoloe_cache.labelling.writers.base import Dataset
+from yoloe_cache.media.sources import Source
+
+pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+HTML = "--save-dir=out", "--format=html"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as driver:
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND"
+        yield driver.chromium.launch(executable_path=shutil.which("chromium"), args=[offline])
+
+
+@pytest.fixture
+def opened(browser):
+    page, faults = browser.new_page(offline=True), []
+    page.set_default_timeout(15_000)
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request))
+
+    def open_page(file="out/index.html"):
+        page.goto(Path(file).absolute().as_uri())
+        return page
+
+    yield open_page
+    page.close()
+    assert not faults
+
+
+def write_page(names, frames, corrected=(), **provenance):
+    """A page without pictures, from each frame's class ids and scores."""
+    records = [
+        Record(Source(*[f"{n}.jpg"] * 3), None, None, 64, 48, [detection(names, *one) for one in frame])
+        for n, frame in enumerate(frames)
+    ]
+    records = [one._replace(is_corrected=n in corrected) for n, one in enumerate(records)]
+    with Journal(Path("out")) as journal:
+        folder = OutputFolder(journal)
+        page_module.PageWriter(folder, Dataset(names, provenance)).finish(records)
+
+
+def detection(names, class_id, score):
+    return Detection(names[class_id], class_id, float(np.float32(score)), [8, 8, 24, 24])
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def slider(page, name):
+    return page.get_by_role("slider", name=name, exact=True)
+
+
+def captions(page, cells=".cell"):
+    return page.locator(f"{cells} .caption").all_text_contents()
+
+
+def counts(page):
+    names, shares = (page.locator(f".class .{part}").all_text_contents() for part in ("name", "count"))
+    return Counter({name: int(share.split()[0]) for name, share in zip(names, shares, strict=True)})
+
+
+def pasted(page):
+    """The flags, as a shell hands them on."""
+    command = f"printf '%s\\0' {page.locator('#flags').input_value()}"
+    return subprocess.check_output(["sh", "-c", command], text=True).split("\0")[:-1]
+
+
+def found(lines):
+    return Counter(one["name"] for line in lines for one in line["detections"])
+
+
+def viewed_width(page):
+    """Of the topmost picture in the viewer, in its own pixels."""
+    return page.locator("#stage image").last.evaluate(
+        "async one => { const i = new Image(); i.src = one.href.baseVal; await i.decode(); return i.width }"
+    )
+
+
+def test_it_filters_and_shows_names_as_text(opened):
+    odd = "<img src=x onerror=document.title=1> #?%41\\"
+    label = "</script><!--<b>it's $HOME `id` {{ 1 }}=人"
+    pictures(f"in/{odd}.jpg")
+    cv2.imwrite("in/left.jpg", cv2.imread(str(PICTURE))[:, :240])
+    cv2.imwrite("in/blank.jpg", np.zeros((64, 64, 3), np.uint8))
+    Path("labels.json").write_text(json.dumps({label: "red circle", "sun": "yellow circle"}))
+    detect("in", "--classes-file=labels.json", *HTML, classes=None)
+    page = opened()
+
+    def visible():
+        return captions(page), page.locator("#gallery .box").count()
+
+    assert visible() == ([f"{odd}.jpg", "blank.jpg", "left.jpg"], 4)
+    assert counts(page) == {label: 2, "sun": 2}
+    button(page, "sun").click()
+    button(page, "Images").click()
+    assert visible() == ([f"{odd}.jpg"], 2)
+    page.locator(".cell").click()
+    assert viewed_width(page) == 640
+    page.keyboard.press("Escape")
+    button(page, "Nothing found 1").click()
+    assert visible() == (["blank.jpg"], 0)
+    slider(page, label).fill("100")
+    assert visible() == (["blank.jpg", "left.jpg"], 0)
+    assert pasted(page) == ["--conf", "0.25", "--class-conf", f"{label}=1"]
+    assert page.title() == "Detections" and not page.locator("img, b").count()
+
+
+def test_the_flags_give_what_the_sliders_show(opened):
+    rng, names = np.random.default_rng(6), NAMES[:4]
+    Path("in").mkdir()
+    for number in range(12):
+        cv2.imwrite(f"in/{number}.jpg", draw_scene(rng, NAMES, 640, 480).image)
+    Path("labels.json").write_text(json.dumps(names))
+    run = "in", "--classes-file=labels.json"
+    before = found(detect(*run, "--conf=0.005", f"--class-conf={names[0]}=0.02", *HTML, classes=None)[0])
+    page = opened()
+    assert counts(page) == before
+    assert pasted(page) == ["--conf", "0.005", "--class-conf", f"{names[0]}=0.02"]
+    page.locator("#conf").fill("90")
+    slider(page, names[1]).fill("97")
+    slider(page, names[2]).fill("30")
+    after = found(detect(*run, *pasted(page), classes=None)[0])
+    assert counts(page) == after and 0 < after.total() < before.total()
+
+
+@pytest.mark.parametrize("percent", [29, 30, 50, 57])  # float32 rounds these down, up or not at all.
+def test_a_score_must_exceed_its_threshold(opened, percent):
+    at = np.float32(percent / 100)
+    write_page({7: "a"}, [[(7, np.nextafter(at, np.float32(to)))] for to in (0, 1, at)], conf=0.1)
+    page = opened()
+    button(page, "a").click()
+    slider(page, "a").fill(str(percent))
+    assert counts(page) == {"a": 1} and slider(page, "a").input_value() == str(percent)
+    assert captions(page) == [f"0.{percent}1", f"cut: 0.{percent}0", f"0.{percent}0"]
+    assert page.locator(".cell.dropped").count() == 2
+
+
+def test_a_persons_labels_are_marked_and_no_threshold_hides_them(opened):
+    write_page({0: "a"}, [[(0, 1)], [(0, 1)], []], corrected={1, 2}, conf=0.1)
+    page = opened()
+    slider(page, "a").fill("100")
+    assert counts(page) == {"a": 1} and page.locator("#gallery .box").all_text_contents() == ["a"]
+    assert page.locator("#model").text_content() == "Model-labelled, with a person's corrections"
+    button(page, "Corrected 2").click()
+    assert captions(page) == captions(page, ".corrected") == ["Corrected: 1.jpg", "Corrected: 2.jpg"]
+    button(page, "a").click()
+    assert captions(page) == ["corrected", "cut: 1.000"]
+
+
+def test_sliders_stop_at_what_the_run_kept(opened):
+    write_page({0: "a", 1: "b"}, [[(0, 0.1251), (1, 0.9)]], conf=0.125, class_conf={"b": 0.5})
+    page = opened()
+    for one in page.get_by_role("slider").all():
+        one.press("Home")
+    assert pasted(page) == ["--conf", "0.125", "--class-conf", "b=0.5", "--class-conf", "a=0.125"]
+    assert counts(page) == {"a": 1, "b": 1}
+    slider(page, "a").press("ArrowRight")
+    assert pasted(page)[-1] == "a=0.13" and counts(page)["a"] == 0
+    button(page, "Reset").click()
+    assert pasted(page) == ["--conf", "0.125", "--class-conf", "b=0.5"]
+
+
+def test_keys_and_mouse_zoom_into_a_small_object_at_full_resolution(opened):
+    Path("in").mkdir()
+    wide = np.full((320, 1920, 3), 128, np.uint8)
+    cv2.imwrite("in/b.png", wide)
+    cv2.circle(wide, (900, 160), 24, (30, 30, 220), cv2.FILLED)
+    cv2.imwrite("in/a.png", wide)
+    detect("in", "--tile=320", *HTML, classes="red circle")
+    page = opened()
+
+    def view():
+        return [float(number) for number in page.locator("#stage svg").get_attribute("viewBox").split()]
+
+    button(page, "red circle").press("Enter")
+    page.locator(".cell").first.press("Enter")
+    x, y, width, height = view()
+    assert (x + width / 2, y + height / 2, width) == pytest.approx((900, 160, 200), rel=0.1)
+    assert viewed_width(page) == 1920
+    page.keyboard.press("+")
+    page.keyboard.press("Shift+ArrowDown")
+    assert view()[2] == pytest.approx(width / 1.5) and view()[1] > y + height / 6 + 1
+    page.keyboard.press("0")
+    assert view() == [0, 0, 1920, 320]
+    page.locator("#stage").dispatch_event("wheel", {"deltaY": -300})
+    left, _, width, _ = view()
+    page.mouse.move(600, 300), page.mouse.down(), page.mouse.move(500, 300), page.mouse.up()
+    assert width == 960 and view()[0] - left == pytest.approx(100 * 960 / 1280, rel=0.1)
+    page.keyboard.press("Escape")
+    button(page, "All images").press("Enter")
+    page.locator(".cell").first.press("Enter")
+    page.keyboard.press("ArrowRight")
+    assert page.locator("#viewer-title").text_content() == "b.png (2 of 2)" and viewed_width(page) == 960
+
+
+def test_the_folder_can_move_and_the_page_alone_keeps_the_thumbnails_that_fit(opened, monkeypatch):
+    pictures("in/a.jpg", os.fsdecode(b"in/b\xe9.jpg"))
+    detect("in", "--save-dir=first", "--format=html")
+    size = Path("first/review/thumbnails/a.jpg.0.jpg").stat().st_size
+    monkeypatch.setattr(page_module, "MAX_EMBEDDED_BYTES", 2 * size)
+    detect("in", *HTML)
+    Path("out").rename("moved")
+    page = opened("moved/index.html")
+    page.locator(".cell").last.click()
+    assert viewed_width(page) == 640 and page.locator("#missing-note").is_hidden()
+    page = opened(shutil.copy("moved/index.html", "mailed.html"))
+    page.locator("#missing-note").wait_for()
+    assert [cell.locator("image").count() for cell in page.locator(".cell").all()] == [1, 0]
+    page.locator(".cell").first.click()
+    page.locator("#stage image").nth(1).wait_for(state="detached")
+    assert viewed_width(page) == 320 and page.locator("#stage .box").count() == 3
+
+
+def test_a_video_shows_a_frame_a_second_and_counts_them_all(opened):
+    write_video("a.avi", 40)
+    fps = cv2.VideoCapture("a.avi").get(cv2.CAP_PROP_FPS)
+    lines, _ = detect("a.avi", "--stride=7", *HTML)
+    seconds = sorted({int(line["frame"] / fps) for line in lines})
+    page = opened()
+    assert captions(page) == [f"a.avi at 0:{second:02}" for second in seconds]
+    assert 1 < len(seconds) == len(files_in("out/review/large")) < len(lines)
+    assert counts(page) == found(lines)
+
+
+def test_only_what_is_in_view_is_rendered(opened):
+    names = {number: f"class {number}" for number in range(1203)}
+    write_page(names, [[(0, 0.2 + n / 12_500), (n % 1203, 0.15)] for n in range(10_000)], conf=0.1)
+    page = opened()
+    page.locator("#gallery").evaluate("grid => grid.scrollTop = grid.scrollHeight")
+    page.get_by_title("9999.jpg").wait_for()
+    button(page, "class 0").click()
+    slider(page, "class 0").fill("60")
+    assert page.locator("#shown").text_content() == "class 0: 4,999 of 10,009 crops are above 0.6"
+    assert 0 < page.locator(".first-dropped").bounding_box()["y"] < page.viewport_size["height"]
+    assert page.locator("*").count() < 1500
+    page.get_by_label("Find a class").fill("1202")
+    assert counts(page) == {"class 1202": 8}
+
+
+def test_a_class_files_thresholds_reach_the_sliders_and_the_provenance(opened):
+    pictures("a.jpg")
+    Path("labels.yaml").write_text("red circle: {conf: 0.5}\nyellow circle: {conf: 0.2}\nblue square:")
+    job = "a.jpg", "--classes-file=labels.yaml", "--conf=0.1", "--class-conf=yellow circle=0.3"
+    detect(*job, "--save-dir=out", "--format=html", "--format=coco", classes=None)
+    own = {"red circle": 0.5, "yellow circle": 0.3}
+    assert json.loads(Path("out/coco.json").read_text())["info"]["class_conf"] == own
+    page = opened()
+    assert sorted(one for one in pasted(page) if "=" in one) == ["red circle=0.5", "yellow circle=0.3"]

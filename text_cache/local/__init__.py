@@ -1,0 +1,1 @@
+"""Reusing the start of a local model's prompt."""

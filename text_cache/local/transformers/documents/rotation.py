@@ -1,0 +1,68 @@
+"""Moving KV to other positions. Under RoPE that is a rotation of the keys, and nothing else changes.
+
+Models differ in which channels they pair, and in which layers rotate at all. So each model is tried.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from text_cache.local.transformers import upstream
+from text_cache.local.transformers.kv.layers import Unsupported
+
+
+class Rotation(NamedTuple):
+    frequencies: str  # The buffer's name. Casting a model rounds it, so it is read for each prompt.
+    pairs_neighbours: bool  # Otherwise a channel in the first half pairs with one in the second.
+
+    def turns(self, model: upstream.Model, distances: Tensor) -> tuple[Tensor, Tensor]:
+        """The cosines and sines for each token's distance: (tokens, pairs)."""
+        angles = distances.cpu().double()[:, None] * model.get_buffer(self.frequencies).cpu().double()
+        return angles.cos().float().to(model.device), angles.sin().float().to(model.device)
+
+    def apply(self, keys: Tensor, cos: Tensor, sin: Tensor) -> None:
+        """In place, on (…, tokens, width). Channels beyond the pairs have no position."""
+        cos, sin, pairs = cos.to(keys.device), sin.to(keys.device), cos.shape[1]
+        rotary = keys[..., : 2 * pairs]
+        x, y = (rotary[..., ::2], rotary[..., 1::2]) if self.pairs_neighbours else rotary.chunk(2, -1)
+        x[:], y[:] = x * cos - y * sin, y * cos + x * sin
+
+
+def streams_of(cache: Any) -> list[Tensor]:
+    """Each layer's keys and values."""
+    layers = (layer for layer in cache.layers if getattr(layer, "keys", None) is not None)
+    return [stream for layer in layers for stream in (layer.keys, layer.values)]
+
+
+def find_rotations(
+    model: upstream.Model, here: list[Tensor], there: list[Tensor], distance: int, tolerance: float
+) -> list[Rotation | None]:
+    """For each stream, what turns some tokens' KV into that of the same tokens `distance` further on."""
+    candidates = [
+        (Rotation(name, pairs_neighbours), 2 * len(buffer))
+        for name, buffer in upstream.rotary_frequencies(model).items()
+        for pairs_neighbours in (False, True)
+    ]
+
+    def best(start: Tensor, goal: Tensor) -> Rotation | None:
+        moved: dict[Rotation | None, Tensor] = {None: start}
+        for rotation, width in candidates:
+            if width <= start.shape[-1]:
+                moved[rotation] = start.clone()
+                rotation.apply(moved[rotation], *rotation.turns(model, torch.tensor([distance])))
+        errors = {one: float((kv.float() - goal).norm() / goal.float().norm()) for one, kv in moved.items()}
+        closest = min(errors, key=errors.__getitem__)
+        if not errors[closest] <= tolerance:
+            raise Unsupported("its positions can't be moved, which takes rotary embeddings (RoPE)")
+        return closest
+
+    return [best(start, goal) for start, goal in zip(here, there, strict=True)]
+
+
+def move(model: upstream.Model, cache: Any, rotations: list[Rotation | None], distances: Tensor) -> None:
+    """Move each of a cache's last tokens by its distance."""
+    turns = {rotation: rotation.turns(model, distances) for rotation in set(rotations) if rotation}
+    for stream, rotation in zip(streams_of(cache), rotations, strict=True):
+        if rotation:
+            rotation.apply(stream[:, :, stream.shape[2] - len(distances) :], *turns[rotation])

@@ -1,0 +1,152 @@
+"""What prefixes, documents and modules share: one model, what is known of it, and its cache."""
+
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cache_core import Cache, make_key
+from cache_core.forks import ForkAware, ForkSafeLock, ForkSafeRLock
+from text_cache.local.transformers import upstream
+from text_cache.local.transformers.kv.arrivals import Arrivals
+from text_cache.local.transformers.kv.attention import reusing_prefixes
+from text_cache.local.transformers.kv.batch import Batch
+from text_cache.local.transformers.kv.fingerprint import Fingerprint, Fingerprinter, Remember
+from text_cache.local.transformers.kv.layers import Unsupported
+from text_cache.local.transformers.kv.runs import Prefixes, Run, RunCodec
+from text_cache.local.transformers.kv.support import Forward, Support, try_reuse
+from text_cache.local.transformers.kv.workspace import Layout, Workspace
+
+
+@dataclass(frozen=True)
+class Prefill:
+    logits: Tensor  # For the next token: (rows, vocabulary).
+    cached_tokens: int
+    computed_tokens: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One request's prompt tokens, summed over its rows and without padding."""
+
+    cached_tokens: int
+    computed_tokens: int
+
+
+OnUsage = Callable[[Usage], object]
+
+
+def usage_reporter(on_usage: OnUsage | None) -> OnUsage:
+    if on_usage is not None and not callable(on_usage):
+        raise TypeError(f"on_usage is a function, such as a list's append, not {type(on_usage).__name__}.")
+    return on_usage or (lambda _: None)
+
+
+class Session(NamedTuple):
+    """The model as one request found it."""
+
+    identity: Fingerprint
+    support: Support
+    root: str  # Of the keys for this model and salt.
+    hooks_registered: int  # In the whole process, so far.
+
+
+class Engine(ForkAware):
+    def __init__(
+        self, model: upstream.Model, cache: Cache[Run], codec: RunCodec, remember: Remember | None
+    ) -> None:
+        self.model, self.cache, self._codec = model, cache, codec
+        self.prefixes = Prefixes(cache)
+        self.arrivals = Arrivals()
+        self.forward = Forward(model)
+        self.fingerprinter = Fingerprinter(model, remember)
+        self._self_checking = ForkSafeLock()
+        self._rewriting_frequencies = ForkSafeRLock()
+        self.start_afresh()
+        self.watch_forks()
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            upstream.leave_thread_pool()  # The self-check has started it, even if no request has.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy checks its model again, and gets no KV of the last request."""
+        return vars(self) | {"_supports": {}, "_spare": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.watch_forks()
+
+    def start_afresh(self) -> None:
+        self._supports: dict[str, Support | str] = {}
+        self._spare: list[Workspace] = []
+        with suppress(Unsupported):
+            self.session(None)
+
+    @property
+    def context(self) -> int | None:
+        return upstream.context_length(self.model)
+
+    @property
+    def rope_threshold(self) -> int | None:
+        return upstream.rope_threshold(self.model)
+
+    @property
+    def one_at_a_time(self) -> AbstractContextManager[Any]:
+        """Some models rewrite their frequencies in place, so a long request would spoil a short one's KV."""
+        return self._rewriting_frequencies if self.rope_threshold else nullcontext()
+
+    def checked(self, batch: Batch) -> Batch:
+        batch.check(upstream.vocabulary_size(self.model), self.context)
+        return batch
+
+    def session(self, salt: str | None, *, allow_foreign_code: bool = False) -> Session:
+        """Raises `Unsupported` if the model, as it is now, must run uncached.
+
+        If a hook or a patch is allowed instead, the session finds nothing in the cache and stores nothing.
+        """
+        if not isinstance(salt, str | None):
+            raise TypeError(f"A salt is a string, not {type(salt).__name__}.")
+        self._codec.device = device = self.model.device  # The model may have been moved.
+        if torch.is_autocast_enabled(device.type):
+            raise Unsupported("autocast")
+        identity = self.fingerprinter.identify()
+        if identity.foreign_code:
+            if not allow_foreign_code:
+                raise Unsupported(identity.foreign_code)
+            salt = uuid.uuid4().hex
+        if (support := self._supports.get(identity.structure)) is None:
+            with self._self_checking:
+                support = self._supports.get(identity.structure) or try_reuse(self.forward)
+                if not identity.foreign_code:
+                    self._supports[identity.structure] = support
+        if isinstance(support, str):
+            raise Unsupported(support)
+        root = make_key(identity.digest, str(support.layers.layout), *(() if salt is None else (salt,)))
+        return Session(identity, support, root, upstream.hooks_ever_registered())
+
+    def is_model_unchanged(self, session: Session) -> bool:
+        """False if another thread changed the model during a request, whose KV then belongs to neither."""
+        # The count gives away a hook that came and went.
+        if session.identity.foreign_code or session.hooks_registered != upstream.hooks_ever_registered():
+            return False
+        with suppress(Unsupported):
+            return self.fingerprinter.identify() == session.identity
+        return False
+
+    @contextmanager
+    def computing(self, layout: Layout, rows: int, columns: int) -> Iterator[Workspace]:
+        """Lends the last request's workspace if it fits: its memory is mapped, and often holds the prefix."""
+        try:
+            workspace = self._spare.pop()  # Atomic, so no two threads get it.
+        except IndexError:
+            workspace = None
+        if workspace is None or not workspace.suits(layout, rows, columns):
+            workspace = Workspace(layout, rows, columns)
+        with reusing_prefixes():
+            yield workspace
+        self._spare[:] = [workspace]

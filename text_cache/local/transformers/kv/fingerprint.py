@@ -1,0 +1,179 @@
+"""Identifying a model by content, and noticing within milliseconds that it has changed.
+
+Each request reads a `ModelState`: every tensor's pointer, version and a few of its values, and the state of
+every adapter. Only tensors that differ there are hashed again. The values are needed because `weight.data +=`
+and fused optimisers change neither pointer nor version, and inference tensors have no version.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from cache_core import make_key
+from cache_core.forks import ForkSafeLock
+from text_cache.local.transformers import upstream
+from text_cache.local.transformers.kv.alterations import Alterations, Twin, twin_of
+from text_cache.local.transformers.kv.layers import Unsupported
+
+SAMPLES_PER_TENSOR = 16
+
+# Given a description of some tensors and a way to compute their digests, returns those digests.
+Remember = Callable[[str, Callable[[], str]], str]
+
+
+class Fingerprint(NamedTuple):
+    digest: str  # Of all that shapes the KV.
+    structure: str  # Of all but the numbers, with the devices. Equal structures need one self-check.
+    foreign_code: str  # What the digest can't describe, such as a hook. Empty if there is none.
+
+
+class ModelState(NamedTuple):
+    modules: list[type]
+    adapters: list[object]
+    metadata: list[tuple[int, int, torch.dtype, torch.Size]]  # Each tensor's pointer, version, dtype, shape.
+    samples: list[bytes]
+    precision: str
+    alterations: Alterations
+
+
+class Fingerprinter:
+    def __init__(self, model: nn.Module, remember: Remember | None = None) -> None:
+        self._model = model
+        self._remember = remember
+        self._ignored = upstream.buffers_that_follow_length(model)
+        self._lock = ForkSafeLock()
+        self._digests: dict[object, str] = {}
+        self._latest: tuple[ModelState, Fingerprint] | None = None
+        self._twin: Twin | None = None
+        self._alterations: Alterations | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy's tensors lie elsewhere, so it hashes them anew."""
+        return (
+            vars(self) | {"_digests": {}} | dict.fromkeys(("_latest", "_remember", "_twin", "_alterations"))
+        )
+
+    def forget(self) -> None:
+        with self._lock:
+            self._digests, self._latest, self._remember, self._alterations = {}, None, None, None
+
+    @torch.no_grad()
+    def identify(self) -> Fingerprint:
+        with self._lock:
+            state, names, tensors = self._read_state()
+            if self._latest is None or self._latest[0] != state:
+                self._latest = state, self._fingerprint(state, names, tensors)
+            return self._latest[1]
+
+    def _read_alterations(self) -> Alterations:
+        if self._alterations is None or not self._alterations.is_current():
+            self._twin = twin_of(self._model, self._twin)
+            self._ignored = upstream.buffers_that_follow_length(self._model)
+            self._alterations = Alterations(self._model, self._twin)
+        return self._alterations
+
+    def _read_state(self) -> tuple[ModelState, list[str], list[Tensor]]:
+        alterations = self._read_alterations()
+        modules, adapters, names, tensors = [self._model], [], [], []
+        for module in modules:  # It grows. `Module.parameters` takes several times as long.
+            if module.training:
+                raise Unsupported("training mode")
+            children, own = upstream.contents(module)
+            modules += children
+            kind: type = type(module)
+            if _is_adapter_layer(kind):
+                adapters.append(upstream.adapter_state(module))
+            for name, tensor in own:
+                if tensor is not None and not name.endswith(self._ignored):
+                    for part in (tensor,) if type(tensor) in _PLAIN else _tensors_in(tensor):
+                        names.append(name)
+                        tensors.append(part)
+        for name, tensor in alterations.tensors:
+            if not name.endswith(self._ignored):
+                names.append(name)
+                tensors.append(tensor)
+        metadata = [(t.data_ptr(), upstream.version_of(t), t.dtype, t.shape) for t in tensors]
+        kinds = [type(module) for module in modules]
+        state = ModelState(kinds, adapters, metadata, _samples(tensors), upstream.precision(), alterations)
+        return state, names, tensors
+
+    def _fingerprint(self, state: ModelState, names: list[str], tensors: list[Tensor]) -> Fingerprint:
+        shapes = repr([(name, *entry[2:]) for name, entry in zip(names, state.metadata, strict=True)])
+        kinds = repr([kind.__qualname__ for kind in state.modules])
+        configuration, edits = upstream.configuration(self._model), state.alterations.edits
+        structure = make_key(kinds, shapes, configuration, state.precision, *edits)
+        tensor_keys = list(zip(state.metadata, state.samples, strict=True))
+
+        def compute() -> str:
+            known = dict(self._digests)
+            for key, tensor in zip(tensor_keys, tensors, strict=True):
+                if key not in known:
+                    known[key] = _digest(tensor)
+            return json.dumps([known[key] for key in tensor_keys])
+
+        remember, self._remember = self._remember, None  # It vouches only for the weights as loaded.
+        digests = remember(make_key(structure, *state.samples), compute) if remember else compute()
+        self._digests = dict(zip(tensor_keys, json.loads(digests), strict=True))
+        return Fingerprint(
+            make_key(structure, digests, repr(state.adapters), *self._other_state(tensors)),
+            make_key(structure, repr([tensor.device for tensor in tensors])),
+            state.alterations.foreign_code,
+        )
+
+    def _other_state(self, hashed: list[Tensor]) -> Iterator[str]:
+        """Digests of what is neither a parameter nor a buffer, as packed weights and scales often are."""
+        seen = {tensor.data_ptr() for tensor in hashed}
+        for value in self._model.state_dict().values():
+            yield from (_digest(tensor) for tensor in _tensors_in(value) if tensor.data_ptr() not in seen)
+
+
+_PLAIN = (nn.Parameter, Tensor)
+
+
+@cache
+def _is_adapter_layer(kind: type) -> bool:
+    return isinstance(getattr(kind, "disable_adapters", None), property)
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _tensors_in(item)
+    elif hasattr(value, "__tensor_flatten__"):
+        yield from _tensors_in([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+    elif isinstance(value, Tensor):
+        yield value.dequantize() if value.is_quantized else value.as_subclass(Tensor)
+
+
+def _samples(tensors: list[Tensor]) -> list[bytes]:
+    """Evenly spaced values of each tensor, with one transfer for each device and dtype."""
+    groups: dict[object, dict[int, Tensor]] = {}
+    for index, tensor in enumerate(tensors):
+        if tensor.is_meta:
+            raise Unsupported("offloaded weights")
+        if count := tensor.numel():
+            # Steps through storage, which is safe only where the values lie side by side.
+            dense = tensor if tensor.is_contiguous() or _is_transposed(tensor) else tensor.contiguous()
+            size = min(count, SAMPLES_PER_TENSOR)
+            sample = dense.as_strided((size,), ((count - 1) // max(size - 1, 1),))
+            groups.setdefault((tensor.device, tensor.dtype), {})[index] = sample
+    samples = [b""] * len(tensors)
+    for group in groups.values():
+        data, start = torch.cat(list(group.values())).cpu().view(torch.uint8).numpy().tobytes(), 0
+        for index, sample in group.items():
+            samples[index] = data[start : (start := start + sample.nbytes)]
+    return samples
+
+
+def _digest(tensor: Tensor) -> str:
+    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+    return hashlib.sha256(data.numpy().data).hexdigest()
+
+
+def _is_transposed(tensor: Tensor) -> bool:
+    return tensor.ndim > 1 and tensor.mT.is_contiguous()

@@ -1,0 +1,92 @@
+"""One request with reuse: look up, fill a workspace, let the model compute the rest, and store it."""
+
+from functools import partial
+
+import numpy as np
+from torch import Tensor
+
+from text_cache.local.transformers.kv.batch import Batch
+from text_cache.local.transformers.kv.layers import Layers
+from text_cache.local.transformers.kv.runs import Prefixes, Tokens
+from text_cache.local.transformers.kv.workspace import Held, Workspace
+
+
+class Reuse:
+    """`cache` is ready for the model, and covers the batch's first `covered` columns.
+
+    Each prompt fills some neighbouring rows of the workspace, as beams and several samples need.
+    """
+
+    def __init__(
+        self, prefixes: Prefixes, layers: Layers, root: str, batch: Batch, workspace: Workspace
+    ) -> None:
+        self._prefixes, self._layers, self._root, self._batch = prefixes, layers, root, batch
+        self.workspace, self._copies = workspace, workspace.rows // len(batch.rows)
+        self._paths = [prefixes.match(root, row) for row in batch.rows]
+        ends = (padding + path.length for padding, path in zip(batch.paddings, self._paths, strict=True))
+        # The last token is always computed, because its logits aren't stored.
+        self.covered = self._resume(min(batch.columns - 1, *ends))
+        self._reused = [max(self.covered - padding, 0) for padding in batch.paddings]
+        self.cache = layers.cache_in(workspace, self.covered, batch.columns)
+        self._load()
+
+    @classmethod
+    def cached_length(cls, prefixes: Prefixes, root: str, tokens: Tokens) -> int:
+        """How much of a prompt would be reused now."""
+        return prefixes.match(root, tokens).length
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self._reused)
+
+    @property
+    def has_more_to_store(self) -> bool:
+        """After `store_before_answer`. An answer's last token has no KV, so one token alone adds nothing."""
+        return int(self.cache.get_seq_length()) > self._batch.columns
+
+    def count(self) -> None:
+        hits = [path for path, reused in zip(self._paths, self._reused, strict=True) if reused]
+        counts = {
+            "hits": len(hits),
+            "misses": len(self._paths) - len(hits),
+            "cached_tokens": self.cached_tokens,
+            "computed_tokens": self._batch.tokens - self.cached_tokens,
+        }
+        self._prefixes.cache.count(counts, hot_hits=sum(not path.from_store for path in hits))
+
+    def store(self, sequences: Tensor | None = None, end_tokens: list[int] | None = None) -> None:
+        """Store the prompts and, given a sequence for each row, what was generated after them."""
+        for row in range(0, self.workspace.rows, self._copies if sequences is None else 1):
+            self._store_row(row, self._tokens_in(row, sequences, end_tokens))
+
+    def store_before_answer(self) -> None:
+        """Store the prompts of a request that will `store` its answers later."""
+        self.store()
+
+    def _resume(self, matched: int) -> int:
+        """The column to go on from, given that runs cover all before `matched`."""
+        return matched
+
+    def _load(self) -> None:
+        batch, workspace = self._batch, self.workspace
+        skip = 0 if batch.is_padded else workspace.in_place(self._root, batch.rows[0])
+        workspace.forget()
+        for prompt, (padding, path) in enumerate(zip(batch.paddings, self._paths, strict=True)):
+            copies = slice(prompt * self._copies, (prompt + 1) * self._copies)
+            workspace.load(copies, padding, path, self.covered, skip)
+
+    def _tokens_in(self, row: int, sequences: Tensor | None, end_tokens: list[int] | None) -> Tokens:
+        prompt = self._batch.rows[row // self._copies]
+        if sequences is None:
+            return prompt
+        new = sequences[row, self._batch.columns : int(self.cache.get_seq_length())].cpu().numpy()
+        ends = np.flatnonzero(np.isin(new, end_tokens or []))  # Only padding follows the end.
+        return np.concatenate([prompt, new[: ends[0] + 1] if len(ends) else new], dtype=np.int32)
+
+    def _store_row(self, row: int, tokens: Tokens) -> None:
+        workspace, prompt = self.workspace, row // self._copies
+        padding = self._batch.paddings[prompt]
+        read = partial(workspace.read, row, padding)
+        self._prefixes.store(self._root, tokens, self._paths[prompt], workspace.layout.token_bytes, read)
+        if workspace.rows == 1 and not padding:
+            workspace.held = Held(self._root, tokens)

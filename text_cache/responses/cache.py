@@ -1,0 +1,353 @@
+"""`ResponseCache`: a response is paid for once."""
+
+import json
+import os
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from cache_core import Budget, Cache, Namespace
+from cache_core.budget import MB
+from cache_core.checks import checked_ttl
+from cache_core.files import user_path
+from cache_core.installs import needing_extra
+from cache_core.stores.locations import MEMORY, Location, resolve_location
+from text_cache.responses import misses, recordings
+from text_cache.responses.calling import Caller, why_bypassed
+from text_cache.responses.calls import Call, StoreIf, checked_tags
+from text_cache.responses.catalog import (
+    Selection,
+    StoredResponse,
+    entry_at,
+    every_entry,
+    failing_with_the_store,
+    missed_request,
+)
+from text_cache.responses.entries import Entry, EntryCodec
+from text_cache.responses.http import clients
+from text_cache.responses.http.exchange import Settings
+from text_cache.responses.pending import Pending
+from text_cache.responses.semantic.index import delete_snapshots
+from text_cache.responses.store import LATEST, Hit, ResponseStore
+from text_cache.responses.usage import Prices, ProviderUsage, Savings, sent_counts, usage_of
+from text_cache.responses.waiting import Awaiting, Blocking, run_blocking
+
+if TYPE_CHECKING:
+    from text_cache.responses.semantic.matcher import Matcher
+
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_THRESHOLD = 0.8
+UNANSWERED = Namespace("unanswered", default_disk_bytes=16 * MB)
+
+Request = TypeVar("Request", bound=Mapping[str, Any])
+Client = TypeVar("Client")
+Tags = str | Iterable[str]
+
+
+class ResponseCache:
+    """Replays responses for equal requests and, if asked to, for questions that mean the same.
+
+    All methods are safe from several threads. Only calls with equal `salt`, `endpoint` and `sample` share
+    responses. A call's `tags` are for `list` and `erase`. Its `ttl` is its answer's lifetime, and the age of
+    the oldest answer that it accepts. A deep copy shares the cache, and a pickle holds its location and the
+    settings.
+
+    Args:
+        cache: A folder, "memory://" or "redis://…". By default `PROMPT_CACHE_URL`, or else the
+            user's cache folder.
+        ttl: Seconds that a response lives from when it is stored, or None for no limit.
+        semantic: True, or the name of a sentence-transformers model, to match the last user text by meaning.
+        threshold: The least cosine similarity of a semantic hit. Many questions above it are still refused.
+        verifier: Given the question asked and the one matched, has the last word on a semantic hit.
+        budget: Byte limits.
+        store_if: Given a request and its sound answer, says whether to store that. A call may give its own.
+        excerpt: How many characters of each text of a request are stored, for `show` and `explain`.
+        offline: Never call. A miss is an error that says how the nearest stored request differs.
+        keep_refusals: Also store and replay refused, filtered, empty and cut-off answers, as tests need.
+        endings: More finish reasons that mean a whole answer. `cache stats` names the unknown ones.
+        ignored_headers: More request headers that don't change the answer.
+    """
+
+    def __init__(
+        self,
+        cache: Location = None,
+        ttl: float | None = 86_400,
+        semantic: bool | str = False,
+        *,
+        threshold: float = DEFAULT_THRESHOLD,
+        verifier: Callable[[str, str], bool] | None = None,
+        budget: Budget | None = None,
+        store_if: StoreIf | None = None,
+        excerpt: int = 200,
+        offline: bool = False,
+        keep_refusals: bool = False,
+        endings: Tags = (),
+        ignored_headers: Tags = (),
+    ) -> None:
+        if not 0 < threshold <= 1:
+            raise ValueError(f"A threshold is a cosine similarity above 0 and up to 1, not {threshold!r}.")
+        if verifier and not semantic:
+            raise ValueError("A verifier checks semantic hits, so it needs semantic=True.")
+        if not isinstance(excerpt, int) or excerpt < 0:
+            raise ValueError(f"An excerpt is a number of characters, from 0, not {excerpt!r}.")
+        self._location = location = resolve_location(cache)
+        # Over a store there is no hot tier, so that another process's refresh or report holds at once.
+        namespace = Namespace(
+            "responses", default_hot_bytes=64 * MB if location == MEMORY else 0, followed=True
+        )
+        self.cache: Cache[Entry] = Cache(namespace, EntryCodec(), location, budget=budget)
+        self._matcher: Matcher | None = None
+        if semantic:
+            with needing_extra("semantic", "Matching by meaning"):
+                from text_cache.responses.semantic import matcher
+
+            model = DEFAULT_MODEL if semantic is True else str(semantic)
+            self._matcher = matcher.Matcher(self.cache, location, model, threshold, verifier)
+        unanswered = Cache(
+            replace(UNANSWERED, default_hot_bytes=namespace.default_hot_bytes), EntryCodec(), location
+        )
+        self._store = ResponseStore(
+            self.cache,
+            self._matcher,
+            checked_ttl(ttl),
+            excerpt,
+            unanswered,
+            offline,
+            keep_refusals,
+            _names(endings),
+        )
+        self._ignored_headers = _names(ignored_headers)
+        self._store_if = store_if
+        self._pending = Pending()
+
+    def get(
+        self, request: Mapping[str, Any], *, salt: str | None = None, endpoint: str = "", sample: int = 0
+    ) -> Hit | None:
+        return self._store.get(Call.of(request, salt, endpoint, sample))
+
+    def put(
+        self,
+        request: Mapping[str, Any],
+        response: Any,
+        *,
+        salt: str | None = None,
+        endpoint: str = "",
+        sample: int = 0,
+        tags: Tags = (),
+        ttl: float | None = None,
+    ) -> None:
+        """Store any JSON data, unjudged. Its `usage`, if it has one, is what a hit counts as saved."""
+        call = Call.of(request, salt, endpoint, sample, tags, ttl)
+        self._store.put_many([(call, response, usage_of(response))])
+        self.cache.count(sent_counts(call.request.model, usage_of(response)))
+
+    def get_or_call(
+        self,
+        request: Request,
+        call: Callable[[Request], Any],
+        *,
+        salt: str | None = None,
+        endpoint: str = "",
+        bypass: bool = False,
+        refresh: bool = False,
+        replayable: bool = False,
+        sample: int = 0,
+        tags: Tags = (),
+        ttl: float | None = None,
+        store_if: StoreIf | None = None,
+    ) -> Any:
+        """The response, from `call(request)` only on a miss. Threads with equal requests make one call.
+
+        `bypass` neither reads nor stores. `refresh` calls, and replaces what is stored. `replayable` caches a
+        request whose answer may depend on more than itself, such as a web search.
+        """
+
+        async def blocking(request: Request) -> Any:
+            return call(request)
+
+        keyed = partial(Call.of, request, salt, endpoint, sample, tags, ttl)
+        reason = why_bypassed(request, bypass, replayable)
+        caller = Caller(self._store, self._pending, store_if or self._store_if, Blocking())
+        return run_blocking(caller.get_or_call(request, keyed, reason, blocking, refresh))
+
+    async def aget_or_call(
+        self,
+        request: Request,
+        call: Callable[[Request], Awaitable[Any]],
+        *,
+        salt: str | None = None,
+        endpoint: str = "",
+        bypass: bool = False,
+        refresh: bool = False,
+        replayable: bool = False,
+        sample: int = 0,
+        tags: Tags = (),
+        ttl: float | None = None,
+        store_if: StoreIf | None = None,
+    ) -> Any:
+        """`get_or_call` with an async `call`. Tasks of one event loop with equal requests make one call."""
+        keyed = partial(Call.of, request, salt, endpoint, sample, tags, ttl)
+        reason = why_bypassed(request, bypass, replayable)
+        caller = Caller(self._store, self._pending, store_if or self._store_if, Awaiting())
+        return await caller.get_or_call(request, keyed, reason, call, refresh)
+
+    def report(self, hit: Hit) -> None:
+        """Never serve this wrong hit again. An exact one is deleted; a semantic one keeps its question."""
+        self._store.report(hit)
+
+    def wrap(
+        self,
+        client: Client,
+        *,
+        salt: str | None = None,
+        breakpoints: bool | None = None,
+        on_hit: Callable[[Hit], object] | None = None,
+        tags: Tags = (),
+        store_if: StoreIf | None = None,
+        share_between_keys: bool = False,
+    ) -> Client:
+        """A copy of an OpenAI or Anthropic client, sync or async, whose calls go through this cache.
+
+        A miss asks the provider to cache the stable start of its prompt, unless `breakpoints` is False.
+        OpenAI's fields for that go only to OpenAI's own hosts, unless it is True. Each credential has its own
+        entries, unless `share_between_keys`.
+        """
+        settings = self._settings(salt, breakpoints, on_hit, tags, store_if, share_between_keys)
+        return clients.wrapped(client, settings)
+
+    def http_client(
+        self,
+        client: Any = None,
+        *,
+        salt: str | None = None,
+        breakpoints: bool | None = None,
+        on_hit: Callable[[Hit], object] | None = None,
+        tags: Tags = (),
+        store_if: StoreIf | None = None,
+        share_between_keys: bool = False,
+    ) -> Any:
+        """An HTTP client that caches what `wrap` does, for any framework that takes one.
+
+        It is of the same kind as `client`, which does the sending: sync or async, of httpx2 or of httpx. The
+        default is an `httpx2.Client`. Each credential has its own entries, unless `share_between_keys`.
+        """
+        settings = self._settings(salt, breakpoints, on_hit, tags, store_if, share_between_keys)
+        return clients.caching_client(client, settings)
+
+    def list(
+        self,
+        *,
+        salt: str | None = None,
+        tag: str | None = None,
+        model: str | None = None,
+        older_than: float | None = None,
+    ) -> Sequence[StoredResponse]:
+        """The entries that meet all given conditions, newest first, without their responses."""
+        with failing_with_the_store(self.cache):
+            found = [
+                StoredResponse.of(*one) for one in Selection(salt, tag, model, older_than).of(self.cache)
+            ]
+        return sorted(found, key=lambda entry: entry.stored_at or 0, reverse=True)
+
+    def show(self, key: str) -> StoredResponse:
+        """The entry whose key starts so, with its response."""
+        with failing_with_the_store(self.cache):
+            return StoredResponse.of(*entry_at(self.cache, key), with_response=True)
+
+    def erase(
+        self,
+        key: str | None = None,
+        *,
+        salt: str | None = None,
+        tag: str | None = None,
+        model: str | None = None,
+        older_than: float | None = None,
+    ) -> int:
+        """Delete one entry, or those that meet all given conditions, and return how many went.
+
+        Raises `OSError` if the store failed meanwhile, since entries may then be left.
+        """
+        selection = Selection(salt, tag, model, older_than)
+        if bool(key) == (selection != Selection()):
+            raise ValueError("Say what to erase: either a key, or any of a salt, a tag, a model and an age.")
+        with failing_with_the_store(self.cache, "Entries may be left. Erase them again when it works."):
+            keys = [entry_at(self.cache, key)[0]] if key else [found for found, _ in selection.of(self.cache)]
+            self.cache.delete_many(keys)
+            self._store.unanswered.delete(LATEST)
+            if keys:
+                delete_snapshots(self._location)
+        return len(keys)
+
+    def explain(
+        self,
+        request: Mapping[str, Any] | str | None = None,
+        *,
+        salt: str | None = None,
+        endpoint: str = "",
+        sample: int = 0,
+    ) -> misses.Explanation:
+        """Tell how a request differs from the nearest other stored one.
+
+        Give the request, or the key in a response's header. The default is the latest miss.
+        """
+        with failing_with_the_store(self.cache):
+            if request is not None and not isinstance(request, str):
+                return self._store.explain(Call.of(request, salt, endpoint, sample))
+            key, details = missed_request(self.cache, self._store.unanswered.get(LATEST), request)
+            others = (other for other in every_entry(self.cache) if other[0] != key)
+            return misses.nearest(json.loads(details.request), details.context, others)
+
+    def export_recordings(self, folder: str | os.PathLike[str], **conditions: Any) -> int:
+        """Write the entries that meet `list`'s conditions as files, and return how many there were."""
+        with failing_with_the_store(self.cache):
+            return recordings.write(user_path(folder), (e for _, e in Selection(**conditions).of(self.cache)))
+
+    def import_recordings(self, folder: str | os.PathLike[str]) -> int:
+        """Load exported files, and return how many. They never expire, and answer under any credential."""
+        entries = dict(recordings.read(user_path(folder)))
+        with failing_with_the_store(self.cache):
+            self.cache.put_many(entries)
+            if lost := len(entries.keys() - set(self.cache.keys())):
+                raise ValueError(f"{lost:,} recordings don't fit in the cache's budget. Raise it.")
+        return len(entries)
+
+    def savings(self, prices: Prices | Mapping[str, Prices] | None = None) -> Savings:
+        """What replays and the providers' prompt caching have saved, over all processes that share the store.
+
+        Give one set of prices, or a set for each model. Without any, the unit is an uncached input token.
+        """
+        with failing_with_the_store(self.cache):
+            return Savings.of(self.cache.shared_counters(), prices or Prices())
+
+    def provider_usage(self, prices: Prices | None = None) -> ProviderUsage:
+        """The input tokens of the calls that this object's wrapped clients have sent."""
+        return ProviderUsage.of(self.cache.stats.counters, prices or Prices())
+
+    def _settings(
+        self,
+        salt: str | None,
+        breakpoints: bool | None,
+        on_hit: Callable[[Hit], object] | None,
+        tags: Tags,
+        store_if: StoreIf | None,
+        shares_between_keys: bool,
+    ) -> Settings:
+        if not isinstance(salt, str | None):
+            raise TypeError("A salt is a string.")
+        store_if, tags = store_if or self._store_if, checked_tags(tags)
+        return Settings(
+            self._store,
+            self._pending,
+            salt,
+            breakpoints,
+            on_hit,
+            tags,
+            store_if,
+            shares_between_keys,
+            self._ignored_headers,
+        )
+
+
+def _names(given: Tags) -> frozenset[str]:
+    return frozenset(name.strip().lower() for name in ([given] if isinstance(given, str) else given))

@@ -1,0 +1,216 @@
+"""One HTTP request, seen by the cache. Nothing here waits for the network."""
+
+import json
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from email.utils import formatdate
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from text_cache.responses.calls import Call, StoreIf
+from text_cache.responses.eligibility import why_not_replayable
+from text_cache.responses.http import protocols
+from text_cache.responses.http.headers import (
+    KEY_HEADER,
+    KIND_HEADER,
+    OUR_HEADERS,
+    RequestHeaders,
+    directives,
+    seconds,
+)
+from text_cache.responses.http.protocols import Protocol
+from text_cache.responses.pending import Pending
+from text_cache.responses.requests import END_USER_FIELDS, IGNORED_FIELDS, KeyedRequest
+from text_cache.responses.store import Answered, Hit, ResponseStore
+from text_cache.responses.usage import provider_counts, sent_counts
+
+REFUSALS = (400, 422)
+_http_date = lru_cache(1024)(partial(formatdate, usegmt=True))
+
+
+@dataclass(frozen=True)
+class Settings:
+    store: ResponseStore
+    pending: Pending
+    salt: str | None
+    breakpoints: bool | None
+    on_hit: Callable[[Hit], object] | None
+    tags: list[str]
+    store_if: StoreIf | None
+    shares_between_keys: bool
+    ignored_headers: frozenset[str]
+    # The hosts and models that have refused a request with our breakpoints, and taken it without.
+    refusing_breakpoints: set[tuple[str, str]] = field(default_factory=set)
+
+
+class Reply(NamedTuple):
+    """A whole response, of which any number of callers can get their own."""
+
+    status: int
+    headers: list[tuple[bytes, bytes]]
+    content: bytes
+
+    @classmethod
+    def error(cls, status: int, message: str) -> "Reply":
+        """In a form that both providers' SDKs show."""
+        body = {"type": "error", "error": {"type": "response_cache_error", "message": message}}
+        headers = [(b"content-type", b"application/json"), (b"date", _http_date(int(time.time())).encode())]
+        return cls(status, headers, json.dumps(body).encode())
+
+    @classmethod
+    def miss(cls, status: int, message: str) -> "Reply":
+        """Make the error for a request that may not be sent. The SDKs would otherwise try it again."""
+        reply = cls.error(status, message)
+        return reply._replace(headers=[*reply.headers, (b"x-should-retry", b"false")])
+
+    def response_to(self, request: Any, http: Any) -> Any:
+        headers = [*self.headers, (b"content-length", b"%d" % len(self.content))]
+        response = http.Response(
+            self.status, headers=headers, stream=http.ByteStream(self.content), request=request
+        )
+        response.elapsed = timedelta()
+        return response
+
+
+class Exchange(ABC):
+    """`http` is the request's package: httpx2, or httpx."""
+
+    is_stream = False
+
+    def __init__(
+        self, request: Any, body: dict[str, Any], settings: Settings, http: Any, signer: str | None
+    ) -> None:
+        self.request, self.body, self.settings, self.http = request, body, settings, http
+        self.protocol = protocols.protocol_of(request.method, request.url.path)
+        self.headers, self.store = RequestHeaders(request, settings.ignored_headers, signer), settings.store
+        # A batch of embeddings is stored input by input, which no caller can vouch for.
+        is_vouched_for = self.headers.is_replayable and self.protocol is not Protocol.EMBEDDINGS
+        self.bypass = (
+            (None if is_vouched_for else why_not_replayable(body)) if self.headers.stores else "asked"
+        )
+        self.stores = not self.bypass
+        self.reads = self.stores and self.headers.reads
+        self.may_be_shared = True  # Until the provider's headers say otherwise.
+        self.model = protocols.model_in(request.url.path)
+        self._endpoint = self.headers.endpoint(settings.shares_between_keys)
+        keyed = self.keyed(body)
+        former = keyed.as_spelled(self.headers.former_endpoint()) if settings.shares_between_keys else None
+        max_age = self.headers.max_age  # A client may shorten the cache's lifetime, but not lengthen it.
+        ttl = min(max_age, self.store.ttl or max_age) if max_age else None
+        origin = partial(self.headers.origin, settings.salt, settings.shares_between_keys)
+        self.call = Call(keyed, former, [*settings.tags, *self.headers.tags], ttl, origin=origin)
+        self._age, self._started = 0, time.monotonic()
+
+    def deleted_meanwhile(self) -> list[str]:
+        return [name for when, name in self.store.deletions.copy() if when >= self._started]
+
+    @property
+    def missed_call(self) -> Call:
+        return self.call
+
+    @abstractmethod
+    def look_up(self) -> list[Hit] | None:
+        """The hits that answer the whole request, or None. Only called if `reads`."""
+
+    @abstractmethod
+    def replayed(self, hits: list[Hit]) -> bytes:
+        """The body for those hits."""
+
+    @abstractmethod
+    def rewritten(self) -> dict[str, Any] | None:
+        """A body to send in place of the caller's."""
+
+    @abstractmethod
+    def rewriting_was_refused(self, original_was_taken: bool) -> None:
+        """The answer that follows is to the caller's own body."""
+
+    @abstractmethod
+    def finish_body(self, content: bytes) -> bytes | None:
+        """Store the provider's answer, and return the caller's. None asks for the original to be sent."""
+
+    def keyed(self, body: dict[str, Any]) -> KeyedRequest:
+        body = {"model": self.model} | body if self.model else body
+        # The id of a response that the provider keeps lets its holder read and continue it.
+        is_kept = body.get("store") is not False if self.protocol is Protocol.RESPONSES else body.get("store")
+        ignored = IGNORED_FIELDS - END_USER_FIELDS if is_kept else IGNORED_FIELDS
+        return KeyedRequest(body, self._endpoint, self.settings.salt, self.headers.sample, ignored)
+
+    def replay(self, hits: list[Hit]) -> Reply:
+        for hit in hits if self.settings.on_hit else ():
+            self.settings.on_hit(hit)  # type: ignore[misc]
+        details = [hit._details for hit in hits if hit._details]
+        status = details[0].status if details else 200
+        stored_at = min((one.stored_at for one in details), default=None)
+        headers = self.own_headers(hits[0].kind, hits[0]._key, stored_at, status)
+        return Reply(status, headers, self.replayed(hits) if status == 200 else hits[0]._body)
+
+    def own_headers(
+        self, kind: str, key: str, stored_at: float | None = None, status: int = 200
+    ) -> list[tuple[bytes, bytes]]:
+        now = time.time()
+        media_type = "text/event-stream" if self.is_stream and status == 200 else "application/json"
+        headers = {
+            "content-type": f"{media_type}; charset=utf-8",
+            "date": _http_date(int(stored_at or now)),
+            "age": str(max(int(now - (stored_at or now)), 0)),
+            KIND_HEADER: kind,
+            KEY_HEADER: key,
+        }
+        return [(name.encode(), value.encode()) for name, value in headers.items()]
+
+    def read_response_headers(self, headers: Any) -> None:
+        control = directives(headers)
+        is_private = "private" in control and self.settings.shares_between_keys
+        self.may_be_shared = "no-store" not in control and not is_private
+        self._age = seconds(headers.get("age", "")) or 0
+
+    def keep(self, answers: Sequence[Answered], flaw: str | None, response: Any, status: int = 200) -> None:
+        """Store the answers in one response, unless something speaks against that."""
+        if self.stores:
+            rule = self.settings.store_if
+            aged = [(replace(call, age=self._age), one, usage) for call, one, usage in answers]
+            flaw = flaw if self.may_be_shared else "no-store"
+            if any(name in str(response) for name in self.deleted_meanwhile()):
+                flaw = "deleted"
+            self.store.keep(
+                aged if self._age else answers, flaw, rule and partial(rule, self.body, response), status
+            )
+
+    def finish_error(self, status: int, content: bytes) -> None:
+        try:
+            response = json.loads(content) if status in REFUSALS else None
+        except (ValueError, RecursionError):
+            response = None
+        is_refusal = response is not None and self.protocol is not Protocol.EMBEDDINGS
+        self.keep(
+            [(self.missed_call, response, None)],
+            "refused request" if is_refusal else "failed",
+            response,
+            status,
+        )
+
+    def outgoing(self, body: dict[str, Any] | None = None) -> Any:
+        """The caller's request, with this body if one is given."""
+        request = self.request
+        if body is None and (
+            self.headers.is_signed or not any(name in request.headers for name in OUR_HEADERS)
+        ):
+            return request
+        dropped = ("content-length", "transfer-encoding", *OUR_HEADERS)
+        headers = [one for one in request.headers.raw if one[0].decode().lower() not in dropped]
+        content = request.content if body is None else json.dumps(body)
+        return self.http.Request(
+            "POST", request.url, headers=headers, content=content, extensions=request.extensions
+        )
+
+    @property
+    def read_timeout(self) -> float | None:
+        """The seconds that the caller would wait for the provider."""
+        seconds: float | None = self.request.extensions.get("timeout", {}).get("read")
+        return seconds
+
+    def count_sent(self, usage: Any) -> None:
+        self.store.cache.count(provider_counts(usage) | sent_counts(self.call.request.model, usage))

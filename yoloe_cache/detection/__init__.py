@@ -1,0 +1,1 @@
+"""From classes and an image to `Detections`, on any runtime."""

@@ -1,0 +1,226 @@
+"""`Detector`: classes and an image in, `Detections` out, on any runtime."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cache_core import Budget, Cache
+from cache_core.stores.locations import Location
+from yoloe_cache.detection import selection
+from yoloe_cache.detection.detections import Detections
+from yoloe_cache.detection.image_cache import ImageCache
+from yoloe_cache.detection.masks import masks_in_boxes
+from yoloe_cache.detection.settings import Settings
+from yoloe_cache.detection.tiling import detect_in_tiles
+from yoloe_cache.encoder.vectors import TextVectors
+from yoloe_cache.media.letterbox import Size, boxes_in_image, input_size, letterbox
+from yoloe_cache.media.pictures import Picture
+from yoloe_cache.media.streams import batches, read_ahead
+from yoloe_cache.network.backbone import Features, to_numpy
+from yoloe_cache.network.loading import Model, open_model
+from yoloe_cache.vocabulary.embedder import AnyClasses, Embedder
+from yoloe_cache.vocabulary.npz import save_prompt_embeddings
+from yoloe_cache.vocabulary.vocabulary import Vocabulary
+
+DEFAULT_MODEL = "yoloe-11s-seg.pt"
+IMAGES_AHEAD = 2
+
+
+class NoClassesError(ValueError):
+    def __init__(self, message: str = "Say what to look for: no classes were saved with this model.") -> None:
+        super().__init__(message)
+
+
+class _Request(NamedTuple):
+    vocabulary: Vocabulary
+    rules: selection.Rules
+    size: list[int]
+    settings: Settings
+
+
+class Detector:
+    """A YOLOE detector that takes its classes with each call. Any number of threads may share one.
+
+    Args:
+        model: A checkpoint, a folder from `yoloe-cache export`, or "shapes" for the bundled toy.
+        runtime: "torch", "onnx" or "openvino". "auto" is torch on a GPU, and otherwise ONNX Runtime: the
+            first run converts the checkpoint, and later ones import no torch.
+        encoder: A TorchScript file, an open_clip folder, or an open_clip "model:tag". By default the file
+            that Ultralytics would use.
+        cache: A folder, "memory://" or "redis://…". By default `PROMPT_CACHE_URL`, or else the user's
+            cache folder.
+        cache_images: Keep what the network computes from each image, so that other classes skip it.
+        device: As in Ultralytics: "cpu", 0, "cuda:1", "mps". By default a GPU if there is one.
+        nms: False uses YOLOE-26's branch that needs no NMS.
+        budget: Byte limits for the embeddings.
+        image_budget: Byte limits for the images.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        runtime: str = "auto",
+        encoder: str | os.PathLike[str] | None = None,
+        cache: Location = None,
+        cache_images: bool = False,
+        *,
+        device: str | int | None = None,
+        nms: bool | None = None,
+        budget: Budget | None = None,
+        image_budget: Budget | None = None,
+    ) -> None:
+        vectors = TextVectors(encoder, cache, budget)
+        without_nms = None if nms is None else not nms
+        self._model = open_model(model, runtime, device, without_nms, vectors.location, vectors.digests)
+        vectors.checkpoint_folders.append(self._model.path.absolute().parent)
+        if self._model.path.is_dir() and encoder is None:
+            vectors.use_export(self._model.path)
+        self._embedder = Embedder(vectors, self._model.head)
+        self._backbone = self._model.backbone
+        self.image_cache = ImageCache(vectors.location, image_budget) if cache_images else None
+        options: dict[str, Any] = {
+            "device": device,
+            "nms": nms,
+            "budget": budget,
+            "image_budget": image_budget,
+        }
+        options |= {
+            "encoder": encoder and vectors.source,
+            "cache": vectors.location,
+            "cache_images": cache_images,
+        }
+        self._reopen = partial(type(self), self._model.path.absolute(), runtime, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reopen, ()
+
+    @property
+    def cache(self) -> Cache[NDArray[Any]]:
+        """The cache of class embeddings."""
+        return self._embedder.vectors.cache
+
+    @property
+    def runtime(self) -> str:
+        """The one in use, which is never "auto"."""
+        return self._backbone.runtime
+
+    @property
+    def has_masks(self) -> bool:
+        return self._backbone.has_masks
+
+    def vocabulary(
+        self, classes: AnyClasses | None = None, template: str | None = None, imgsz: Any = None
+    ) -> Vocabulary:
+        """Look classes up once, for many calls to `detect`. It takes the same arguments."""
+        if classes is not None:
+            return self._embedder.vocabulary(classes, template, imgsz)
+        if self._model.classes is None:
+            raise NoClassesError
+        return self._embedder.vocabulary(self._model.classes, template)
+
+    def save_prompt_embeddings(self, file: str | os.PathLike[str], classes: AnyClasses) -> Path:
+        """Save the classes to an NPZ file, which Ultralytics can load too."""
+        return save_prompt_embeddings(file, self._embedder.to_saved(self.vocabulary(classes)))
+
+    def detect(
+        self, image: Any, classes: AnyClasses | None = None, *args: Any, **settings: Any
+    ) -> Detections:
+        """Find the classes in one image.
+
+        Args:
+            image: A path, a PIL image, or a BGR array as OpenCV reads it.
+            classes: Names; labels with their prompts, as in {"vehicle": ["car", "van"], "logo": {"image":
+                "shop.jpg", "boxes": [[left, top, right, bottom]]}}; what `read_classes`,
+                `load_prompt_embeddings` or `vocabulary` returns; or the path of an NPZ file. By default
+                those that were saved with the model.
+            settings: `conf`, `masks` and the other fields of `Settings`.
+        """
+        request = self._request(classes, Settings(*args, **settings))
+        return request.settings.warn_if_truncated(next(self._detect([self.read(image)], request)))
+
+    def stream(
+        self, images: Iterable[Any], classes: AnyClasses | None = None, *args: Any, **settings: Any
+    ) -> Iterator[Detections]:
+        """`detect` for each image, in order. It reads a few images ahead, and batches them on a GPU."""
+        if isinstance(images, str | os.PathLike) or (isinstance(images, np.ndarray) and images.ndim < 4):
+            raise TypeError("stream takes a list of images. For one image, use detect.")
+        return self._stream(images, self._request(classes, Settings(*args, **settings)))
+
+    def read(self, image: Any) -> Picture:
+        """Load an image ahead of its turn. A file that the image cache has seen is not decoded."""
+        picture = image if isinstance(image, Picture) else Picture(image)
+        if self.image_cache and picture.frame is None:
+            self.image_cache.identify(picture)
+        picture.shape  # noqa: B018 (it decodes, unless the cache has set it)
+        return picture
+
+    def _request(self, classes: AnyClasses | None, settings: Settings) -> _Request:
+        if settings.masks and not self.has_masks:
+            raise ValueError(f"{self._model.path} has no masks. Use a -seg checkpoint.")
+        head = self._model.head
+        size = input_size(head.imgsz if settings.imgsz is None else settings.imgsz, head.stride)
+        vocabulary = self.vocabulary(classes, settings.template, size)
+        return _Request(vocabulary, settings.rules(vocabulary), size, settings)
+
+    def _stream(self, images: Iterable[Any], request: _Request) -> Iterator[Detections]:
+        # A camera's loop may fill one array again and again.
+        read = (self.read(image.copy() if isinstance(image, np.ndarray) else image) for image in images)
+        with closing(read_ahead(read, IMAGES_AHEAD * self._backbone.batch_size)) as pictures:
+            yield from map(request.settings.warn_if_truncated, self._detect(pictures, request))
+
+    def _detect(self, pictures: Iterable[Picture], request: _Request) -> Iterator[Detections]:
+        def untiled(some: Iterable[Picture]) -> Iterator[Detections]:
+            for batch in batches(some, self._backbone.batch_size, Picture.batch_key):
+                yield from self._detect_alike(batch, request)
+
+        if request.settings.tile:
+            return (detect_in_tiles(picture, request.settings, untiled) for picture in pictures)
+        return untiled(pictures)
+
+    def _detect_alike(self, pictures: list[Picture], request: _Request) -> list[Detections]:
+        def network_input(places: Iterable[int]) -> NDArray[np.uint8]:
+            return np.stack(
+                [letterbox(pictures[n].pixels, request.size, self._model.head.stride) for n in places]
+            )
+
+        if self.image_cache and pictures[0].frame is None:
+            digests = [picture.digest for picture in pictures]
+            features = self.image_cache.features(
+                self._backbone,
+                digests,
+                network_input,
+                request.size,
+                is_rectangular=True,
+                masks=request.settings.masks,
+            )
+        else:
+            features = self._backbone.features(network_input(range(len(pictures))))
+        return [self._detections(one, pictures[0].shape, request) for one in features]
+
+    def _detections(self, features: Features, shape: Size, request: _Request) -> Detections:
+        backbone, vocabulary, rules = self._backbone, request.vocabulary, request.rules
+        found = selection.candidates(backbone, features, vocabulary, rules)
+        anchors, scores, labels = selection.suppressed(backbone, features, found, rules)
+        boxes = boxes_in_image(to_numpy(features.boxes[anchors]), features.size, shape)
+        names = np.array([vocabulary.labels[label] for label in labels], object)
+        detections = Detections(boxes, scores, vocabulary.ids[labels], names, shape).limited(
+            request.settings.limit
+        )
+        if not request.settings.masks:
+            return detections
+        parts = backbone.with_masks(features).masks if len(detections) else None
+        kept = anchors[: len(detections)], detections.boxes
+        crops = list(masks_in_boxes(backbone, parts, *kept, shape)) if parts else []
+        return replace(detections, mask_crops=crops)[np.flatnonzero([not crop.is_empty for crop in crops])]
+
+
+def model_of(detector: Detector) -> Model:
+    """For the search index, which stores features. It is no part of the public interface."""
+    return detector._model

@@ -1,0 +1,1 @@
+"""Writing a detector that runs without torch."""

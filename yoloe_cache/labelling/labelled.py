@@ -1,0 +1,92 @@
+"""Running a detector over frames, and what writers get from it."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Union
+
+from yoloe_cache.detection.detections import Detections
+from yoloe_cache.detection.detector import Detector
+from yoloe_cache.labelling.outlines import outline
+from yoloe_cache.labelling.records import Detection, Record
+from yoloe_cache.media.frames import Fault, Frame
+from yoloe_cache.media.pictures import Picture
+from yoloe_cache.media.sources import Source
+from yoloe_cache.media.streams import read_ahead
+from yoloe_cache.vocabulary.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from yoloe_cache.adapter.frames import UltralyticsDetector
+
+AnyDetector = Union[Detector, "UltralyticsDetector"]
+RESULTS_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class Labelled:
+    frame: Frame
+    found: Detections  # By the model.
+    correction: list[Detection] | None = None  # A person's labels, which take the place of the model's.
+
+    def corrected(self, detections: list[Detection]) -> "Labelled":
+        """Return the same frame with a person's labels."""
+        return replace(self, correction=detections)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.found.image_shape[1], self.found.image_shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return self.frame.picture.nbytes + sum(mask.rows.nbytes for mask in self.found.mask_crops or ())
+
+    @cached_property
+    def record(self) -> Record:
+        place = self.frame.source, self.frame.number, self.frame.seconds
+        if self.correction is None:
+            return record_of(*place, self.found)
+        return Record(*place, *self.size, self.correction, is_corrected=True)
+
+
+def record_of(source: Source, number: int | None, seconds: float | None, found: Detections) -> Record:
+    height, width = found.image_shape
+    detections = rows_of(found, with_polygons=True)
+    return Record(source, number, seconds, width, height, detections, found.is_truncated)
+
+
+def rows_of(found: Detections, with_polygons: bool = False) -> list[Detection]:
+    nothing = [None] * len(found)
+    tracks = nothing if found.track_ids is None else found.track_ids.tolist()
+    polygons = map(outline, found.mask_crops) if with_polygons and found.mask_crops else nothing
+    columns = found.names, found.class_ids.tolist(), found.scores.tolist(), found.boxes.tolist()
+    return [Detection(*row) for row in zip(*columns, tracks, polygons, strict=True)]
+
+
+Outcome = Labelled | Record | Fault  # A record alone will do if no writer needs the frame.
+
+
+def source_of(outcome: Outcome) -> Source:
+    return outcome.frame.source if isinstance(outcome, Labelled) else outcome.source
+
+
+def label(
+    detector: AnyDetector, frames: Iterable[Frame | Fault], classes: Vocabulary, settings: dict[str, Any]
+) -> Iterator[Labelled | Fault]:
+    """In the order of the frames. One thread reads and one detects, while the caller writes."""
+    waiting: deque[Frame | Fault] = deque()
+
+    def pictures() -> Iterator[Picture]:
+        for frame in frames:
+            waiting.append(frame)
+            if isinstance(frame, Frame):
+                yield frame.picture
+
+    def outcomes() -> Iterator[Labelled | Fault]:
+        for found in detector.stream(pictures(), classes, **settings):
+            while isinstance(frame := waiting.popleft(), Fault):
+                yield frame
+            yield Labelled(frame, found)
+        yield from (fault for fault in waiting if isinstance(fault, Fault))
+
+    return read_ahead(outcomes(), RESULTS_AHEAD)
