@@ -76,7 +76,7 @@ def choose_queries() -> Figures:
     """Random weights' scores mean nothing, so each threshold is set where a tenth of the photos match."""
     import numpy as np
 
-    from yoloe_cache.detection.detector import Detector, model_of
+    from yoloe_cache.detection.detector import Detector
     from yoloe_cache.search.index import PhotoIndex
 
     index, detector = PhotoIndex("index"), Detector(MODEL)
@@ -84,7 +84,7 @@ def choose_queries() -> Figures:
     matching = max(len(list(Path("photos").iterdir())) // 10, 1)
     conf = {count: index.search(names[:count], matching, conf=1e-6)[-1].score for count in PROMPTS}
     Path("conf.json").write_text(json.dumps(conf))
-    weights, biases = zip(*model_of(detector).backbone.classifiers(detector.vocabulary(names)), strict=True)
+    weights, biases = zip(*detector.model.backbone.classifiers(detector.vocabulary(names)), strict=True)
     np.savez("classifiers.npz", weights=weights, biases=biases)
     return {}
 

@@ -24,7 +24,8 @@ from yoloe_cache.media.letterbox import Size, boxes_in_image, input_size, letter
 from yoloe_cache.media.pictures import Picture
 from yoloe_cache.media.streams import batches, read_ahead
 from yoloe_cache.network.backbone import Features, to_numpy
-from yoloe_cache.network.loading import Model, open_model
+from yoloe_cache.network.identity import ModelIdentity
+from yoloe_cache.network.loading import open_model
 from yoloe_cache.vocabulary.embedder import AnyClasses, Embedder
 from yoloe_cache.vocabulary.npz import save_prompt_embeddings
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
@@ -78,12 +79,13 @@ class Detector:
     ) -> None:
         vectors = TextVectors(encoder, cache, budget)
         without_nms = None if nms is None else not nms
-        self._model = open_model(model, runtime, device, without_nms, vectors.location, vectors.digests)
-        vectors.checkpoint_folders.append(self._model.path.absolute().parent)
-        if self._model.path.is_dir() and encoder is None:
-            vectors.use_export(self._model.path)
-        self._embedder = Embedder(vectors, self._model.head)
-        self._backbone = self._model.backbone
+        self.model = open_model(model, runtime, device, without_nms, vectors.location, vectors.digests)
+        self.identity = ModelIdentity(model, encoder and vectors.source, vectors.location)
+        vectors.checkpoint_folders.append(self.model.path.absolute().parent)
+        if self.model.path.is_dir() and encoder is None:
+            vectors.use_export(self.model.path)
+        self._embedder = Embedder(vectors, self.model.head)
+        self._backbone = self.model.backbone
         self.image_cache = ImageCache(vectors.location, image_budget) if cache_images else None
         options: dict[str, Any] = {
             "device": device,
@@ -96,7 +98,7 @@ class Detector:
             "cache": vectors.location,
             "cache_images": cache_images,
         }
-        self._reopen = partial(type(self), self._model.path.absolute(), runtime, **options)
+        self._reopen = partial(type(self), self.model.path.absolute(), runtime, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reopen, ()
@@ -121,9 +123,9 @@ class Detector:
         """Look classes up once, for many calls to `detect`. It takes the same arguments."""
         if classes is not None:
             return self._embedder.vocabulary(classes, template, imgsz)
-        if self._model.classes is None:
+        if self.model.classes is None:
             raise NoClassesError
-        return self._embedder.vocabulary(self._model.classes, template)
+        return self._embedder.vocabulary(self.model.classes, template)
 
     def save_prompt_embeddings(self, file: str | os.PathLike[str], classes: AnyClasses) -> Path:
         """Save the classes to an NPZ file, which Ultralytics can load too."""
@@ -163,8 +165,8 @@ class Detector:
 
     def _request(self, classes: AnyClasses | None, settings: Settings) -> _Request:
         if settings.masks and not self.has_masks:
-            raise ValueError(f"{self._model.path} has no masks. Use a -seg checkpoint.")
-        head = self._model.head
+            raise ValueError(f"{self.model.path} has no masks. Use a -seg checkpoint.")
+        head = self.model.head
         size = input_size(head.imgsz if settings.imgsz is None else settings.imgsz, head.stride)
         vocabulary = self.vocabulary(classes, settings.template, size)
         return _Request(vocabulary, settings.rules(vocabulary), size, settings)
@@ -187,7 +189,7 @@ class Detector:
     def _detect_alike(self, pictures: list[Picture], request: _Request) -> list[Detections]:
         def network_input(places: Iterable[int]) -> NDArray[np.uint8]:
             return np.stack(
-                [letterbox(pictures[n].pixels, request.size, self._model.head.stride) for n in places]
+                [letterbox(pictures[n].pixels, request.size, self.model.head.stride) for n in places]
             )
 
         if self.image_cache and pictures[0].frame is None:
@@ -219,8 +221,3 @@ class Detector:
         kept = anchors[: len(detections)], detections.boxes
         crops = list(masks_in_boxes(backbone, parts, *kept, shape)) if parts else []
         return replace(detections, mask_crops=crops)[np.flatnonzero([not crop.is_empty for crop in crops])]
-
-
-def model_of(detector: Detector) -> Model:
-    """For the search index, which stores features. It is no part of the public interface."""
-    return detector._model

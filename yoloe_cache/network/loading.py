@@ -15,6 +15,7 @@ from cache_core.digests import Digests, file_state
 from cache_core.files import user_path
 from yoloe_cache import weights
 from yoloe_cache.fingerprint import Fingerprint
+from yoloe_cache.network import identity
 from yoloe_cache.network.backbone import Backbone
 from yoloe_cache.network.conversion_cache import converted, keeps_conversion
 from yoloe_cache.network.errors import ConversionError, NeedsUltralyticsError
@@ -38,6 +39,10 @@ class Model:
     head: PromptHead
     classes: Vocabulary | None  # Those that were saved with it.
     package: Package | None = None
+
+    @property
+    def features_key(self) -> str:
+        return identity.features_key(self.head.fingerprint, self.backbone.without_nms)
 
 
 def open_model(

@@ -12,7 +12,6 @@ from tests.support.processes import run_python
 from tests.support.videos import write_video
 from yoloe_cache import CachedYOLOE, Detector
 from yoloe_cache.bundled import PICTURE
-from yoloe_cache.detection.detector import model_of
 from yoloe_cache.media.pictures import pixel_digest
 from yoloe_cache.runtimes.precision import full_cpu_precision, lowered_precision
 
@@ -85,7 +84,7 @@ def test_float32_keys_are_those_that_users_have_stored():
     detector, image = Detector("shapes", "torch", device="cpu", cache_images=True), cv2.imread(str(PICTURE))
     detector.detect(image, RED, masks=True, imgsz=64)
     detector.image_cache.flush()
-    parts = model_of(detector).backbone.identity, "([64, 64], True, False)", pixel_digest(image)
+    parts = detector.model.backbone.identity, "([64, 64], True, False)", pixel_digest(image)
     assert detector.image_cache.keys() == [make_key(*parts)]
 
 

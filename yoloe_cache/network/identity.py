@@ -1,0 +1,99 @@
+"""Which model a job ran with, told by content and without loading a runtime. Journals and indexes store it."""
+
+import os
+import pickle
+import zipfile
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from cache_core import make_key
+from cache_core.digests import Digests
+from cache_core.files import user_path
+from cache_core.stores.locations import Location, resolve_location
+from yoloe_cache import weights
+from yoloe_cache.encoder.identity import DefaultEncoder
+from yoloe_cache.fingerprint import Fingerprint
+
+USUAL_ENCODER = "mobileclip:blt"  # What Ultralytics uses for a checkpoint that names none.
+
+
+class ModelIdentity:
+    """The files behind the `model` and `encoder` that a `Detector` or a `CachedYOLOE` is given."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        encoder: str | os.PathLike[str] | None = None,
+        cache: Location = None,
+    ) -> None:
+        self.path = weights.locate_checkpoint(model) or user_path(model).absolute()
+        self.name = Path(model).name or self.path.name
+        self._encoder, self._location = encoder, resolve_location(cache)
+        self._digests = Digests(self._location)
+
+    def provenance(self, has_texts: bool) -> dict[str, str]:
+        """Return the model's name and the digests of the files that decide its detections.
+
+        The default encoder counts only if some prompt is a text. It has no digest until it is downloaded.
+        """
+        facts = {"model": self.name, "weights": content_digest(self.path, self._digests)}
+        if self._encoder:
+            facts["encoder"] = content_digest(user_path(self._encoder), self._digests) or str(self._encoder)
+        elif has_texts and self.default_encoder:
+            default = DefaultEncoder(self.default_encoder, self._location, self._digests)
+            known = default.present([self.path.absolute().parent]) or default.remembered()
+            facts |= {"encoder": known and known.digest, "default_encoder": self.default_encoder}
+        return {name: value for name, value in facts.items() if value}
+
+    @cached_property
+    def default_encoder(self) -> str | None:
+        """Return the encoder that the checkpoint names. An export has none, because it holds its own."""
+        if self.path.suffix.lower() != ".pt" or not self.path.is_file():
+            return None
+        return _named_encoder(self.path)
+
+
+def features_key(fingerprint: Fingerprint, without_nms: bool) -> str:
+    """Return a key that is equal for models whose image features are alike, whatever their files or masks."""
+    return make_key(fingerprint.detector, str(without_nms))
+
+
+def content_digest(path: Path, digests: Digests) -> str | None:
+    """Return the digest of a file or of a folder's visible files, or None if there is neither."""
+    if path.is_dir():
+        files = sorted(file for file in path.rglob("*") if file.is_file() and not file.name.startswith("."))
+        return make_key(*map(digests.of_file, files))
+    return digests.of_file(path) if path.is_file() else None
+
+
+def _named_encoder(checkpoint: Path) -> str | None:
+    try:
+        with zipfile.ZipFile(checkpoint) as archive:
+            (name,) = (one for one in archive.namelist() if one.endswith("/data.pkl"))
+            saved = _InertUnpickler(archive.open(name)).load()
+        network = saved.get("ema") or saved["model"] if isinstance(saved, dict) else saved
+        return str(network.state.get("text_model", USUAL_ENCODER))
+    except Exception:  # A damaged pickle can raise anything, and loading the model will name the fault.
+        return None
+
+
+class _Inert:
+    """Stands for every class and function in a pickle, so that reading it imports and runs nothing."""
+
+    def __init__(self, *args: Any) -> None: ...
+
+    def __setitem__(self, key: Any, value: Any) -> None: ...
+
+    def extend(self, items: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        return _Inert
+
+    def persistent_load(self, tensor_id: Any) -> None:
+        return None
