@@ -19,7 +19,7 @@ from tests.support.providers import provider, run_agent
 from tests.support.questions import asking
 from text_cache import ResponseCache
 from text_cache.responses.cache import DEFAULT_MODEL
-from text_cache.responses.entries import Entry
+from text_cache.responses.entries import ResponseEntry
 from text_cache.responses.requests import KeyedRequest
 from text_cache.responses.semantic.index import QuestionIndex
 
@@ -39,7 +39,7 @@ def fill(responses: ResponseCache) -> None:
         for number, question in enumerate(real, start):
             vector = question.vector + rng.normal(0, 0.06, question.vector.shape).astype(np.float32)
             filler = question._replace(text=f"Question {number}", vector=vector / np.linalg.norm(vector))
-            entries[KeyedRequest(asking(filler.text), "", None).key] = Entry(
+            entries[KeyedRequest(asking(filler.text), "", None).key] = ResponseEntry(
                 f'"{ANSWER}"'.encode(), 0, filler
             )
         responses.cache.put_many(entries)

@@ -26,7 +26,7 @@ def checked_counts(counts: Mapping[str, int]) -> dict[str, int]:
 
 
 def checked_count(count: Any) -> Any:
-    """As a plain int or float, because SQLite would store a numpy number as bytes."""
+    """Return a plain int or float, because SQLite would store a numpy number as bytes."""
     try:
         count = operator.index(count)
     except TypeError:
@@ -39,8 +39,9 @@ def checked_count(count: Any) -> Any:
 
 
 def checked_ttl(ttl: Any) -> float | None:
-    if ttl is not None and not (isinstance(ttl, Real) and 0 < float(ttl) < math.inf):
-        raise ValueError(f"ttl is a positive number of seconds, or None for no limit, not {ttl!r}.")
+    """Return seconds, where 0 is no limit. None stays None, since a call then takes its cache's `ttl`."""
+    if ttl is not None and (ttl is False or not (isinstance(ttl, Real) and 0 <= float(ttl) < math.inf)):
+        raise ValueError(f"ttl is a number of seconds, or 0 for no limit, not {ttl!r}.")
     return None if ttl is None else float(ttl)
 
 

@@ -2,20 +2,17 @@
 
 import json
 import math
-from dataclasses import asdict
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from cache_core.console import Command, cache_option, json_option, printable
 from cache_core.stores.locations import MEMORY, resolve_location
 from text_cache.cli.durations import duration
-
-if TYPE_CHECKING:
-    from text_cache.responses.cache import ResponseCache
-    from text_cache.responses.catalog import StoredResponse
-    from text_cache.responses.usage import Prices
+from text_cache.responses.cache import ResponseCache
+from text_cache.responses.catalog import StoredResponse
+from text_cache.responses.usage import Prices
 
 SHOWN_CHARACTERS = 60
 
@@ -49,7 +46,10 @@ def _conditions(command: Command) -> Command:
 @cache_option
 @json_option
 def list_entries(cache: str | None, as_json: bool, **conditions: Any) -> None:
-    """List entries, newest first: key, time, tokens, model, tags and question."""
+    """List entries, newest first.
+
+    A line has the key, time, tokens, model, tags and question.
+    """
     entries = _open(cache).list(**conditions)
     for entry in entries:
         fields = {name: value for name, value in vars(entry).items() if name != "response"}
@@ -81,7 +81,7 @@ def erase(key: str | None, cache: str | None, **conditions: Any) -> None:
 @click.argument("key", required=False)
 @cache_option
 def explain(key: str | None, cache: str | None) -> None:
-    """Say why a request missed: how it differs from the nearest stored one.
+    """Say how a missed request differs from the nearest stored one.
 
     KEY is from `list`, or from a response's x-response-cache-key header. The default is the latest miss.
     """
@@ -93,7 +93,7 @@ def explain(key: str | None, cache: str | None) -> None:
 @_conditions
 @cache_option
 def export(folder: str, cache: str | None, **conditions: Any) -> None:
-    """Write entries as files to commit, with no credential and no expiry."""
+    """Write entries as files to commit, with no credential or expiry."""
     if not (count := _open(cache).export_recordings(folder, **conditions)):
         raise ValueError("No stored response was found, so nothing was exported.")
     click.echo(f"Exported {count:,} {'recording' if count == 1 else 'recordings'}.")
@@ -109,9 +109,7 @@ def import_files(folder: str, cache: str | None) -> None:
     click.echo(f"Imported {count:,} {'recording' if count == 1 else 'recordings'}.")
 
 
-def _price(text: str) -> tuple[str, "Prices"]:
-    from text_cache.responses.usage import Prices
-
+def _price(text: str) -> tuple[str, Prices]:
     model, _, numbers = text.rpartition("=")
     try:
         given = [float(number) / 1e6 for number in numbers.split(",")]
@@ -136,11 +134,12 @@ def _price(text: str) -> tuple[str, "Prices"]:
 )
 @cache_option
 @json_option
-def savings(prices: tuple[tuple[str, "Prices"], ...], cache: str | None, as_json: bool) -> None:
+def savings(prices: tuple[tuple[str, Prices], ...], cache: str | None, as_json: bool) -> None:
     """Say what replays and the providers' prompt caching have saved."""
     found = _open(cache).savings(dict(prices))
     if as_json:
-        click.echo(json.dumps(asdict(found) | {"saved": found.saved, "share": found.share}))
+        names = "cost", "cost_without_caching", "unmeasured_calls", "saved", "share"
+        click.echo(json.dumps({name: getattr(found, name) for name in names}))
         return
     digits, unit = (4 if found.cost_without_caching < 1 else 2, "") if prices else (0, " tokens' worth")
     saved, whole = (f"{amount:,.{digits}f}" for amount in (found.saved, found.cost_without_caching))
@@ -149,15 +148,13 @@ def savings(prices: tuple[tuple[str, "Prices"], ...], cache: str | None, as_json
         click.echo(f"Left out: {found.unmeasured_calls:,} calls that reported no usage, and their replays.")
 
 
-def _open(location: str | None) -> "ResponseCache":
-    from text_cache.responses.cache import ResponseCache
-
+def _open(location: str | None) -> ResponseCache:
     if resolve_location(location) == MEMORY:
         raise ValueError("A memory:// cache ends with its process. Give --cache a folder.")
     return ResponseCache(location)
 
 
-def _line(entry: "StoredResponse") -> str:
+def _line(entry: StoredResponse) -> str:
     stored = f"{datetime.fromtimestamp(entry.stored_at):%Y-%m-%d %H:%M}" if entry.stored_at else "-"
     question = " ".join(_last_text(entry.request).split())[:SHOWN_CHARACTERS]
     tags = ",".join(entry.tags) or "-"

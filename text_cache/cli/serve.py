@@ -12,6 +12,7 @@ from cache_core import Budget
 from cache_core.budget import MB
 from cache_core.console import cache_option, size_option
 from text_cache.cli.durations import duration
+from text_cache.responses.cache import ResponseCache
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -30,7 +31,7 @@ OPEN_FILES = 10_240  # The most that macOS allows.
 @cache_option
 @click.option("--semantic", is_flag=True, help="Also serve questions that mean the same. Approximate.")
 @click.option(
-    "--ttl", type=duration, default="1d", metavar="TIME", help="How long answers live, or 0. [default: 1d]"
+    "--ttl", type=duration, default="1d", metavar="TIME", help="Answers' life; 0 for no limit. [default: 1d]"
 )
 @click.option("--only-temperature-0", is_flag=True, help="Store no answer that was sampled.")
 @click.option("--offline", is_flag=True, help="Only replay. A miss is an error that says what differs.")
@@ -62,19 +63,13 @@ def serve(
     host: str,
     port: int,
     cache: str | None,
-    semantic: bool,
-    ttl: float,
     only_temperature_0: bool,
-    offline: bool,
-    keep_refusals: bool,
-    endings: tuple[str, ...],
-    ignored_headers: tuple[str, ...],
     share_between_keys: bool,
     token: str | None,
     breakpoints: bool | None,
-    excerpt: int,
     max_body: int | None,
     max_size: int | None,
+    **settings: Any,
 ) -> None:
     """Run a caching proxy before OpenAI, Anthropic, vLLM or Ollama.
 
@@ -82,7 +77,6 @@ def serve(
       text-cache serve --upstream https://api.openai.com
       export OPENAI_BASE_URL=http://127.0.0.1:8080/v1
     """
-    from text_cache.responses.cache import ResponseCache
     from text_cache.server.proxy import checked_upstream, proxy_app
 
     if share_between_keys and not token:
@@ -97,18 +91,8 @@ def serve(
         )
     url = checked_upstream(upstream)
     with _listening(host, port) as listener:
-        responses = ResponseCache(
-            cache,
-            ttl or None,
-            semantic,
-            budget=Budget(disk=max_size),
-            store_if=_is_unsampled if only_temperature_0 else None,
-            excerpt=excerpt,
-            offline=offline,
-            keep_refusals=keep_refusals,
-            endings=endings,
-            ignored_headers=ignored_headers,
-        )
+        store_if = _is_unsampled if only_temperature_0 else None
+        responses = ResponseCache(cache, budget=Budget(disk=max_size), store_if=store_if, **settings)
         app = proxy_app(
             responses,
             url,
@@ -164,7 +148,7 @@ def _run(app: "ASGIApp", listener: socket.socket, greeting: str) -> None:
 
 
 def allow_many_connections() -> None:
-    """Each stream takes two descriptors, and the usual limit is 1,024, or 256 on macOS."""
+    """Raise the limit of open files, which is 1,024, or 256 on macOS. Each stream takes two."""
     if sys.platform != "win32":
         import resource
 

@@ -54,7 +54,7 @@ class Answer:
             self._read_body(event)
 
     def has_ended(self, choices: int = 1) -> bool:
-        """Whether there is nothing to wait for before the answer is judged."""
+        """Tell whether there is nothing to wait for before the answer is judged."""
         ended = len(self.choices) >= choices and all(choice.endings for choice in self.choices.values())
         return ended or self.is_too_large
 

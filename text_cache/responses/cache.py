@@ -24,13 +24,13 @@ from text_cache.responses.catalog import (
     failing_with_the_store,
     missed_request,
 )
-from text_cache.responses.entries import Entry, EntryCodec
+from text_cache.responses.entries import ResponseCodec, ResponseEntry
 from text_cache.responses.http import clients
 from text_cache.responses.http.exchange import Settings
 from text_cache.responses.pending import Pending
 from text_cache.responses.semantic.index import delete_snapshots
 from text_cache.responses.store import LATEST, Hit, ResponseStore
-from text_cache.responses.usage import Prices, ProviderUsage, Savings, sent_counts, usage_of
+from text_cache.responses.usage import SENT_INPUT, Prices, Savings, sent_counts, usage_of
 from text_cache.responses.waiting import Awaiting, Blocking, run_blocking
 
 if TYPE_CHECKING:
@@ -50,13 +50,13 @@ class ResponseCache:
 
     All methods are safe from several threads. Only calls with equal `salt`, `endpoint` and `sample` share
     responses. A call's `tags` are for `list` and `erase`. Its `ttl` is its answer's lifetime, and the age of
-    the oldest answer that it accepts. A deep copy shares the cache, and a pickle holds its location and the
-    settings.
+    the oldest answer that it accepts: 0 is no limit to either, and None leaves it to the cache. A deep copy
+    shares the cache, and a pickle holds its location and the settings.
 
     Args:
         cache: A folder, "memory://" or "redis://…". By default `PROMPT_CACHE_URL`, or else the
             user's cache folder.
-        ttl: Seconds that a response lives from when it is stored, or None for no limit.
+        ttl: Seconds that a response lives from when it is stored, or 0 or None for no limit.
         semantic: True, or the name of a sentence-transformers model, to match the last user text by meaning.
         threshold: The least cosine similarity of a semantic hit. Many questions above it are still refused.
         verifier: Given the question asked and the one matched, has the last word on a semantic hit.
@@ -96,7 +96,7 @@ class ResponseCache:
         namespace = Namespace(
             "responses", default_hot_bytes=64 * MB if location == MEMORY else 0, followed=True
         )
-        self.cache: Cache[Entry] = Cache(namespace, EntryCodec(), location, budget=budget)
+        self.cache: Cache[ResponseEntry] = Cache(namespace, ResponseCodec(), location, budget=budget)
         self._matcher: Matcher | None = None
         if semantic:
             with needing_extra("semantic", "Matching by meaning"):
@@ -105,7 +105,7 @@ class ResponseCache:
             model = DEFAULT_MODEL if semantic is True else str(semantic)
             self._matcher = matcher.Matcher(self.cache, location, model, threshold, verifier)
         unanswered = Cache(
-            replace(UNANSWERED, default_hot_bytes=namespace.default_hot_bytes), EntryCodec(), location
+            replace(UNANSWERED, default_hot_bytes=namespace.default_hot_bytes), ResponseCodec(), location
         )
         self._store = ResponseStore(
             self.cache,
@@ -117,9 +117,9 @@ class ResponseCache:
             keep_refusals,
             _names(endings),
         )
-        self._ignored_headers = _names(ignored_headers)
         self._store_if = store_if
         self._pending = Pending()
+        self._settings = partial(Settings, self._store, self._pending, _names(ignored_headers))
 
     def get(
         self, request: Mapping[str, Any], *, salt: str | None = None, endpoint: str = "", sample: int = 0
@@ -157,7 +157,7 @@ class ResponseCache:
         ttl: float | None = None,
         store_if: StoreIf | None = None,
     ) -> Any:
-        """The response, from `call(request)` only on a miss. Threads with equal requests make one call.
+        """Return the response, from `call(request)` on a miss. Threads with equal requests make one call.
 
         `bypass` neither reads nor stores. `refresh` calls, and replaces what is stored. `replayable` caches a
         request whose answer may depend on more than itself, such as a web search.
@@ -186,7 +186,7 @@ class ResponseCache:
         ttl: float | None = None,
         store_if: StoreIf | None = None,
     ) -> Any:
-        """`get_or_call` with an async `call`. Tasks of one event loop with equal requests make one call."""
+        """Do as `get_or_call`, with an async `call`. A loop's tasks with equal requests make one call."""
         keyed = partial(Call.of, request, salt, endpoint, sample, tags, ttl)
         reason = why_bypassed(request, bypass, replayable)
         caller = Caller(self._store, self._pending, store_if or self._store_if, Awaiting())
@@ -207,13 +207,14 @@ class ResponseCache:
         store_if: StoreIf | None = None,
         share_between_keys: bool = False,
     ) -> Client:
-        """A copy of an OpenAI or Anthropic client, sync or async, whose calls go through this cache.
+        """Copy an OpenAI or Anthropic client, sync or async, so that its calls go through this cache.
 
         A miss asks the provider to cache the stable start of its prompt, unless `breakpoints` is False.
         OpenAI's fields for that go only to OpenAI's own hosts, unless it is True. Each credential has its own
         entries, unless `share_between_keys`.
         """
-        settings = self._settings(salt, breakpoints, on_hit, tags, store_if, share_between_keys)
+        store_if = store_if or self._store_if
+        settings = self._settings(salt, breakpoints, on_hit, checked_tags(tags), store_if, share_between_keys)
         return clients.wrapped(client, settings)
 
     def http_client(
@@ -227,12 +228,13 @@ class ResponseCache:
         store_if: StoreIf | None = None,
         share_between_keys: bool = False,
     ) -> Any:
-        """An HTTP client that caches what `wrap` does, for any framework that takes one.
+        """Make an HTTP client that caches what `wrap` does, for any framework that takes one.
 
         It is of the same kind as `client`, which does the sending: sync or async, of httpx2 or of httpx. The
         default is an `httpx2.Client`. Each credential has its own entries, unless `share_between_keys`.
         """
-        settings = self._settings(salt, breakpoints, on_hit, tags, store_if, share_between_keys)
+        store_if = store_if or self._store_if
+        settings = self._settings(salt, breakpoints, on_hit, checked_tags(tags), store_if, share_between_keys)
         return clients.caching_client(client, settings)
 
     def list(
@@ -243,15 +245,14 @@ class ResponseCache:
         model: str | None = None,
         older_than: float | None = None,
     ) -> Sequence[StoredResponse]:
-        """The entries that meet all given conditions, newest first, without their responses."""
+        """Return the entries that meet all given conditions, newest first, without their responses."""
+        selection = Selection(salt, tag, model, older_than)
         with failing_with_the_store(self.cache):
-            found = [
-                StoredResponse.of(*one) for one in Selection(salt, tag, model, older_than).of(self.cache)
-            ]
+            found = [StoredResponse.of(*one) for one in selection.of(self.cache)]
         return sorted(found, key=lambda entry: entry.stored_at or 0, reverse=True)
 
     def show(self, key: str) -> StoredResponse:
-        """The entry whose key starts so, with its response."""
+        """Return the entry whose key starts with `key`, with its response."""
         with failing_with_the_store(self.cache):
             return StoredResponse.of(*entry_at(self.cache, key), with_response=True)
 
@@ -313,40 +314,17 @@ class ResponseCache:
         return len(entries)
 
     def savings(self, prices: Prices | Mapping[str, Prices] | None = None) -> Savings:
-        """What replays and the providers' prompt caching have saved, over all processes that share the store.
+        """Return what replays and providers' prompt caching saved, in all processes that share the store.
 
         Give one set of prices, or a set for each model. Without any, the unit is an uncached input token.
         """
         with failing_with_the_store(self.cache):
             return Savings.of(self.cache.shared_counters(), prices or Prices())
 
-    def provider_usage(self, prices: Prices | None = None) -> ProviderUsage:
-        """The input tokens of the calls that this object's wrapped clients have sent."""
-        return ProviderUsage.of(self.cache.stats.counters, prices or Prices())
-
-    def _settings(
-        self,
-        salt: str | None,
-        breakpoints: bool | None,
-        on_hit: Callable[[Hit], object] | None,
-        tags: Tags,
-        store_if: StoreIf | None,
-        shares_between_keys: bool,
-    ) -> Settings:
-        if not isinstance(salt, str | None):
-            raise TypeError("A salt is a string.")
-        store_if, tags = store_if or self._store_if, checked_tags(tags)
-        return Settings(
-            self._store,
-            self._pending,
-            salt,
-            breakpoints,
-            on_hit,
-            tags,
-            store_if,
-            shares_between_keys,
-            self._ignored_headers,
-        )
+    def provider_usage(self, prices: Prices | None = None) -> Savings:
+        """Return what the providers' prompt caching saved on the input of the calls that this object sent."""
+        sent = {name: n for name, n in self.cache.stats.counters.items() if name.endswith(SENT_INPUT)}
+        return Savings.of(sent, prices or Prices())
 
 
 def _names(given: Tags) -> frozenset[str]:

@@ -24,7 +24,7 @@ class Call:
     former: KeyedRequest | None = None  # Where the first release would have stored it.
     origin: Callable[[], Origin] = field(kw_only=True)  # Worked out late, since a hit doesn't need it.
     tags: list[str] = field(default_factory=list)
-    ttl: float | None = None  # How long the answer lives, and the oldest that this call accepts.
+    ttl: float | None = None  # How long the answer lives, and the oldest that it accepts; 0 for no limit.
     by_meaning: bool = True
     age: int = 0  # Of the answer, in seconds, when it arrives from another cache.
 
@@ -54,15 +54,12 @@ class Call:
 
     @property
     def spellings(self) -> list[KeyedRequest]:
-        return (
-            [self.request, self.former]
-            if self.former and self.former.key != self.request.key
-            else [self.request]
-        )
+        former = self.former
+        return [self.request, former] if former and former.key != self.request.key else [self.request]
 
 
 def described(parts: Mapping[str, str | None], sample: int) -> dict[str, str]:
-    """Only as hashes, since a salt, an address or a header may hold a credential."""
+    """Describe a key's parts by hashes, since a salt, an address or a header may hold a credential."""
     hashes = {name: digest(value) for name, value in parts.items() if value is not None}
     return hashes | ({"sample": str(sample)} if sample else {})
 

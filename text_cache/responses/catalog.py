@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any, Self
 
 from cache_core import Cache
-from text_cache.responses.entries import Details, Entry
+from text_cache.responses.entries import Details, ResponseEntry
 from text_cache.responses.excerpts import digest
 
 ENTRIES_AT_ONCE = 500
@@ -31,20 +31,12 @@ class StoredResponse:
     response: Any = None  # Only `show` fills this in. A stream is a list of its events.
 
     @classmethod
-    def of(cls, key: str, entry: Entry, with_response: bool = False) -> Self:
+    def of(cls, key: str, entry: ResponseEntry, with_response: bool = False) -> Self:
         response = json.loads(entry.body) if with_response else None
         if (details := entry.details) is None:
             return cls(key, entry.tokens, response=response)
-        times = details.stored_at, details.expires_at
-        return cls(
-            key,
-            entry.tokens,
-            details.model,
-            tuple(details.tags),
-            *times,
-            json.loads(details.request),
-            response,
-        )
+        request, times = json.loads(details.request), (details.stored_at, details.expires_at)
+        return cls(key, entry.tokens, details.model, tuple(details.tags), *times, request, response)
 
 
 @dataclass(frozen=True)
@@ -64,7 +56,7 @@ class Selection:
         ):
             raise ValueError(f"older_than is a number of seconds, not {self.older_than!r}.")
 
-    def of(self, cache: Cache[Entry]) -> Iterator[tuple[str, Entry]]:
+    def of(self, cache: Cache[ResponseEntry]) -> Iterator[tuple[str, ResponseEntry]]:
         now, salt = time.time(), None if self.salt is None else digest(self.salt)
         needs_details, passed_over = (self.salt, self.tag, self.model) != (None, None, None), 0
         for key, entry in every_entry(cache):
@@ -88,13 +80,13 @@ class Selection:
             )
 
 
-def every_entry(cache: Cache[Entry]) -> Iterator[tuple[str, Entry]]:
+def every_entry(cache: Cache[ResponseEntry]) -> Iterator[tuple[str, ResponseEntry]]:
     keys = cache.keys()
     for start in range(0, len(keys), ENTRIES_AT_ONCE):
         yield from cache.peek_many(keys[start : start + ENTRIES_AT_ONCE])[0].items()
 
 
-def entry_at(cache: Cache[Entry], start_of_key: str) -> tuple[str, Entry]:
+def entry_at(cache: Cache[ResponseEntry], start_of_key: str) -> tuple[str, ResponseEntry]:
     keys = [key for key in cache.keys() if key.startswith(start_of_key)]  # noqa: SIM118
     if len(keys) > 1:
         raise ValueError(f"{len(keys):,} keys start with {start_of_key!r}. Give more of the key.")
@@ -104,7 +96,7 @@ def entry_at(cache: Cache[Entry], start_of_key: str) -> tuple[str, Entry]:
 
 
 def missed_request(
-    cache: Cache[Entry], unanswered: Entry | None, key: str | None
+    cache: Cache[ResponseEntry], unanswered: ResponseEntry | None, key: str | None
 ) -> tuple[str | None, Details]:
     """Find the request with that key, or else the latest one that missed. Give its entry's key, if any."""
     failed = unanswered.details if unanswered else None
@@ -126,7 +118,9 @@ def missed_request(
 
 
 @contextmanager
-def failing_with_the_store(cache: Cache[Entry], remedy: str = "Try again when it works.") -> Iterator[None]:
+def failing_with_the_store(
+    cache: Cache[ResponseEntry], remedy: str = "Try again when it works."
+) -> Iterator[None]:
     """Raise if the store fails meanwhile, where it would otherwise look empty."""
     errors = cache.stats.errors
     try:

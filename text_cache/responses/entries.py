@@ -15,7 +15,7 @@ class Question(NamedTuple):
 
 
 class Details(NamedTuple):
-    """For listing, erasing and explaining entries. Those of the first release have none."""
+    """These facts serve to list, erase and explain an entry. Older entries have none."""
 
     stored_at: float
     expires_at: float | None
@@ -29,15 +29,15 @@ class Details(NamedTuple):
     status: int = 200
 
 
-class Entry(NamedTuple):
+class ResponseEntry(NamedTuple):
     body: bytes  # JSON, so that each hit gets objects of its own.
     tokens: int  # What the response was billed.
     question: Question | None
     details: Details | None = None
 
 
-class EntryCodec(Codec[Entry]):
-    def encode(self, value: Entry) -> bytes:
+class ResponseCodec(Codec[ResponseEntry]):
+    def encode(self, value: ResponseEntry) -> bytes:
         body = np.frombuffer(value.body, np.uint8)
         notes = {"tokens": value.tokens, "details": value.details}
         if value.question is None:
@@ -45,13 +45,13 @@ class EntryCodec(Codec[Entry]):
         scope, text, vector = value.question
         return packing.pack([body, vector], notes | {"scope": scope, "question": text})
 
-    def decode(self, data: memoryview) -> Entry:
+    def decode(self, data: memoryview) -> ResponseEntry:
         (body, *vector), notes = packing.unpack(data)
         question = Question(notes["scope"], notes["question"], vector[0].copy()) if vector else None
         details = Details(*notes["details"][: len(Details._fields)]) if notes.get("details") else None
-        return Entry(body.tobytes(), notes["tokens"], question, details)
+        return ResponseEntry(body.tobytes(), notes["tokens"], question, details)
 
-    def size(self, value: Entry) -> int:
+    def size(self, value: ResponseEntry) -> int:
         question, details = value.question, value.details
         return (
             len(value.body)

@@ -17,7 +17,7 @@ def digest(text: str) -> str:
 
 
 def excerpt(value: Any, characters: int) -> Any:
-    """JSON data with each text cut short, and no credential. A hash stands for what is left out."""
+    """Return JSON data with each text cut short, and no credential. A hash stands for what is left out."""
     if isinstance(value, str):
         return value if len(value) <= characters else f"{value[:characters]}… #{digest(value)}"
     if isinstance(value, list | tuple):

@@ -1,11 +1,12 @@
 """Why a request missed: how it differs from the nearest stored one."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from text_cache.responses.entries import Entry
+from text_cache.responses.differences import Difference, differences
+from text_cache.responses.entries import ResponseEntry
 
 MAX_SHOWN_DIFFERENCES = 10
 _CREDENTIALS = ("(credential)", "api_key")  # A recording is replayed under any.
@@ -14,22 +15,6 @@ _OWNERS = (*_CREDENTIALS, "(salt)", "(header x-cache-salt)")
 
 class OfflineError(LookupError):
     """A request has no recording, and the cache is offline."""
-
-
-class Difference(NamedTuple):
-    place: str  # Such as "temperature" or "messages[0].content". A salt or a header is shown as a hash.
-    stored: Any  # None where it is absent.
-    asked: Any
-
-    @property
-    def size(self) -> int:
-        """A changed setting is a smaller step than a changed word, and a word than a sentence."""
-        stored, asked = (set(one.split()) if isinstance(one, str) else set() for one in self[1:])
-        return 1 + len(stored ^ asked)
-
-    def __str__(self) -> str:
-        stored, asked = ("absent" if one is None else json.dumps(one, ensure_ascii=False) for one in self[1:])
-        return f"{self.place}: stored {stored}, asked {asked}"
 
 
 @dataclass(frozen=True)
@@ -49,38 +34,29 @@ class Explanation:
 
 
 def nearest(
-    request: Any, context: Mapping[str, str], entries: Iterable[tuple[str, Entry]], is_private: bool = False
+    request: Any,
+    context: Mapping[str, str],
+    entries: Iterable[tuple[str, ResponseEntry]],
+    is_private: bool = False,
 ) -> Explanation:
-    """`request` is an excerpt. Of equally near entries, the newest is taken.
+    """Compare the excerpt of a request with the entries. Of equally near ones, the newest is taken.
 
     If it `is_private`, nothing is told of what was asked with another credential or salt.
     """
-    asked = _flattened(request, context)
+    asked = _with_context(request, context)
     best: tuple[tuple[float, float], Explanation] = (float("inf"), 0), Explanation(None)
     for key, entry in entries:
         if details := entry.details:
-            stored = _flattened(json.loads(details.request), details.context)
-            places = [p for p in asked | stored if key != details.recording_key or p not in _CREDENTIALS]
-            pairs = (Difference(place, stored.get(place), asked.get(place)) for place in places)
-            differences = tuple(pair for pair in pairs if repr(pair.stored) != repr(pair.asked))
-            is_anothers = {one.place in _OWNERS for one in differences}
+            stored = _with_context(json.loads(details.request), details.context)
+            ignored = _CREDENTIALS if key == details.recording_key else ()
+            found = tuple(one for one in differences(stored, asked) if one.place not in ignored)
+            is_anothers = {one.place in _OWNERS for one in found}
             if is_private and is_anothers == {True, False}:
                 continue
-            if (rank := (sum(one.size for one in differences), -details.stored_at)) < best[0]:
-                best = rank, Explanation(key, differences)
+            if (rank := (sum(one.size for one in found), -details.stored_at)) < best[0]:
+                best = rank, Explanation(key, found)
     return best[1]
 
 
-def _flattened(request: Any, context: Mapping[str, str]) -> dict[str, Any]:
-    return dict(_leaves(request, "")) | {f"({name})": value for name, value in context.items()}
-
-
-def _leaves(value: Any, place: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict) and value:
-        for name, inner in value.items():
-            yield from _leaves(inner, f"{place}.{name}" if place else name)
-    elif isinstance(value, list) and value:
-        for number, inner in enumerate(value):
-            yield from _leaves(inner, f"{place}[{number}]")
-    else:
-        yield place, value
+def _with_context(request: Any, context: Mapping[str, str]) -> dict[str, Any]:
+    return {**request, **{f"({name})": value for name, value in context.items()}}

@@ -78,7 +78,7 @@ class Pending:
             _leading.reset(token)
 
     def offer_stream(self, key: str, waiter: Waiter, stream: object) -> None:
-        """It can be found for as long as somebody reads it."""
+        """Let equal requests find a stream for as long as somebody reads it."""
         with self._lock:
             self._streams[_place(key, waiter)] = stream
 

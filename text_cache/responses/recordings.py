@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from cache_core.files import replacing
-from text_cache.responses.entries import Details, Entry
+from text_cache.responses.entries import Details, ResponseEntry
 
 FORMAT, VERSION = "text-cache recording", 1
 MAX_FILE_BYTES = 2**28
@@ -36,7 +36,7 @@ class _Recording(_Head):
     response: Any
 
 
-def write(folder: Path, entries: Iterable[Entry]) -> int:
+def write(folder: Path, entries: Iterable[ResponseEntry]) -> int:
     """Write a file for each request, with its newest answer. Return how many there were."""
     newest: dict[str, float] = {}
     left_out = 0
@@ -64,7 +64,7 @@ def write(folder: Path, entries: Iterable[Entry]) -> int:
     return len(newest)
 
 
-def read(folder: Path) -> Iterator[tuple[str, Entry]]:
+def read(folder: Path) -> Iterator[tuple[str, ResponseEntry]]:
     """Yield each recording's key, and an entry that never expires."""
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder. Give one that `responses export` wrote.")
@@ -77,7 +77,7 @@ def read(folder: Path) -> Iterator[tuple[str, Entry]]:
             raise ValueError(f"{file} can't be read as a recording: {error}") from error
         facts = one.model, one.tags, one.context, json.dumps(one.request), one.output_tokens
         details = Details(time.time(), None, *facts, one.key, one.flaw, one.status)
-        yield one.key, Entry(json.dumps(one.response).encode(), one.tokens, None, details)
+        yield one.key, ResponseEntry(json.dumps(one.response).encode(), one.tokens, None, details)
 
 
 def _parsed(file: Path) -> _Recording:

@@ -80,7 +80,7 @@ class KeyedRequest:
         self.key = self._hash(self.fields)
 
     def as_spelled(self, endpoint: str) -> Self:
-        """Under the key that the first release gave it, which tells 0 from 0.0."""
+        """Return this request under the key that older entries have, which tells 0 from 0.0."""
         former = copy.copy(self)
         former.fields, former._context = self._as_spelled, [endpoint, *self._context[1:]]
         former.key = former._hash(former.fields)
@@ -100,7 +100,7 @@ class KeyedRequest:
         return name.encode(errors="replace").decode()
 
     def split(self) -> tuple[str, str]:
-        """A hash of all but the last user text, and that text. Raises `Unmatchable`."""
+        """Return a hash of all but the last user text, and that text, or raise `Unmatchable`."""
         field = "messages" if "messages" in self.fields else "input"
         turns = self.fields.get(field)
         if isinstance(turns, str):
@@ -124,13 +124,13 @@ class KeyedRequest:
 
 
 def is_prewarm(request: Mapping[str, Any]) -> bool:
-    """Such a request only fills OpenAI's prompt cache, and gets no answer."""
+    """Tell whether a request only fills OpenAI's prompt cache, and gets no answer."""
     options = request.get("prompt_cache_options")
     return isinstance(options, Mapping) and bool(options.get("prewarm"))
 
 
 def _normalised(fields: dict[str, Any], is_chat: bool) -> dict[str, Any]:
-    """One spelling for each setting. Other defaults, such as the temperature's, differ between servers."""
+    """Give each setting one spelling. Other defaults, such as the temperature's, differ between servers."""
     normal = {name: value if name in PROMPT_FIELDS else _whole(value) for name, value in fields.items()}
     if not is_chat:
         return normal

@@ -14,19 +14,14 @@ from cache_core.budget import MB
 from text_cache.responses import usage as usages
 from text_cache.responses.calls import Call
 from text_cache.responses.catalog import every_entry
-from text_cache.responses.entries import Details, Entry, Question
+from text_cache.responses.entries import Details, Question, ResponseEntry
 from text_cache.responses.excerpts import excerpt
 from text_cache.responses.misses import Explanation, nearest
 from text_cache.responses.requests import KeyedRequest, Unmatchable
 
 MAX_RESPONSE_BYTES = 64 * MB
-REFUSALS = (
-    "filtered",
-    "empty",
-    "cut off",
-    "invalid JSON",
-    "refused request",
-)  # Flaws that a test may expect.
+# The flaws that a test may expect.
+REFUSALS = ("filtered", "empty", "cut off", "invalid JSON", "refused request")
 LATEST = "latest"
 
 
@@ -50,17 +45,17 @@ class QuestionMatcher(Protocol):
 
     def question(self, identity: KeyedRequest) -> Question: ...
     def add(self, key: str, question: Question) -> None: ...
-    def candidates(self, asked: Question) -> Iterator[tuple[str, Entry, float, str | None]]: ...
+    def candidates(self, asked: Question) -> Iterator[tuple[str, ResponseEntry, float, str | None]]: ...
     def report(self, asked: str, matched: str) -> None: ...
 
 
 @dataclass(frozen=True)
 class ResponseStore:
-    cache: Cache[Entry]
+    cache: Cache[ResponseEntry]
     matcher: QuestionMatcher | None
     ttl: float | None
     excerpt_characters: int
-    unanswered: Cache[Entry]  # The latest request whose answer was not stored, for `explain`.
+    unanswered: Cache[ResponseEntry]  # The latest request whose answer was not stored, for `explain`.
     is_offline: bool
     keeps_refusals: bool
     endings: frozenset[str]
@@ -83,7 +78,7 @@ class ResponseStore:
     def put_many(self, answers: Sequence[Answered], flaw: str | None = None, status: int = 200) -> None:
         """Store the answers to calls of one lifetime."""
         entries = {answer[0].request.key: self._entry(*answer, flaw, status) for answer in answers}
-        self.cache.put_many(entries, ttl=answers[0][0].ttl or self.ttl)
+        self.cache.put_many(entries, ttl=self._lifetime(answers[0][0]))
         for key, entry in entries.items():
             if self.matcher and entry.question:
                 self.matcher.add(key, entry.question)
@@ -115,7 +110,7 @@ class ResponseStore:
 
     def note_unanswered(self, call: Call) -> None:
         entry = self._entry(replace(call, by_meaning=False), call.request.key, None)
-        self.unanswered.put_many({LATEST: entry}, ttl=call.ttl or self.ttl)
+        self.unanswered.put_many({LATEST: entry}, ttl=self._lifetime(call))
 
     def count_bypass(self, reason: str) -> None:
         self.cache.count({"bypasses": 1, f"bypass: {reason}": 1})
@@ -151,19 +146,24 @@ class ResponseStore:
         else:
             self.cache.delete(hit._key)
 
-    def _exact(self, call: Call, keys: list[str], found: dict[str, Entry], fetched: set[str]) -> Hit | None:
+    def _exact(
+        self, call: Call, keys: list[str], found: dict[str, ResponseEntry], fetched: set[str]
+    ) -> Hit | None:
         for key in keys:
             if (entry := found.get(key)) and self._suits(entry, call):
                 hit = Hit(json.loads(entry.body), "exact", _key=key, _details=entry.details, _body=entry.body)
                 return self._counted(hit, entry, call, key not in fetched)
         return None
 
-    def _suits(self, entry: Entry, call: Call) -> bool:
+    def _lifetime(self, call: Call) -> float | None:
+        return self.ttl if call.ttl is None else call.ttl
+
+    def _suits(self, entry: ResponseEntry, call: Call) -> bool:
         if self.is_offline:
             return True
         if (details := entry.details) is None:
-            return call.ttl is None
-        is_fresh = call.ttl is None or time.time() - details.stored_at <= call.ttl
+            return not call.ttl
+        is_fresh = not call.ttl or time.time() - details.stored_at <= call.ttl
         return is_fresh and (self.keeps_refusals or not details.flaw)
 
     def _by_meaning_or_miss(self, call: Call) -> Hit | None:
@@ -180,13 +180,13 @@ class ResponseStore:
         self.cache.count({"misses": 1, **refusals})
         return None
 
-    def _candidates(self, call: Call) -> Iterator[tuple[Question, str, Entry, float, str | None]]:
+    def _candidates(self, call: Call) -> Iterator[tuple[Question, str, ResponseEntry, float, str | None]]:
         if self.matcher and call.by_meaning:
             for asked in map(self.matcher.question, call.spellings):
                 for candidate in self.matcher.candidates(asked):
                     yield asked, *candidate
 
-    def _counted(self, hit: Hit, entry: Entry, call: Call, was_hot: bool) -> Hit:
+    def _counted(self, hit: Hit, entry: ResponseEntry, call: Call, was_hot: bool) -> Hit:
         output_tokens = entry.details.output_tokens if entry.details else 0
         saved = usages.replayed_counts(call.request.model, entry.tokens, output_tokens)
         self.cache.touch([hit._key])
@@ -195,7 +195,7 @@ class ResponseStore:
 
     def _entry(
         self, call: Call, response: Any, usage: Any, flaw: str | None = None, status: int = 200
-    ) -> Entry:
+    ) -> ResponseEntry:
         try:
             body = json.dumps(response).encode()
             request = json.dumps(excerpt(call.request.fields, self.excerpt_characters))
@@ -211,14 +211,14 @@ class ResponseStore:
         with suppress(Unmatchable):
             if self.matcher and call.by_meaning and not flaw:
                 question = self.matcher.question(call.request)
-        now, ttl, tokens = time.time(), call.ttl or self.ttl, usages.token_counts(usage)
+        now, ttl, tokens = time.time(), self._lifetime(call), usages.token_counts(usage)
         expires_at = now + ttl if ttl else None
         facts = call.request.model, call.tags, call.context, request, tokens["output"], call.recording_key
         details = Details(now - call.age, expires_at, *facts, flaw, status)
-        return Entry(body, sum(tokens.values()), question, details)
+        return ResponseEntry(body, sum(tokens.values()), question, details)
 
     def _delete(self, keys: list[str]) -> None:
-        """Looks first, because a deletion costs far more than a look."""
+        """Delete only the keys that are present, because a deletion costs far more than a look."""
         if keys and (present := self.cache.peek_many(keys)[0]):
             self.cache.delete_many(present)
 

@@ -1,10 +1,11 @@
 """Reading providers' usage fields, and what replays and the providers' prompt caching saved."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-INPUT_KINDS = ("uncached", "read", "written", "written_1h")
+SENT_INPUT = tuple(f": sent_{kind}_tokens" for kind in ("uncached", "read", "written", "written_1h"))
 UNMEASURED = "calls_without_usage"
 
 
@@ -27,33 +28,15 @@ class Prices:
 
 
 @dataclass(frozen=True)
-class ProviderUsage:
-    read: int
-    written: int
-    uncached: int
-    cost: float
-    cost_without_caching: float
-
-    @property
-    def saving(self) -> float:
-        """As a share. It is negative while writes have not paid off."""
-        return _share_saved(self.cost, self.cost_without_caching)
-
-    @classmethod
-    def of(cls, counters: Mapping[str, int], prices: Prices) -> Self:
-        tokens = {kind: counters.get(f"provider_{kind}_tokens", 0) for kind in INPUT_KINDS}
-        cost = sum(count * prices.of_kind(kind) for kind, count in tokens.items())
-        written = tokens["written"] + tokens["written_1h"]
-        return cls(tokens["read"], written, tokens["uncached"], cost, sum(tokens.values()) * prices.uncached)
-
-
-@dataclass(frozen=True)
 class Savings:
     """The bill, beside the bill if every request had been sent and no prompt had been cached."""
 
     cost: float
     cost_without_caching: float
     unmeasured_calls: int  # They reported no usage, so they and their replays are in neither.
+    read: int  # These three are the input tokens that were sent, by how the provider billed them.
+    written: int
+    uncached: int
 
     @property
     def saved(self) -> float:
@@ -61,11 +44,15 @@ class Savings:
 
     @property
     def share(self) -> float:
-        return _share_saved(self.cost, self.cost_without_caching)
+        """The share of the bill that was saved is negative while writes have not paid off."""
+        return 1 - self.cost / self.cost_without_caching if self.cost_without_caching else 0.0
+
+    saving = share
 
     @classmethod
     def of(cls, counters: Mapping[str, int], prices: Prices | Mapping[str, Prices]) -> Self:
         cost = without = 0.0
+        sent: Counter[str] = Counter()
         for name, count in counters.items():
             model, separator, counted = str(name).rpartition(": ")
             if not (separator and counted.endswith("_tokens") and count):
@@ -76,13 +63,16 @@ class Savings:
                 raise ValueError(
                     f'The model {model!r} has no price. Give it one, or price all others as "*".'
                 )
-            cost += count * price.of_kind(kind) if way == "sent" else 0
+            if way == "sent":
+                cost += count * price.of_kind(kind)
+                sent[kind] += count
             without += count * price.of_kind("output" if kind == "output" else "uncached")
-        return cls(cost, without, counters.get(UNMEASURED, 0))
+        written = sent["written"] + sent["written_1h"]
+        return cls(cost, without, counters.get(UNMEASURED, 0), sent["read"], written, sent["uncached"])
 
 
 def token_counts(usage: Any) -> dict[str, int]:
-    """By kind of price. Anthropic's input total leaves out what was read or written; OpenAI's includes it."""
+    """Count tokens by their price. OpenAI's input total includes the cached ones, and Anthropic's doesn't."""
     details = _field(usage, "prompt_tokens_details") or _field(usage, "input_tokens_details")
     read, written = _count(details, "cached_tokens"), _count(details, "cache_write_tokens")
     for_an_hour = _count(_field(usage, "cache_creation"), "ephemeral_1h_input_tokens")
@@ -99,13 +89,8 @@ def usage_of(response: Any) -> Any:
     return _field(response, "usage")
 
 
-def provider_counts(usage: Any) -> dict[str, int]:
-    tokens = token_counts(usage)
-    return {f"provider_{kind}_tokens": tokens[kind] for kind in INPUT_KINDS if any(tokens.values())}
-
-
 def sent_counts(model: str, usage: Any) -> dict[str, int]:
-    """Counted for each model, since their prices differ a hundredfold."""
+    """Count tokens for each model apart, since their prices differ a hundredfold."""
     counts = {f"{model}: sent_{kind}_tokens": count for kind, count in token_counts(usage).items() if count}
     return counts or {UNMEASURED: 1}
 
@@ -115,10 +100,6 @@ def replayed_counts(model: str, tokens: int, output_tokens: int) -> dict[str, in
     return {"tokens_saved": tokens} | {
         f"{model}: replayed_{kind}_tokens": n for kind, n in parts.items() if n
     }
-
-
-def _share_saved(cost: float, cost_without_caching: float) -> float:
-    return 1 - cost / cost_without_caching if cost_without_caching else 0.0
 
 
 def _field(data: Any, name: str) -> Any:

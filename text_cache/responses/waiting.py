@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Blocking:
-    """Never suspends, so `run_blocking` needs no event loop."""
+    """This waiter never suspends, so `run_blocking` needs no event loop."""
 
     loop: asyncio.AbstractEventLoop | None = None
 
@@ -21,7 +21,7 @@ class Blocking:
 
 
 class Awaiting:
-    """Keeps the store's and the models' work off the event loop."""
+    """This waiter keeps the store's and the models' work off the event loop."""
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:

@@ -42,7 +42,7 @@ class _Refusal(Exception):
 
 
 def checked_upstream(address: str) -> httpx2.URL:
-    """The message doesn't repeat the address, which may hold a password."""
+    """Refuse a bad address without repeating it, since it may hold a password."""
     with suppress(httpx2.InvalidURL):
         url = httpx2.URL(address)
         if url.userinfo or url.query or url.fragment:
@@ -98,9 +98,7 @@ class _Forwarder:
         self, client: httpx2.AsyncClient, upstream: httpx2.URL, max_body: int, token: str | None
     ) -> None:
         self._client, self._upstream, self._max_body, self._token = client, upstream, max_body, token
-        self._url_of = lru_cache(64)(
-            upstream.copy_with
-        )  # For speed. A query may hold a key, so none is kept.
+        self._url_of = lru_cache(64)(upstream.copy_with)  # Not for a query, which may hold a key.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The server cancels what outlasts its shutdown, and would log a traceback for each.
@@ -150,7 +148,7 @@ class _Forwarder:
         raise _Refusal(413, f"The body is over this proxy's --max-body of {self._max_body:,} bytes.")
 
     async def _relay(self, request: httpx2.Request, send: Send) -> None:
-        """Errors are told by their type alone, since their text may quote a header or an address."""
+        """Pass the answer on. An error is named by its type alone, since its text may quote a header."""
         try:
             response = await self._client.send(request, stream=True)
         except httpx2.RequestError as error:

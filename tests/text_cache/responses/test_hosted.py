@@ -270,6 +270,7 @@ def test_first_difference():
         "tools[0].input_schema (the order of its keys)": {
             "tools": [tools[0] | {"input_schema": dict(reversed(SCHEMA.items()))}]
         },
+        "tools[0].strict": {"tools": [tools[0] | {"strict": None}]},
         "system": {"system": "It is 10:03"},
         "messages[0].content": {"messages": [{"role": "user", "content": "Hi"}]},
         None: {

@@ -238,6 +238,27 @@ def test_a_lifetime_for_one_request(server, responses, advance):
     assert responses.get_or_call({"usual": 1}, lambda _: "newer", ttl=10) == "newer"
 
 
+def test_a_ttl_of_0_is_no_limit_but_max_age_0_asks_again(server, advance):
+    endless, brief = ResponseCache("memory://", ttl=0), ResponseCache("memory://", ttl=10)
+    client = endless.wrap(client_of(server, "chat"))
+    ask(client, "chat")
+    brief.put({"kept": 1}, "a", ttl=0)
+    brief.put({"usual": 1}, "b")
+    advance(10**8)
+    assert brief.get_or_call({"kept": 1}, lambda _: "newer", ttl=0) == "a"
+    assert brief.get({"usual": 1}) is None and brief.list()[0].expires_at is None
+    ask(client, "chat")
+    assert len(server.requests) == 1
+    ask(client, "chat", extra_headers={"Cache-Control": "max-age=0"})
+    assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("ttl", [-1, False, float("nan"), "1d"])
+def test_a_ttl_that_is_no_length_of_time_is_refused(ttl):
+    with pytest.raises(ValueError, match="0 for no limit"):
+        ResponseCache("memory://", ttl=ttl)
+
+
 @pytest.mark.parametrize(
     ("api", "fields"), [("chat", {"prompt_cache_options": {"prewarm": True}}), ("messages", {"thread": "t"})]
 )

@@ -72,7 +72,7 @@ def mark_for_openai(request: Fields, salt: str | None) -> None:
 
 
 def _blocks(items: Any) -> Iterator[Fields]:
-    """Every object that may carry a marker, in the order of the prompt."""
+    """Find every object that may carry a marker, in the order of the prompt."""
     for item in items if isinstance(items, list) else ():
         if isinstance(item, dict):
             source = item.get("source")
@@ -86,7 +86,7 @@ def _blocks(items: Any) -> Iterator[Fields]:
 
 
 def _last_block(holder: Fields, name: str, text_kind: str) -> Fields | None:
-    """The last block that can take a marker. A plain string becomes a block."""
+    """Find the last block that can take a marker. A plain string becomes a block."""
     if isinstance(content := holder.get(name), str):
         if not content.strip():
             return None

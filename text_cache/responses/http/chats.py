@@ -29,7 +29,7 @@ class ChatExchange(Exchange):
         return "".join(hits[0].response).encode() if self.is_stream else hits[0]._body
 
     def rewritten(self) -> dict[str, Any] | None:
-        """With breakpoints for the provider's prompt cache."""
+        """Return the body with breakpoints for the provider's prompt cache."""
         wanted, url = self.settings.breakpoints, self.request.url
         is_anthropic = self.protocol is Protocol.MESSAGES
         if wanted is None:

@@ -10,12 +10,12 @@ _DATA = re.compile(r"^data:(.*)$", re.MULTILINE)
 
 
 def of_the_caller(request: dict[str, Any]) -> list[Any]:
-    """What a live answer repeats, and may differ between equal requests."""
+    """Return what a live answer repeats, and may differ between equal requests."""
     return [] if "messages" in request else [request.get(name) for name in _OF_THE_CALLER]
 
 
 def without_private_echoes(response: Any) -> Any:
-    """A body, or a list of server-sent events, with those fields set to null."""
+    """Return a body, or a list of server-sent events, with the repeated fields set to null."""
     if isinstance(response, list):
         return [_event(event) if '"response"' in event else event for event in response]
     if response.get("object") != "response":

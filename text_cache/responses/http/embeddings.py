@@ -13,7 +13,7 @@ from text_cache.responses.usage import token_counts, usage_of
 
 
 def inputs_of(body: dict[str, Any]) -> list[Any] | None:
-    """Each input is a text or a list of tokens. None if the body has another form."""
+    """Return the inputs, each a text or a list of tokens, or None if the body has another form."""
     given = body.get("input")
     inputs = [given] if _is_input(given) else given
     return inputs if isinstance(inputs, list) and inputs and all(map(_is_input, inputs)) else None

@@ -25,7 +25,7 @@ from text_cache.responses.http.protocols import Protocol
 from text_cache.responses.pending import Pending
 from text_cache.responses.requests import END_USER_FIELDS, IGNORED_FIELDS, KeyedRequest
 from text_cache.responses.store import Answered, Hit, ResponseStore
-from text_cache.responses.usage import provider_counts, sent_counts
+from text_cache.responses.usage import sent_counts
 
 REFUSALS = (400, 422)
 _http_date = lru_cache(1024)(partial(formatdate, usegmt=True))
@@ -35,15 +35,19 @@ _http_date = lru_cache(1024)(partial(formatdate, usegmt=True))
 class Settings:
     store: ResponseStore
     pending: Pending
+    ignored_headers: frozenset[str]
     salt: str | None
     breakpoints: bool | None
     on_hit: Callable[[Hit], object] | None
     tags: list[str]
     store_if: StoreIf | None
     shares_between_keys: bool
-    ignored_headers: frozenset[str]
     # The hosts and models that have refused a request with our breakpoints, and taken it without.
     refusing_breakpoints: set[tuple[str, str]] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.salt, str | None):
+            raise TypeError("A salt is a string.")
 
 
 class Reply(NamedTuple):
@@ -55,7 +59,7 @@ class Reply(NamedTuple):
 
     @classmethod
     def error(cls, status: int, message: str) -> "Reply":
-        """In a form that both providers' SDKs show."""
+        """Make an error in a form that both providers' SDKs show."""
         body = {"type": "error", "error": {"type": "response_cache_error", "message": message}}
         headers = [(b"content-type", b"application/json"), (b"date", _http_date(int(time.time())).encode())]
         return cls(status, headers, json.dumps(body).encode())
@@ -76,7 +80,7 @@ class Reply(NamedTuple):
 
 
 class Exchange(ABC):
-    """`http` is the request's package: httpx2, or httpx."""
+    """One request is looked up, sent and stored. `http` is its package: httpx2, or httpx."""
 
     is_stream = False
 
@@ -113,19 +117,19 @@ class Exchange(ABC):
 
     @abstractmethod
     def look_up(self) -> list[Hit] | None:
-        """The hits that answer the whole request, or None. Only called if `reads`."""
+        """Return the hits that answer the whole request, or None. It is called only if `reads`."""
 
     @abstractmethod
     def replayed(self, hits: list[Hit]) -> bytes:
-        """The body for those hits."""
+        """Return the body that replays the hits."""
 
     @abstractmethod
     def rewritten(self) -> dict[str, Any] | None:
-        """A body to send in place of the caller's."""
+        """Return a body to send in place of the caller's, if there is one."""
 
     @abstractmethod
     def rewriting_was_refused(self, original_was_taken: bool) -> None:
-        """The answer that follows is to the caller's own body."""
+        """Note that the provider refused our body, so that the next answer is to the caller's own."""
 
     @abstractmethod
     def finish_body(self, content: bytes) -> bytes | None:
@@ -193,7 +197,7 @@ class Exchange(ABC):
         )
 
     def outgoing(self, body: dict[str, Any] | None = None) -> Any:
-        """The caller's request, with this body if one is given."""
+        """Return the caller's request, with this body if one is given."""
         request = self.request
         if body is None and (
             self.headers.is_signed or not any(name in request.headers for name in OUR_HEADERS)
@@ -208,9 +212,8 @@ class Exchange(ABC):
 
     @property
     def read_timeout(self) -> float | None:
-        """The seconds that the caller would wait for the provider."""
         seconds: float | None = self.request.extensions.get("timeout", {}).get("read")
         return seconds
 
     def count_sent(self, usage: Any) -> None:
-        self.store.cache.count(provider_counts(usage) | sent_counts(self.call.request.model, usage))
+        self.store.cache.count(sent_counts(self.call.request.model, usage))

@@ -34,7 +34,7 @@ def seconds(text: str) -> int | None:
 
 
 class RequestHeaders:
-    """Raises ValueError if one of our own headers is wrong.
+    """These are a request's headers, sorted by their meaning. A wrong one of ours raises ValueError.
 
     `signer` stands for the credentials of a wrapped client that its request doesn't show.
     """
@@ -96,6 +96,6 @@ class RequestHeaders:
 
 
 def for_decoded_body(headers: Any) -> list[tuple[bytes, bytes]]:
-    """A response's headers, once its body is unpacked. A cookie would change the caller's next key."""
+    """Return the headers for a response's unpacked body. A cookie would change the caller's next key."""
     dropped = (b"content-encoding", b"content-length", b"transfer-encoding", b"set-cookie")
     return [(name, value) for name, value in headers.raw if name.lower() not in dropped]

@@ -33,7 +33,7 @@ def model_in(path: str) -> str | None:
 
 
 def is_bedrock_stream(path: str) -> bool:
-    """It comes in AWS's binary framing rather than as server-sent events."""
+    """Tell whether the answer comes in AWS's binary framing rather than as server-sent events."""
     return path.endswith("/invoke-with-response-stream")
 
 

@@ -16,13 +16,15 @@ from text_cache.responses.waiting import Awaiting, Blocking
 OFFLINE_STATUS = 412  # No client tries it again, as it would a 504.
 
 
-class BlockingLink(Blocking):
-    """The HTTP client that really sends, with the options for its `send`."""
-
-    recording = BlockingRecording
+class _Link:
+    """A link holds the HTTP client that really sends, with the options for its `send`."""
 
     def __init__(self, client: Any, http: Any, **options: Any) -> None:
         self.client, self.http, self._options = client, http, options
+
+
+class BlockingLink(_Link, Blocking):
+    recording = BlockingRecording
 
     async def send(self, request: Any, stream: bool) -> Any:
         return self.client.send(request, stream=stream, **self._options)
@@ -34,11 +36,8 @@ class BlockingLink(Blocking):
             response.close()
 
 
-class AsyncLink(Awaiting):
+class AsyncLink(_Link, Awaiting):
     recording = AsyncRecording
-
-    def __init__(self, client: Any, http: Any, **options: Any) -> None:
-        self.client, self.http, self._options = client, http, options
 
     async def send(self, request: Any, stream: bool) -> Any:
         return await self.client.send(request, stream=stream, **self._options)
@@ -105,7 +104,7 @@ async def _pass_on(request: Any, settings: Settings, link: Link) -> Any:
 
 
 def _exchange(request: Any, settings: Settings, http: Any, signer: str | None) -> Exchange | None:
-    """None for a request that is only passed on."""
+    """Return the request's exchange, or None if it is only passed on."""
     body = None
     if protocol := protocol_of(request.method, request.url.path):
         with suppress(ValueError, RecursionError, http.RequestNotRead):
@@ -185,6 +184,6 @@ async def _ask(exchange: Exchange, body: dict[str, Any] | None, link: Link) -> A
 
 
 def _with_key(headers: list[tuple[bytes, bytes]], exchange: Exchange) -> list[tuple[bytes, bytes]]:
-    """Tells the caller which entry to show or explain. A batch of embeddings has no one entry."""
+    """Tell the caller which entry to show or explain. A batch of embeddings has no one entry."""
     is_named = exchange.stores and isinstance(exchange, ChatExchange)
     return [*headers, (KEY_HEADER.encode(), exchange.call.request.key.encode())] if is_named else headers

@@ -40,7 +40,7 @@ class _Recording:
         return self._response(self._exchange, headers, self.spool.open())
 
     def join(self, exchange: ChatExchange) -> Any:
-        """A response that reads this stream from its start, or None if it is too late or private."""
+        """Return a response that reads this stream from its start, unless it is too late or private."""
         if of_the_caller(exchange.body) != of_the_caller(self._exchange.body):
             return None
         if self._exchange.deleted_meanwhile():  # It may have been this very response.
@@ -60,7 +60,7 @@ class _Recording:
         return exchange.http.Response(200, headers=headers, stream=stream, request=exchange.request)
 
     def _leave(self) -> bool:
-        """Whether that was the last reader."""
+        """Let a reader go, and return whether it was the last."""
         with self._counting:
             self._readers -= 1
             is_last = not self._readers
@@ -80,7 +80,7 @@ class _Recording:
         return not (self.has_ended or self._transcript.is_finished)
 
     def _note(self, chunk: bytes | None) -> bool:
-        """Whether this chunk finishes the answer. SDKs stop reading there, before the connection ends."""
+        """Return whether this chunk finishes the answer. SDKs stop there, before the connection ends."""
         was_finished, self._active = self._transcript.is_finished, time.monotonic()
         if chunk is None:
             self._transcript.close()
@@ -89,7 +89,7 @@ class _Recording:
         return self._transcript.is_finished and not was_finished
 
     def _hand_out(self, chunk: bytes | None) -> None:
-        """Comes after storing, so that a reader who has seen the end finds the entry."""
+        """Call this after storing, so that a reader who has seen the end finds the entry."""
         with self._counting:  # Nobody joins while the start is being dropped.
             if chunk is None:
                 self.has_ended = True

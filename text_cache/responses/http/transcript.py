@@ -14,7 +14,7 @@ _HEARTBEATS = (b"ping", b"heartbeat", b"keepalive", b"keep-alive")
 
 
 class Transcript:
-    """Past the size limit it records nothing, and only looks for the usage and the last event."""
+    """A transcript records events up to a size limit, and then only looks for the usage and the end."""
 
     def __init__(self, choices: int) -> None:
         self.events: list[str] = []
@@ -29,7 +29,7 @@ class Transcript:
 
     @property
     def has_finish_reason(self) -> bool:
-        """Only the usage and the closing event are still to come."""
+        """Tell whether only the usage and the closing event are still to come."""
         return not self.answer.is_too_large and self.answer.has_ended(self._choices)
 
     def feed(self, chunk: bytes) -> None:
