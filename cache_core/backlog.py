@@ -11,7 +11,7 @@ from cache_core import forks
 from cache_core.budget import MB
 from cache_core.codecs import V
 from cache_core.forks import ForkAware
-from cache_core.hot import Entry
+from cache_core.hot import HotValue
 
 MAX_BYTES = 256 * MB
 # Gathers a burst of hits into one transaction. It is also the longest that an idle writer delays exit.
@@ -20,7 +20,7 @@ LINGER_SECONDS = 0.05
 MAX_LINGERS = 20
 
 # A new value, or for a key that was only used: its new time of expiry, or None to leave that alone.
-Change = Entry[V] | float | None
+Change = HotValue[V] | float | None
 
 
 class Backlog(ForkAware, Generic[V]):
@@ -49,17 +49,17 @@ class Backlog(ForkAware, Generic[V]):
 
     @property
     def must_drain(self) -> bool:
-        """Whether values can't be left to the thread."""
+        """Tell whether values can't be left to the thread."""
         return self._bytes > MAX_BYTES or not self._scheduled or forks.may_end_abruptly()
 
     def add(self, changes: Iterable[tuple[str, Change[V]]], counts: Mapping[str, int]) -> None:
         with self._lock:
             for key, change in changes:
                 earlier = self._waiting.pop(key, None)
-                if isinstance(change, Entry):
+                if isinstance(change, HotValue):
                     self._bytes += max(change.size, 1)
-                elif isinstance(earlier, Entry):
-                    change = Entry(earlier.value, earlier.size, change or earlier.expires)
+                elif isinstance(earlier, HotValue):
+                    change = HotValue(earlier.value, earlier.size, change or earlier.expires)
                 self._waiting[key] = change or earlier
             self._counts.update(counts)
             if self._scheduled:
@@ -70,11 +70,11 @@ class Backlog(ForkAware, Generic[V]):
         except RuntimeError:  # No thread can start while the interpreter exits; `drain` still works.
             self._scheduled = False
 
-    def pending(self, key: str) -> Entry[V] | None:
-        """The value that the store is about to get under this key."""
+    def pending(self, key: str) -> HotValue[V] | None:
+        """Return the value that the store is about to get under this key."""
         with self._lock:
             changes = (self._waiting.get(key), self._writing.get(key))
-        return next((change for change in changes if isinstance(change, Entry)), None)
+        return next((change for change in changes if isinstance(change, HotValue)), None)
 
     def drain(self) -> None:
         """Return when all that was added before the call is in the store."""

@@ -12,7 +12,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def parse_size(size: int | str) -> int:
-    """Bytes in a size such as 4096, "512MB" or "1.5 GiB"."""
+    """Return the bytes in a size such as 4096, "512MB" or "1.5 GiB"."""
     match = _SIZE.fullmatch(str(size).strip())
     if match is None:
         raise ValueError(

@@ -14,7 +14,7 @@ from cache_core.checks import check_cursor, checked_count, checked_counts, check
 from cache_core.codecs import Codec, V
 from cache_core.flights import Flights
 from cache_core.forks import ForkAware
-from cache_core.hot import Entry, HotTier
+from cache_core.hot import HotTier, HotValue
 from cache_core.keys import Namespace
 from cache_core.stats import Stats, TierStats
 from cache_core.stored import StoredTier
@@ -105,7 +105,7 @@ class Cache(ForkAware, Generic[V]):
         return self.get_many([key]).get(key)
 
     def get_many(self, keys: Iterable[str]) -> dict[str, V]:
-        """The values of those keys that have one, with one read of the store at most."""
+        """Return the values of those keys that have one, with one read of the store at most."""
         wanted = list(dict.fromkeys(checked_keys(keys)))
         found, fetched = self._peek(wanted)
         self._record(
@@ -114,7 +114,7 @@ class Cache(ForkAware, Generic[V]):
         return found
 
     def peek_many(self, keys: Iterable[str]) -> tuple[dict[str, V], set[str]]:
-        """Like `get_many`, for keys that may prove useless: nothing is counted and no TTL is renewed.
+        """Read keys that may prove useless, as `get_many` does, but count nothing and renew no TTL.
 
         Also tells which of the values had to be fetched from the store.
         """
@@ -149,7 +149,7 @@ class Cache(ForkAware, Generic[V]):
     def get_or_compute_many(
         self, keys: Sequence[str], compute_missing: Callable[[list[str]], Iterable[V]]
     ) -> list[V]:
-        """A value for each key. `compute_missing` gets all the misses at once and returns theirs in order.
+        """Return each key's value. `compute_missing` gets all misses at once, and returns theirs in order.
 
         A key that another thread is computing is awaited, and counts as a hit. If that thread fails, only it
         sees the error, and this one computes the key itself.
@@ -185,14 +185,14 @@ class Cache(ForkAware, Generic[V]):
         self._record((), checked_counts(counts), checked_count(hot_hits))
 
     def keys(self) -> list[str]:
-        """Every live key of the namespace."""
+        """Return every live key of the namespace."""
         now = time.time()
         with self._lock:
             hot = self._hot.live_keys(now)
         return sorted({*hot, *(self._stored.keys() if self._stored else ())})
 
     def added(self, cursor: str | None) -> tuple[list[str], str | None]:
-        """The keys that any process has stored since the cursor, and the next cursor. Start with None.
+        """Return the keys that any process has stored since the cursor, and the next cursor. Start with None.
 
         For an index over a `followed` namespace. Without a store there are none.
         """
@@ -215,13 +215,16 @@ class Cache(ForkAware, Generic[V]):
             self._stored.flush()
 
     def shared_counters(self) -> dict[str, int]:
-        """The counters of this kind, summed over all processes that have used the store."""
+        """Return the counters of this kind, summed over all processes that have used the store."""
         self.flush()
         return self._stored.usage().counters if self._stored else self.stats.counters
 
     @property
     def capacity(self) -> float:
-        """The bytes that the roomiest tier may hold. A scan larger than this gets no hits the next time."""
+        """Return the bytes that the roomiest tier may hold.
+
+        A scan larger than this gets no hits the next time.
+        """
         return max(math.inf if tier.budget is None else tier.budget for tier in self.stats.tiers.values())
 
     @property
@@ -240,7 +243,7 @@ class Cache(ForkAware, Generic[V]):
             )
         return Stats(hits, misses, errors, tiers, dict(counts))
 
-    def _in_memory(self, key: str, now: float) -> Entry[V] | None:
+    def _in_memory(self, key: str, now: float) -> HotValue[V] | None:
         entry = self._hot.live(key, now) or (self._stored.backlog.pending(key) if self._stored else None)
         return entry if entry and entry.is_live(now) else None
 
@@ -251,7 +254,7 @@ class Cache(ForkAware, Generic[V]):
             raise TypeError("None can't be a value, because it means a miss.")
         snapshots = {key: self._codec.snapshot(value) for key, value in values.items()}
         entries = {
-            key: Entry(value, int(self._codec.size(value)), expires) for key, value in snapshots.items()
+            key: HotValue(value, int(self._codec.size(value)), expires) for key, value in snapshots.items()
         }
         with self._lock:
             self._revision += 1

@@ -18,18 +18,18 @@ class Codec(ABC, Generic[V]):
 
     @abstractmethod
     def encode(self, value: V) -> bytes:
-        """The stored form of a value."""
+        """Return the stored form of a value."""
 
     @abstractmethod
     def decode(self, data: memoryview) -> V:
-        """The value again. The checksum of `data` has been verified."""
+        """Rebuild a value from `data`, whose checksum has been verified."""
 
     @abstractmethod
     def size(self, value: V) -> int:
-        """The bytes of memory that a value keeps alive."""
+        """Return the bytes of memory that a value keeps alive."""
 
     def snapshot(self, value: V) -> V:
-        """A value that its producer can't change any more. The default suits immutable types."""
+        """Return a value that its producer can't change any more. The default suits immutable types."""
         return value
 
 
@@ -79,5 +79,5 @@ class ArrayCodec(Codec[NDArray[Any]]):
 
 @lru_cache(64)
 def _parsed_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """Remembered, because parsing a header takes far longer than reading a class's vector."""
+    """Parse a header once, because that takes far longer than reading a class's vector."""
     return np.lib.format.read_array_header_1_0(io.BytesIO(header))

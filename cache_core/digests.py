@@ -14,7 +14,7 @@ DIGESTS = Namespace("digests", default_hot_bytes=MB, default_disk_bytes=4 * MB)
 
 
 def file_state(paths: Sequence[Path]) -> str:
-    """Changes whenever one of the files does.
+    """Return a text that changes whenever one of the files does.
 
     The inode and its change time catch a file that was replaced with its size and modification time kept.
     """
@@ -27,7 +27,7 @@ class Digests:
         self._cache = Cache(DIGESTS, BytesCodec(), location)
 
     def of_file(self, path: Path) -> str:
-        """The SHA-256 of a file."""
+        """Return the SHA-256 of a file."""
 
         def compute() -> str:
             with path.open("rb") as file:
@@ -36,7 +36,7 @@ class Digests:
         return self.remember("sha256", file_state([path]), compute)
 
     def remember(self, purpose: str, state: str, compute: Callable[[], str]) -> str:
-        """The result of `compute`, which must depend only on `purpose` and on files in the given state."""
+        """Cache the result of `compute`, which may depend only on `purpose` and on files in that state."""
         key = make_key(purpose, state)
         return self._cache.get_or_compute_many([key], lambda _: [compute().encode()])[0].decode()
 

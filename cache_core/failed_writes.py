@@ -23,7 +23,7 @@ _shared: WeakValueDictionary[tuple[str, str], "Outdated"] = WeakValueDictionary(
 
 
 def outdated_in(store: Store, namespace: Namespace) -> "Outdated":
-    """One for all of a process's caches over the same entries."""
+    """Return the record that all of a process's caches over the same entries share."""
     return _shared.setdefault((store.location, str(namespace)), Outdated(store, namespace))
 
 
@@ -57,14 +57,14 @@ class Outdated(ForkAware):
             return {key: self._marks[key] for key in keys if key in self._marks}
 
     def unmark(self, marks: Marks) -> None:
-        """Except for keys that were marked again meanwhile."""
+        """Forget these keys, except those that were marked again meanwhile."""
         with self._lock:
             for key, token in marks.items():
                 if self._marks.get(key) is token:
                     del self._marks[key]
 
     def delete_soon(self) -> None:
-        """Now if the store allows, or else later."""
+        """Delete the keys now if the store allows, or else later."""
         if not self._try_deleting():
             self.delete_later()
 
@@ -79,7 +79,7 @@ class Outdated(ForkAware):
                 threading.Thread(target=self._keep_trying, daemon=True).start()
 
     def retry(self) -> None:
-        """Comes before a write, which a late deletion would undo."""
+        """Repeat the failed deletions. Call it before a write, which a late deletion would undo."""
         if self._is_overdue:
             self._try_deleting()
 

@@ -86,7 +86,7 @@ def _is_abandoned(draft: os.DirEntry[str], name: re.Match[str]) -> bool:
 
 
 def _machine() -> str:
-    """Where a process id is valid. Containers may share a host name, and still not their processes."""
+    """Name the scope of process ids. Containers may share a host name, and still not their processes."""
     place = socket.gethostname()
     with suppress(OSError):
         place += str(Path("/proc/self/ns/pid").readlink())

@@ -20,10 +20,10 @@ class ForkAware:
             _instances.add(self)
 
     def before_fork(self) -> None:
-        """Runs in the parent."""
+        """Prepare for a fork. This runs in the parent."""
 
     def after_fork(self, in_child: bool) -> None:
-        """Runs in both processes. In the child, all other threads are gone."""
+        """Recover from a fork, in both processes. In the child, all other threads are gone."""
 
 
 class ForkSafeLock(ForkAware):
@@ -72,7 +72,7 @@ class ForkSafeRLock(ForkSafeLock):
 
 
 def may_end_abruptly() -> bool:
-    """Whether this process may end without waiting for its threads, as a pool's worker or a fork does."""
+    """Tell whether this process may end without waiting for its threads, as a pool's worker or fork does."""
     return (
         os.getpid() != _first_pid
         or multiprocessing.parent_process() is not None

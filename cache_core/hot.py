@@ -9,7 +9,7 @@ from cache_core.codecs import V
 
 
 @dataclass(slots=True)
-class Entry(Generic[V]):
+class HotValue(Generic[V]):
     value: V
     size: int
     expires: float | None
@@ -18,18 +18,18 @@ class Entry(Generic[V]):
         return self.expires is None or now < self.expires
 
 
-class HotTier(LRUCache[str, Entry[V]]):
+class HotTier(LRUCache[str, HotValue[V]]):
     def __init__(self, budget: int) -> None:
         super().__init__(budget, getsizeof=lambda entry: max(entry.size, 1))
         self.evictions = 0
 
-    def offer(self, key: str, entry: Entry[V]) -> None:
+    def offer(self, key: str, entry: HotValue[V]) -> None:
         """Keep an entry if it fits. Either way the key's former value goes."""
         self.pop(key, None)
         if self.getsizeof(entry) <= self.maxsize:
             self[key] = entry
 
-    def live(self, key: str, now: float) -> Entry[V] | None:
+    def live(self, key: str, now: float) -> HotValue[V] | None:
         entry = self.get(key)
         if entry is None or entry.is_live(now):
             return entry
@@ -40,6 +40,6 @@ class HotTier(LRUCache[str, Entry[V]]):
         # The base class's look-up doesn't count as a use.
         return [key for key in self if Cache.__getitem__(self, key).is_live(now)]
 
-    def popitem(self) -> tuple[str, Entry[V]]:
+    def popitem(self) -> tuple[str, HotValue[V]]:
         self.evictions += 1
         return super().popitem()

@@ -12,7 +12,7 @@ class MissingPackageError(ModuleNotFoundError, ValueError):
 
 @contextmanager
 def needing_extra(extra: str | None, purpose: str) -> Iterator[None]:
-    """Around the imports that a purpose needs."""
+    """Turn a failed import in the block into an error that names the extra to install."""
     try:
         yield
     except MissingPackageError:

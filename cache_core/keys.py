@@ -12,7 +12,7 @@ KIND_PATTERN = re.compile(r"[a-z][a-z0-9-]*")
 
 
 def make_key(*parts: str | bytes) -> str:
-    """SHA-256 of the parts. Each is preceded by its length, so ("ab", "c") and ("a", "bc") differ."""
+    """Hash the parts with SHA-256. Each follows its length, so ("ab", "c") and ("a", "bc") differ."""
     digest = hashlib.sha256()
     for part in parts:
         data = part.encode(errors="surrogatepass") if isinstance(part, str) else part

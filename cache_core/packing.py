@@ -17,7 +17,7 @@ ALIGNMENT = 16
 
 
 def pack(arrays: Sequence[NDArray[Any]], notes: Any = None) -> bytes:
-    """`notes` is any JSON data."""
+    """Join arrays and `notes`, which is any JSON data, into one value."""
     header = json.dumps({"arrays": [(a.dtype.str, a.shape) for a in arrays], "notes": notes}).encode()
     parts = [memoryview(len(header).to_bytes(4, "little") + header)]
     parts += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays]
@@ -25,7 +25,10 @@ def pack(arrays: Sequence[NDArray[Any]], notes: Any = None) -> bytes:
 
 
 def unpack(data: memoryview) -> tuple[list[NDArray[Any]], Any]:
-    """The arrays and the notes. The arrays are writable, as torch requires, and share writable `data`."""
+    """Return the arrays and the notes.
+
+    The arrays are writable, as torch requires, and share writable `data`.
+    """
     if data.readonly:
         data = memoryview(bytearray(data))
     offset = 4 + int.from_bytes(data[:4], "little")

@@ -37,5 +37,5 @@ class Stats:
 
     @property
     def bytes(self) -> int:
-        """The bytes in the fullest tier. Tiers hold copies, so a sum would count values twice."""
+        """Return the bytes in the fullest tier. Tiers hold copies, so a sum would count values twice."""
         return max(tier.bytes for tier in self.tiers.values())

@@ -13,7 +13,7 @@ from cache_core.budget import MB
 from cache_core.codecs import Codec, V
 from cache_core.failed_writes import outdated_in
 from cache_core.forks import ForkSafeLock
-from cache_core.hot import Entry
+from cache_core.hot import HotValue
 from cache_core.keys import Namespace
 from cache_core.stores.base import Record, Store, StoreError, Usage
 
@@ -37,14 +37,14 @@ class StoredTier(Generic[V]):
         with self._tolerating_failure():
             store.open(namespace, budget)
 
-    def read(self, keys: Sequence[str]) -> dict[str, Entry[V]]:
-        entries: dict[str, Entry[V]] = {}
+    def read(self, keys: Sequence[str]) -> dict[str, HotValue[V]]:
+        entries: dict[str, HotValue[V]] = {}
         with self._tolerating_failure():
             records = self.store.read(self._namespace, self._outdated.without(keys))
             for key, record in records.items():
                 try:
                     value = self._codec.decode(self._verified(key, record.data or b""))
-                    entries[key] = Entry(value, self._codec.size(value), record.expires)
+                    entries[key] = HotValue(value, self._codec.size(value), record.expires)
                 except Exception as error:  # A codec may raise anything.
                     self._report(f"A damaged {self._namespace.kind} entry is dropped: {error}")
                     self._give_up([key])
@@ -89,7 +89,7 @@ class StoredTier(Generic[V]):
             self._outdated.retry()
             self._write_in_parts(changes, counts)
         except BaseException:  # Such as Ctrl-C.
-            self._outdated.mark(key for key, change in changes.items() if isinstance(change, Entry))
+            self._outdated.mark(key for key, change in changes.items() if isinstance(change, HotValue))
             self._outdated.delete_later()
             raise
 
@@ -100,7 +100,7 @@ class StoredTier(Generic[V]):
             if size > WRITE_BYTES:
                 self._commit(records, Counter())
                 records, size = {}, 0
-            if not isinstance(change, Entry):
+            if not isinstance(change, HotValue):
                 records[key] = Record(None, change)
                 continue
             try:
@@ -125,7 +125,7 @@ class StoredTier(Generic[V]):
             self._give_up(written)
 
     def _give_up(self, keys: list[str]) -> None:
-        """Whatever the store holds under these keys is no longer their value."""
+        """Mark whatever the store holds under these keys as no longer their value."""
         self._outdated.mark(keys)
         self._outdated.delete_soon()
 

@@ -29,10 +29,6 @@ class Text(str):
         text.line = line
         return text
 
-    @property
-    def is_cut_by_hash(self) -> bool:
-        return bool(self.cut_off)
-
 
 def read_text(file: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     if file.stat().st_size > max_bytes:
@@ -87,7 +83,7 @@ class _Builder:
         return value
 
     def _value(self, event: Any, depth: int) -> tuple[Any, int]:
-        """With the number of levels in it."""
+        """Return a node's value, and the number of levels in it."""
         values, characters = self._values, self._characters
         if isinstance(event, yaml.ScalarEvent):
             value, height = self._scalar(event), 0

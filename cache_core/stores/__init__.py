@@ -9,7 +9,7 @@ from cache_core.stores.locations import CHOICES, MEMORY, REDIS_SCHEMES, Location
 
 
 def open_store(location: Location) -> Store | None:
-    """The store at a location, or None for one that lives in memory alone."""
+    """Return the store at a location, or None for one that lives in memory alone."""
     location = resolve_location(location)
     if location == MEMORY:
         return None

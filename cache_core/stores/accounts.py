@@ -51,7 +51,7 @@ def start(db: sqlite3.Connection) -> None:
 
 
 def overhead(db: sqlite3.Connection, kind: str) -> int:
-    """The bytes that a kind is charged beyond those of its values."""
+    """Return the bytes that a kind is charged beyond those of its values."""
     if not _are_kept(db) or not (recorded := db.execute(_RECORDED, (kind,)).fetchone()):
         return 0
     _, values, in_index, in_files = recorded

@@ -46,7 +46,7 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, namespace: Namespace, keys: Sequence[str]) -> dict[str, Record]:
-        """The records that exist. Their data may be damaged. Reading doesn't count as a use."""
+        """Return the records that exist. Their data may be damaged. Reading doesn't count as a use."""
 
     @abstractmethod
     def write(self, namespace: Namespace, records: Mapping[str, Record], counts: Mapping[str, int]) -> int:
@@ -57,11 +57,11 @@ class Store(ABC):
 
     @abstractmethod
     def keys(self, namespace: Namespace) -> list[str]:
-        """Every key of the namespace."""
+        """Return every key of the namespace."""
 
     @abstractmethod
     def added(self, namespace: Namespace, cursor: str | None) -> tuple[list[str], str | None]:
-        """Keys of a followed namespace written since the cursor, and the next cursor. None is the start.
+        """Return a followed namespace's keys written since the cursor (at first None), and the next cursor.
 
         Some of the keys may be gone again.
         """
@@ -72,10 +72,10 @@ class Store(ABC):
 
     @abstractmethod
     def usage(self) -> dict[str, Usage]:
-        """Usage by kind."""
+        """Return the usage of each kind."""
 
     def kinds(self) -> list[str]:
-        """Every kind that `prune` or `clear` may find something of."""
+        """Return every kind that `prune` or `clear` may find something of."""
         return list(self.usage())
 
     @abstractmethod

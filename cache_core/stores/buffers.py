@@ -18,7 +18,7 @@ MIN_SHARED_BYTES = 16 * MB
 
 
 def buffers_for(sizes: Sequence[int]) -> list[memoryview]:
-    """Writable, so that tensors can use them without a copy."""
+    """Allocate writable buffers, so that tensors can use them without a copy."""
     if sum(sizes) < MIN_SHARED_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
         return [memoryview(bytearray(size)) for size in sizes]
     *starts, total = accumulate((size + -size % mmap.PAGESIZE for size in sizes), initial=0)

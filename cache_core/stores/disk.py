@@ -86,7 +86,7 @@ class DiskStore(Store):
 
     def write(self, namespace: Namespace, records: Mapping[str, Record], counts: Mapping[str, int]) -> int:
         items, evictions = list(records.items()), 0
-        with self._burying_on_failure(namespace, [key for key, record in items if record.data is not None]):
+        with self._tombstone_on_failure(namespace, [key for key, record in items if record.data is not None]):
             for start in range(0, max(len(items), 1), RECORDS_AT_ONCE):
                 if start:
                     time.sleep(PAUSE_SECONDS)
@@ -154,7 +154,7 @@ class DiskStore(Store):
             self._remove_all("namespace", str(namespace), wait)
             max_rewritten_bytes = MAX_SCRUB_BYTES
         else:
-            with self._burying_on_failure(namespace, keys if wait else ()), self._edit(wait) as edit:
+            with self._tombstone_on_failure(namespace, keys if wait else ()), self._edit(wait) as edit:
                 removed = sum(edit.remove(_BY_KEY, str(namespace), key) for key in keys)
             max_rewritten_bytes = MAX_QUICK_SCRUB_BYTES if removed else 0
         if wait:
@@ -202,7 +202,7 @@ class DiskStore(Store):
         return removed
 
     def _remove_all(self, column: str, value: str, wait: bool = True) -> int:
-        """Spares what is written meanwhile, or a busy writer could keep this from ever ending."""
+        """Remove entries but spare those written meanwhile, or a busy writer could keep this from ending."""
         with self._edit(wait) as edit:
             (latest,) = edit.db.execute("SELECT max(serial) FROM entries").fetchone()
         return self._in_slices(lambda edit: edit.remove(f"{column} = ? AND +serial <= ?", value, latest))
@@ -254,8 +254,8 @@ class DiskStore(Store):
         self._tombstones.discard(deleted)
 
     @contextmanager
-    def _burying_on_failure(self, namespace: Namespace, keys: Sequence[str]) -> Iterator[None]:
-        """If the block fails, no process is served these keys' former values."""
+    def _tombstone_on_failure(self, namespace: Namespace, keys: Sequence[str]) -> Iterator[None]:
+        """Make sure that, if the block fails, no process is served these keys' former values."""
         try:
             yield
         except StoreError:

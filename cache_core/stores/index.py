@@ -220,7 +220,7 @@ class Index(ForkAware):
         return " The index was damaged, so the cache starts empty."
 
     def _disconnect_all(self) -> None:
-        """All of this process's idle connections. A busy one will meet the damage itself."""
+        """Close all of this process's idle connections. A busy one will meet the damage itself."""
         self._disconnect()
         with _indexes_lock:
             others = [index for index in _indexes if index.path == self.path]
@@ -247,14 +247,14 @@ class Index(ForkAware):
 
 
 def sqlite_uri(path: PurePath) -> str:
-    """SQLite refuses a host in a URI, so the server of a Windows share becomes part of the path."""
+    """Return a file's URI. SQLite refuses a host, so a Windows share's server becomes part of the path."""
     place = path.as_uri().removeprefix("file://")
     return f"file://{place}" if place.startswith("/") else f"file:////{place}"
 
 
 @contextmanager
 def _polling(db: sqlite3.Connection) -> Iterator[None]:
-    """SQLite's own wait sleeps for up to 0.1 s, and so would miss the pauses in a long deletion."""
+    """Wait by polling, since SQLite's own sleeps of up to 0.1 s would miss a long deletion's pauses."""
     db.execute(f"PRAGMA busy_timeout = {POLL_MILLISECONDS}")
     try:
         yield

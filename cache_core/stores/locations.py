@@ -20,7 +20,7 @@ _MISTYPED_ADDRESS = re.compile(
 
 
 def resolve_location(location: Location) -> str:
-    """A URL or an absolute folder, with the defaults applied."""
+    """Return a URL or an absolute folder, with the defaults applied."""
     if location is None:
         location = os.environ.get(LOCATION_VARIABLE) or platformdirs.user_cache_dir("yoloe-cache")
     if not isinstance(location, str | os.PathLike):
@@ -33,6 +33,6 @@ def resolve_location(location: Location) -> str:
 
 
 def shown(location: str) -> str:
-    """A resolved location without its credentials and options."""
+    """Return a resolved location without its credentials and options."""
     scheme, is_url, rest = location.partition("://")
     return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}" if is_url else location

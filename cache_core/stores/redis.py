@@ -9,9 +9,12 @@ entries. A value is written before the ledger lists it, so a killed process leav
 import json
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from hashlib import sha1
 from importlib.resources import files
 from itertools import islice
 from typing import Any, TypeVar
+
+from redis.exceptions import NoScriptError
 
 from cache_core.budget import MAX_BYTES
 from cache_core.keys import Namespace, make_key
@@ -23,6 +26,7 @@ PREFIX = f"yoloe-cache:{FORMAT_VERSION}:"
 VALUES, KINDS = f"{PREFIX}value:", f"{PREFIX}kinds"
 LEDGER_PARTS = ("used", "sizes", "expiries", "added", "totals", "counters")
 LEDGER_SCRIPT = (files("cache_core.stores") / "ledger.lua").read_text()
+LEDGER_SHA = sha1(LEDGER_SCRIPT.encode(), usedforsecurity=False).hexdigest()
 
 MAX_VALUE_BYTES = 512 * 2**20  # Redis's own limit.
 ENTRIES_AT_ONCE = 1000  # The server serves nobody else while the script runs.
@@ -161,7 +165,7 @@ class RedisStore(Store):
         while True:
             request = settings | {"changes": changes, "now": str(time.time()), "limit": ENTRIES_AT_ONCE}
             request["counts"] = {name: str(round(count)) for name, count in counts.items() if count}
-            evicted, gone, budget = client.eval(LEDGER_SCRIPT, len(ledger), *ledger, json.dumps(request))
+            evicted, gone, budget = _run_ledger(client, len(ledger), *ledger, json.dumps(request))
             _run(client, (("UNLINK", VALUES.encode() + entry) for entry in gone))
             if budget is not None:
                 self._budgets[kind] = int(budget)
@@ -172,7 +176,7 @@ class RedisStore(Store):
 
 
 def _entry_prefix(namespace: Namespace) -> str:
-    """With the fingerprint hashed, so that it can hold neither a separator nor a pattern."""
+    """Hash the fingerprint into the prefix, so that it can hold neither a separator nor a pattern."""
     return f"{namespace.kind}:{namespace.version}:{make_key(namespace.fingerprint)[:16]}:"
 
 
@@ -185,7 +189,7 @@ def _shrinking(max_bytes: int | None) -> Change:
 
 
 def _step(entry: str, record: Record, largest: int) -> tuple[tuple[Any, ...], Change]:
-    """The command that applies a record, and the same for the ledger."""
+    """Return the command that applies a record, and the matching change to the ledger."""
     key, (data, expires) = VALUES + entry, record
     change: Change = {"entry": entry} | ({"expires": str(expires)} if expires else {})
     milliseconds = int(min(1000 * (expires or 0), 2**62))
@@ -202,7 +206,7 @@ def _listed(client: Any, kind: str, prefix: str) -> set[str]:
 
 
 def _without_value(client: Any, entries: set[str]) -> set[str]:
-    """Those that have expired, or that the server has evicted by itself."""
+    """Return the entries that have expired, or that the server has evicted by itself."""
     missing: set[str] = set()
     for batch in _batches(entries):
         expiries = _run(client, (("PEXPIRETIME", VALUES + entry) for entry in batch))
@@ -215,7 +219,7 @@ def _is_live(expiry: int) -> bool:
 
 
 def _run(client: Any, commands: Iterable[tuple[Any, ...]], may_fail: bool = False) -> list[Any]:
-    """In one round trip, or in one to each node at once."""
+    """Send commands in one round trip, or in one to each node at once."""
     with client.pipeline(transaction=False) as pipeline:
         for command in commands:
             pipeline.execute_command(*command)
@@ -223,6 +227,14 @@ def _run(client: Any, commands: Iterable[tuple[Any, ...]], may_fail: bool = Fals
         replies: list[Any] = pipeline.execute(raise_on_error=False)
     _raise_any([] if may_fail else replies)
     return replies
+
+
+def _run_ledger(client: Any, *arguments: object) -> Any:
+    """Run the ledger's script by its hash, and send it whole only to a server that lacks it."""
+    try:
+        return client.evalsha(LEDGER_SHA, *arguments)
+    except NoScriptError:  # EVAL teaches it to that one node, where SCRIPT LOAD would need all of a cluster.
+        return client.eval(LEDGER_SCRIPT, *arguments)
 
 
 def _raise_any(replies: list[Any]) -> None:

@@ -23,7 +23,7 @@ class Address:
         return [one["password"] for one in (self.options, self.sentinel_credentials) if one.get("password")]
 
     def primary(self, defaults: dict[str, Any]) -> Any:
-        """A client that asks the Sentinels for the primary whenever it connects."""
+        """Return a client that asks the Sentinels for the primary whenever it connects."""
         options = defaults | self.options
         del options["host"]
         options["ssl"] = options.pop("connection_class", None) is not None
@@ -34,7 +34,7 @@ class Address:
 
 
 def parse_address(url: str) -> Address:
-    """redis-py's own errors would quote parts of the address."""
+    """Check an address here, because redis-py's own errors would quote parts of it."""
     is_sentinel = url.partition("://")[0].endswith("+sentinel")
     try:
         return _parsed(*_without_sentinels(url)) if is_sentinel else _parsed(url, [], "")
@@ -51,7 +51,7 @@ def parse_address(url: str) -> Address:
 
 
 def _without_sentinels(url: str) -> tuple[str, list[tuple[str, int]], str]:
-    """A plain address with the primary's credentials and options, the Sentinels, and the service."""
+    """Return a plain address with the primary's credentials and options, the Sentinels, and the service."""
     scheme, _, rest = url.partition("+sentinel://")
     authority, _, rest = rest.partition("/")
     credentials, at, hosts = authority.rpartition("@")

@@ -28,7 +28,7 @@ _inherited_clients: list[Any] = []  # Closing one could wait for a lock that a v
 
 
 def link_to(url: str) -> "Link":
-    """One for all of a process's caches, so that only one of them waits to find a server down."""
+    """Return the link that a process's caches share, so that only one waits to find a server down."""
     return _links.get(url) or _links.setdefault(url, Link(url))
 
 
@@ -53,7 +53,7 @@ class Link(ForkAware):
 
     @contextmanager
     def client(self) -> Iterator[Any]:
-        """Errors are raised without their causes, whose text may repeat the password."""
+        """Yield the client. Errors are raised without their causes, whose text may repeat the password."""
         with self._lock:
             if self._outage is None and self._client is None:
                 try:
@@ -146,5 +146,5 @@ def _await_return(weak_link: "ref[Link]") -> None:
 
 
 def _is_refusal(error: Exception) -> bool:
-    """A full or read-only server refuses writes, and still serves hits."""
+    """Tell whether the server refused a write, as a full or read-only one does while it serves hits."""
     return isinstance(error, redis.ResponseError) and not isinstance(error, redis.exceptions.ClusterError)

@@ -31,7 +31,7 @@ class ValueFiles:
             path.write_bytes(data)
 
     def read(self, names: Iterable[object]) -> dict[object, memoryview]:
-        """The bytes of those files that still exist."""
+        """Return the bytes of those files that still exist."""
         paths: dict[object, Path] = {}
         sizes, found = [], {}
         for name in names:

@@ -52,6 +52,20 @@ def test_many_requests_at_once_are_no_outage(redis_server):
             client.connection_pool.release(connection)
 
 
+@pytest.mark.parametrize("kind", ["redis_server", "redis_cluster"])
+def test_the_script_is_sent_only_to_a_server_that_lacks_it(kind, request):
+    nodes = request.getfixturevalue(kind)
+    nodes = nodes if isinstance(nodes, list) else [nodes]
+    cache = open_cache(nodes[0].url, disk=20_000)
+    for node in nodes:
+        node.client.script_flush()
+        node.client.config_resetstat()
+    for key, value in VALUES.items():
+        cache.put(key, value)
+    sent = [node.client.info("commandstats").get("cmdstat_eval", {"calls": 0})["calls"] for node in nodes]
+    assert (sum(sent), sum(len(values_on(node)) for node in nodes), cache.stats.errors) == (1, 9, 0)
+
+
 def test_a_missing_password_is_named_and_the_stores_size_is_unknown(servers, caplog):
     with servers.server(requirepass=PASSWORD) as server:
         metrics = {metric.name: metric for metric in CacheCollector(one=open_cache(server.url)).collect()}

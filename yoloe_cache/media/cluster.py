@@ -22,7 +22,7 @@ MAX_IMAGE_TASKS = 10_000  # Ray holds an object for each from the start.
 def spread(
     address: str, sources: Sequence[Source], start: Callable[[], Work[T]], gpus: float = 0
 ) -> Generator[T, None, None]:
-    """All that the work yields, in the order of the sources.
+    """Yield all that the workers yield, in the order of the sources.
 
     Each worker calls `start` once, and then its result with one video or a few images at a time. That may
     be repeated, so it should change nothing. Workers must see the sources at the same paths, and

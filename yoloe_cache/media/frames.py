@@ -22,7 +22,7 @@ class Fault(NamedTuple):
 
 
 def count_frames(source: Source, clip: Clip = WHOLE) -> int:
-    """Going by what a video claims, which may be wrong."""
+    """Count the frames that a source claims to have, which may be wrong."""
     if not source.is_video:
         return 1
     try:

@@ -25,7 +25,7 @@ _UNREAD_SUFFIXES = _suffixes(
 
 
 def looks_like_media(path: str) -> bool:
-    """For a file in a folder that is not read: whether its owner may expect it to be."""
+    """Tell whether the owner of a file that we don't read may expect it to be read."""
     suffix = Path(path).suffix.lower()
     if suffix not in (".ts", ".mod"):
         return suffix in _UNREAD_SUFFIXES | NAMED_VIDEO_SUFFIXES

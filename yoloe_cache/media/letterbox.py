@@ -24,7 +24,7 @@ class Span(NamedTuple):
 
 
 def input_size(imgsz: int | Sequence[int], stride: int) -> list[int]:
-    """Height and width, rounded up to the stride."""
+    """Return the height and width, rounded up to the stride."""
     sides: list[Any] = list(imgsz) if isinstance(imgsz, list | tuple) else [imgsz]
     if len(sides) not in (1, 2) or not all(isinstance(n, Integral) and 0 < int(n) <= MAX_SIDE for n in sides):
         raise ValueError(
@@ -34,14 +34,14 @@ def input_size(imgsz: int | Sequence[int], stride: int) -> list[int]:
 
 
 def placement(size: Sequence[int], shape: Size) -> tuple[Span, Span]:
-    """Of an image of that shape, scaled to fit and centred."""
+    """Work out where an image of that shape lies once it is scaled to fit and centred."""
     gain = min(size[0] / shape[0], size[1] / shape[1])
     height, width = (max(round(side * gain), 1) for side in shape)
     return Span((size[0] - height) // 2, height), Span((size[1] - width) // 2, width)
 
 
 def letterbox(pixels: Pixels, size: Sequence[int], stride: int) -> Pixels:
-    """Scaled to fit the size, and padded only up to the stride."""
+    """Scale an image to fit the size, and pad it only up to the stride."""
     (_, height), (_, width) = placement(size, (pixels.shape[0], pixels.shape[1]))
     scaled = pixels if (height, width) == pixels.shape[:2] else cv2.resize(pixels, (width, height))
     rows, columns = -height % stride, -width % stride
@@ -52,7 +52,7 @@ def letterbox(pixels: Pixels, size: Sequence[int], stride: int) -> Pixels:
 
 
 def boxes_in_image(boxes: NDArray[np.float32], size: Size, shape: Size) -> NDArray[np.float32]:
-    """From pixels of the input to pixels of the image."""
+    """Convert boxes from pixels of the input to pixels of the image."""
     (top, height), (left, width) = placement(size, shape)
     origin = np.array([left, top] * 2, np.float32)
     gains = np.array([width / shape[1], height / shape[0]] * 2, np.float32)

@@ -10,10 +10,10 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from yoloe_cache.labelling.formats import FORMATS
-
 JOURNAL = ".yoloe-cache-journal"
 FORMER_RECORD = ".yoloe-cache-outputs"
+# The folders that output formats take under an output folder.
+FORMAT_FOLDERS = {"images", "yolo", "yolo-seg", "yolo-flat", "yolo-seg-flat", "cvat", "voc", "review"}
 
 
 class OwnFiles:
@@ -49,8 +49,7 @@ def _what_was_written(folder: Path) -> Callable[[str], bool]:
         journal = folder / JOURNAL
         names = _journal_names(journal) if journal.is_file() else _former_names(folder / FORMER_RECORD)
     except (OSError, sqlite3.Error):  # With no list, whatever lies where a format writes counts as ours.
-        places = {place for one in FORMATS.values() for place in one.places}
-        return lambda name: name.partition("/")[0] in places
+        return lambda name: name.partition("/")[0] in FORMAT_FOLDERS
     return names.__contains__
 
 

@@ -13,12 +13,14 @@ from cache_core.files import user_path
 STDIN = "-"
 LIST_SUFFIXES = (".txt", ".lst", ".list")
 MAX_LIST_BYTES = 500 * MB
+_ADDRESS = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 
 OnSkip = Callable[[str, str], None]  # Gets a path, and why it is passed over.
 
 
 def expand_lists(given: Iterable[str], on_skip: OnSkip) -> Iterator[str]:
     for text in given:
+        refuse_address(text)
         path = user_path(text)
         if text == STDIN:
             yield from _paths(sys.stdin.buffer.read(MAX_LIST_BYTES + 1), "standard input", Path(), on_skip)
@@ -27,6 +29,13 @@ def expand_lists(given: Iterable[str], on_skip: OnSkip) -> Iterator[str]:
                 yield from _paths(file.read(MAX_LIST_BYTES + 1), text, path.parent, on_skip)
         else:
             yield text
+
+
+def refuse_address(text: str, where: str = "A source") -> None:
+    """Refuse a URL in place of a path, without quoting it: a camera's often holds a password."""
+    if (address := _ADDRESS.match(text)) and not _may_exist(Path(text)):
+        remedy = "Give its path" if address[1].lower() == "file" else "Download or record it first"
+        raise ValueError(f"{where} is an address ({address[0]}…), but only files are read. {remedy}.")
 
 
 def _paths(content: bytes, title: str, folder: Path, on_skip: OnSkip) -> list[str]:
@@ -43,6 +52,7 @@ def _paths(content: bytes, title: str, folder: Path, on_skip: OnSkip) -> list[st
         if path := _locate(line, typed, folder, f"{title}, line {number}"):
             paths.append(path)
         elif not typed.startswith("#"):
+            refuse_address(typed.strip("\"'"), f"Line {number} of {title}")
             missing.append((typed, f"it does not exist ({title}, line {number})"))
     if not paths:
         example = f", such as {missing[0][0][:200]!r}," if missing else ""
@@ -53,7 +63,7 @@ def _paths(content: bytes, title: str, folder: Path, on_skip: OnSkip) -> list[st
 
 
 def _locate(line: str, typed: str, folder: Path, where: str) -> str | None:
-    """From the current folder or, as in Ultralytics' lists, from the list's own."""
+    """Find a listed path from the current folder or, as in Ultralytics' lists, from the list's own."""
     unquoted = typed[1:-1] if typed[0] == typed[-1] and typed[0] in "\"'" else typed
     for spelling in filter(None, dict.fromkeys([line, typed, unquoted, unquoted.replace("\\", "/")])):
         path = user_path(spelling)

@@ -51,14 +51,14 @@ class Found:
     left_out: set[str] = field(default_factory=set)  # Absolute paths of files and folders.
 
     def names(self, root: str) -> dict[str, str]:
-        """By absolute path."""
+        """Return each file's name under `root`, by its absolute path."""
         return {path: name_under(root, path) for path in self.files}
 
     def sources(self) -> list[Source]:
         return named(self.files.values(), self.names(self.root).values(), {})
 
     def covers(self, file: str) -> bool:
-        """Whether these folders and globs would find a file at that absolute path."""
+        """Tell whether these folders and globs would find a file at that absolute path."""
         path = Path(file)
         return not self.folders.isdisjoint(map(str, path.parents)) or any(
             matches((*Path(pattern).parts, "**"), path.parts) for pattern in self.globs
@@ -221,7 +221,7 @@ def _start(path: Path) -> str | None:
 
 
 def named(paths: Iterable[str], names: Iterable[str], earlier: Mapping[str, str]) -> list[Source]:
-    """a.jpg beside a.png gets the stem a_jpg, unless it has an `earlier` one.
+    """Give each source its own stem: a.jpg beside a.png gets a_jpg, unless it has an `earlier` one.
 
     Case is ignored, as some file systems do.
     """

@@ -14,7 +14,7 @@ _END: Any = object()
 
 
 def read_ahead(items: Iterable[T], count: int) -> Generator[T, None, None]:
-    """The same items, made by another thread. An error is raised in its item's place.
+    """Yield the same items, made by another thread. An error is raised in its item's place.
 
     The thread rests while `count` items are waiting, or while their `nbytes` exceed `MAX_BYTES_AHEAD`.
     """
@@ -22,7 +22,7 @@ def read_ahead(items: Iterable[T], count: int) -> Generator[T, None, None]:
     made: deque[tuple[T, int, BaseException | None]] = deque()
 
     def put(item: T, error: BaseException | None = None) -> bool:
-        """Returns whether more may follow."""
+        """Return whether more may follow."""
         with change:
             made.append((item, getattr(item, "nbytes", 0), error))
             change.notify_all()
@@ -68,7 +68,7 @@ def read_ahead(items: Iterable[T], count: int) -> Generator[T, None, None]:
 
 
 def batches(items: Iterable[T], size: int, kind: Callable[[T], Hashable]) -> Iterator[list[T]]:
-    """Runs of up to `size` neighbours of one kind."""
+    """Yield runs of up to `size` neighbours of one kind."""
     for _, alike in groupby(items, kind):
         while batch := list(islice(alike, size)):
             yield batch

@@ -12,10 +12,10 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from yoloe_cache.detection.detector import IMAGES_AHEAD, Detector, model_of
+from yoloe_cache.detection.detector import IMAGES_AHEAD, Detector
 from yoloe_cache.detection.settings import Settings
 from yoloe_cache.detection.tiling import EDGE, tile_grid
-from yoloe_cache.labelling.inventory import digest_of, state_of
+from yoloe_cache.media.changes import digest_of, state_of
 from yoloe_cache.media.frames import Fault, Frame, read_frames
 from yoloe_cache.media.kinds import Clip
 from yoloe_cache.media.letterbox import Size, input_size, letterbox
@@ -23,7 +23,7 @@ from yoloe_cache.media.pictures import PIXELS_VERSION, Picture
 from yoloe_cache.media.sources import Source, absolute
 from yoloe_cache.media.streams import batches, read_ahead
 from yoloe_cache.search.objects import ObjectChooser, Objects
-from yoloe_cache.search.segments import Entry
+from yoloe_cache.search.segments import FrameRun
 
 MAX_OBJECTS = 4096
 
@@ -55,34 +55,34 @@ class Recipe:
 
     @property
     def views(self) -> dict[str, Any]:
-        """The settings with which `Detector.detect` sees a picture as the index did."""
+        """Return the settings with which `Detector.detect` sees a picture as the index did."""
         return {"imgsz": self.imgsz, "tile": self.tile, "overlap": self.overlap}
 
     def grid(self, shape: Size) -> NDArray[np.int64]:
         return tile_grid(shape, self.tile or max(shape), self.overlap)
 
     def stored(self, is_video: bool) -> dict[str, Any]:
-        """Without the defaults, and without what can't matter to that kind of source."""
+        """Return the settings without the defaults, and without what can't matter to that kind of source."""
         ignored = () if is_video else ("stride", "start", "end")
         chosen = asdict(self).items()
         return {name: one for name, one in chosen if one != getattr(Recipe, name) and name not in ignored}
 
 
 class Extracted(NamedTuple):
-    entry: Entry  # Of this frame alone.
+    entry: FrameRun  # Of this frame alone.
     number: int | None
     objects: Objects
 
 
 class _Read(NamedTuple):
-    entry: Entry
+    entry: FrameRun
     frame: Frame
     grid: NDArray[np.int64]  # Its tiles, if it has several.
 
 
 class Extractor:
     def __init__(self, detector: Detector, chooser: ObjectChooser, recipe: Recipe) -> None:
-        model = model_of(detector)
+        model = detector.model
         self._detector, self._chooser, self._recipe = detector, chooser, recipe
         self._backbone, self._stride = model.backbone, model.head.stride
         self._size = input_size(recipe.imgsz or model.head.imgsz, self._stride)
@@ -114,7 +114,7 @@ class Extractor:
                         return
                     facts = absolute(path), size, state, digest, recipe.stored(source.is_video)
                     seconds = [] if frame.seconds is None else [frame.seconds]
-                    entry = Entry(*facts, offset, not following, 0, 1, seconds, PIXELS_VERSION)
+                    entry = FrameRun(*facts, offset, not following, 0, 1, seconds, PIXELS_VERSION)
                     yield _Read(entry, frame, recipe.grid(frame.picture.shape))
                 elif frame:
                     yield frame
@@ -145,6 +145,6 @@ class Extractor:
 
 
 def _clear_of_seams(grid: NDArray[np.int64], shape: Size) -> NDArray[np.float64]:
-    """Each tile, less a margin on those sides where the image goes on."""
+    """Return each tile, less a margin on those sides where the image goes on."""
     margins = EDGE * (grid[0, 2:] - grid[0, :2]).max() * np.array([1, 1, -1, -1])
     return np.asarray(grid + margins * (grid != [0, 0, shape[1], shape[0]]))

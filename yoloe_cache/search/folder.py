@@ -40,11 +40,11 @@ class IndexFolder:
         self.classes_file = path / CLASSES
 
     def segments_folder(self, weights: str) -> Path:
-        """Its name says whose features it holds, even if the manifest is lost."""
+        """Return the folder whose name says whose features it holds, even if the manifest is lost."""
         return self.path / f"segments-{weights[:16]}"
 
     def segments(self, manifest: Manifest) -> list[Segment]:
-        """Oldest first, with any that are missing."""
+        """List the segments, oldest first, with any that are missing."""
         folder = self.segments_folder(manifest.weights)
         names = {*manifest.segments, *(segment.name for segment in Segment.all_in(folder))}
         return [Segment(folder, name) for name in sorted(names)]
@@ -60,7 +60,7 @@ class IndexFolder:
         return set(self.path.glob(_SEGMENTS)) <= {self.segments_folder(weights)}
 
     def read(self) -> Manifest | None:
-        """None if an index may be started here."""
+        """Return the manifest, or None if an index may be started here."""
         if not self.path.exists():
             return None
         if not self.path.is_dir():
@@ -101,7 +101,7 @@ class IndexFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Against other writers. The system lifts the lock when its process dies."""
+        """Keep other writers out. The system lifts the lock when its process dies."""
         from filelock import FileLock, Timeout
 
         self.path.mkdir(parents=True, exist_ok=True)

@@ -15,18 +15,17 @@ from cache_core import make_key
 from cache_core.files import user_path
 from cache_core.stores.locations import resolve_location
 from yoloe_cache import bundled
-from yoloe_cache.detection.detector import DEFAULT_MODEL, Detector, model_of
+from yoloe_cache.detection.detector import DEFAULT_MODEL, Detector
 from yoloe_cache.detection.settings import Settings
 from yoloe_cache.media.cluster import spread, worker_device
 from yoloe_cache.media.frames import Fault, count_frames
 from yoloe_cache.media.kinds import Clip
-from yoloe_cache.media.sources import Source
+from yoloe_cache.media.sources import Source, search
 from yoloe_cache.network.backbone import Classifier, to_numpy
 from yoloe_cache.search import verifying
 from yoloe_cache.search.extraction import Extracted, Extractor, Recipe
 from yoloe_cache.search.folder import DamagedManifestError, IndexFolder, Manifest
 from yoloe_cache.search.objects import ObjectChooser, broad_names
-from yoloe_cache.search.photos import find_photos
 from yoloe_cache.search.ranking import Match, Ranking
 from yoloe_cache.search.scan import Query
 from yoloe_cache.search.verifying import Recall
@@ -76,9 +75,7 @@ class PhotoIndex:
         given = [photos] if isinstance(photos, str | os.PathLike) else photos
         Recipe(**settings)  # Wrong settings and a wrong folder are refused before any work.
         self._surviving_manifest()
-        found = find_photos(
-            [os.fspath(one) for one in given], [exclude] if isinstance(exclude, str) else exclude
-        )
+        found = search([os.fspath(one) for one in given], exclude=exclude)
         detector = self._detector(runs_network=not ray)
         named = None if classes is None else detector.vocabulary(classes, template, settings.get("imgsz"))
         with self._folder.locked():
@@ -88,7 +85,7 @@ class PhotoIndex:
             named, digest = self._named(detector, named, recipe.classes)
             recipe = replace(recipe, classes=digest)
             manifest.settings = asdict(replace(recipe, start=0.0, end=None))
-            writer = IndexWriter(self._folder, manifest, len(model_of(detector).backbone.projections))
+            writer = IndexWriter(self._folder, manifest, len(detector.model.backbone.projections))
             update = Update(skipped=dict(found.unreadable))
             if todo := writer.follow(found, recipe, update):
                 clip = Clip(recipe.stride, recipe.start, recipe.end)
@@ -110,7 +107,7 @@ class PhotoIndex:
         template: str | None = None,
         **settings: Any,
     ) -> list[Match]:
-        """The images that show any of the classes, best first.
+        """Return the images that show any of the classes, best first.
 
         Changed files and damaged parts of the index are left out, with a warning.
 
@@ -167,7 +164,7 @@ class PhotoIndex:
         rules = chosen.rules(vocabulary)
         if verify:
             rules = rules._replace(conf=rules.conf * verifying.SHORTLIST_CONF_SHARE)
-        classifiers = model_of(detector).backbone.classifiers(vocabulary)
+        classifiers = detector.model.backbone.classifiers(vocabulary)
         query = Query(vocabulary, [Classifier(*map(to_numpy, one)) for one in classifiers], rules)
         return detector, vocabulary, Ranking(self._folder, manifest, query)
 
@@ -182,10 +179,10 @@ class PhotoIndex:
         return None
 
     def _manifest_for(self, detector: Detector) -> Manifest:
-        """The stored one or a new one, which says where this model is."""
-        model, known = model_of(detector), self._surviving_manifest()
+        """Return the stored manifest or a new one, and note in it where this model is."""
+        model, known = detector.model, self._surviving_manifest()
         self._check_weights(detector, known)
-        manifest = known or Manifest(_weights(detector), "")
+        manifest = known or Manifest(detector.model.features_key, "")
         manifest.model = (
             bundled.MODEL_NAME if model.path == bundled.CHECKPOINT else str(model.path.absolute())
         )
@@ -197,10 +194,10 @@ class PhotoIndex:
         return manifest
 
     def _check_weights(self, detector: Detector, manifest: Manifest | None) -> None:
-        weights = _weights(detector)
+        weights = detector.model.features_key
         if not self._folder.is_for(weights) or (manifest and manifest.weights != weights):
             raise ValueError(
-                f"{self._folder.path} was made with other weights than those in {model_of(detector).path}, "
+                f"{self._folder.path} was made with other weights than those in {detector.model.path}, "
                 "or with the other NMS branch. Give the model that made it, or index into another folder."
             )
 
@@ -228,7 +225,7 @@ class PhotoIndex:
     def _named(
         self, detector: Detector, given: Vocabulary | None, digest: str
     ) -> tuple[Vocabulary | None, str]:
-        """The classes that were given or else the remembered ones, and their digest."""
+        """Return the classes that were given or else the remembered ones, and their digest."""
         file, known = self._folder.classes_file, None
         if file.exists() or digest:
             try:
@@ -257,20 +254,14 @@ class Facts(NamedTuple):
 
 
 def facts_of(index: PhotoIndex, classes: AnyClasses, template: str | None, verify: bool) -> Facts:
-    """What the writers of label files need to know. It is no part of the public interface."""
+    """Return what the writers of label files need to know. It is no part of the public interface."""
     detector, vocabulary, _ = index._prepared(classes, template, {}, verify)
-    return Facts(vocabulary, str(model_of(detector).path), detector.has_masks, index._manifest().root)
+    return Facts(vocabulary, str(detector.model.path), detector.has_masks, index._manifest().root)
 
 
 def _start_worker(open_detector: partial[Detector], chooser: ObjectChooser, recipe: Recipe) -> Extractor:
     device = worker_device(open_detector.keywords.get("device"))
     return Extractor(open_detector(device=device), chooser, recipe)
-
-
-def _weights(detector: Detector) -> str:
-    """The mask branch doesn't count."""
-    model = model_of(detector)
-    return make_key(model.head.fingerprint.detector, str(model.backbone.without_nms))
 
 
 def _remembered(manifest: Manifest) -> Recipe:
@@ -279,13 +270,13 @@ def _remembered(manifest: Manifest) -> Recipe:
 
 
 def _are_alike(one: Vocabulary, other: Vocabulary) -> bool:
-    """Up to rounding, because another runtime is no reason to index again."""
+    """Compare embeddings up to rounding, because another runtime is no reason to index again."""
     ours, theirs = one.embeddings, other.embeddings
     return ours.shape == theirs.shape and np.allclose(ours, theirs, atol=1e-3)
 
 
 def _chooser(detector: Detector, named: Vocabulary | None, recipe: Recipe) -> ObjectChooser:
-    none = np.empty((0, model_of(detector).head.width), np.float32)
+    none = np.empty((0, detector.model.head.width), np.float32)
     names = broad_names()
     if not names and not named:
         raise ValueError(

@@ -39,7 +39,7 @@ class Objects(NamedTuple):
 
 
 def broad_names() -> list[str]:
-    """LVIS's 1,203 names, from Ultralytics' package if that is installed. Importing it would take seconds."""
+    """Read LVIS's 1,203 names from Ultralytics' package, if it is installed, without a slow import."""
     spec = find_spec("ultralytics")
     if spec is None or spec.origin is None:
         return []
@@ -99,7 +99,7 @@ def _best_logits(
 
 
 def _spread(embeddings: NDArray[np.float32], count: int) -> NDArray[np.float32]:
-    """Each is the farthest from those before it."""
+    """Choose points so that each is the farthest from those before it."""
     rows, nearest, chosen = unit_rows(embeddings), np.full(len(embeddings), -np.inf), []
     for _ in range(min(count, len(rows))):
         chosen.append(int(nearest.argmin()))

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from yoloe_cache.detection.detections import Detections
-from yoloe_cache.labelling.inventory import digest_of, state_of
+from yoloe_cache.media.changes import state_if_unchanged
 from yoloe_cache.media.stills.outdated import is_outdated
 from yoloe_cache.search.extraction import Recipe
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder, Manifest
 from yoloe_cache.search.scan import Query
-from yoloe_cache.search.segments import DamagedSegmentError, Entry, Segment
+from yoloe_cache.search.segments import DamagedSegmentError, FrameRun, Segment
 
 MAX_BATCH = 2**14
 _CANDIDATE = np.dtype([("score", np.float32), ("segment", np.uint32), ("place", np.uint32)])
@@ -35,7 +35,7 @@ class Match:
 
     @property
     def score(self) -> float:
-        """Its best object's."""
+        """Return the score of the best object."""
         return float(self.detections.scores.max(initial=0))
 
 
@@ -53,7 +53,7 @@ class Ranking:
         self._outdated: set[str] = set()
 
     def best_first(self, expected: int | None) -> Iterator[Match]:
-        """Files are looked at only as far as the caller goes, which is likely to be `expected` matches."""
+        """Yield matches, checking files only as far as the caller goes, which is about `expected` of them."""
         seen = set()
         while True:
             try:
@@ -67,7 +67,7 @@ class Ranking:
                 continue
 
     def sample(self, count: int) -> list[Match]:
-        """Frames drawn at random, whether they match or not. The same index gives the same ones."""
+        """Draw frames at random, whether they match or not. The same index gives the same ones."""
         draw = random.Random(0)
         while True:
             try:
@@ -89,7 +89,7 @@ class Ranking:
             message = f"An earlier release, which may have seen other pixels, indexed {_listed(outdated)}."
             warnings.warn(f"{message} Index again.", stacklevel=3)
 
-    def _one_pass(self, size: int) -> Iterator[tuple[Entry, Match]]:
+    def _one_pass(self, size: int) -> Iterator[tuple[FrameRun, Match]]:
         segments, parts = self._folder.segments(self._manifest), [np.empty(0, _CANDIDATE)]
         for number, segment in enumerate(segments):
             with self._reading(segment):
@@ -114,8 +114,8 @@ class Ranking:
 
     def _resolved(
         self, segments: list[Segment], frames: Iterable[tuple[int, int]]
-    ) -> Iterator[tuple[Entry, Match]]:
-        """A deleted file's frame has no entry, and a copied file's has several."""
+    ) -> Iterator[tuple[FrameRun, Match]]:
+        """Yield a match for each file that has the frame: none if it was deleted, several if copied."""
         wanted = defaultdict[int, set[int]](set)
         for number, place in frames:
             wanted[number].add(place)
@@ -142,12 +142,10 @@ class Ranking:
                 raise _Merged from error
             self._damage[segment.name] = str(error)
 
-    def _holds(self, entry: Entry) -> bool:
-        """Whether the file is as it was indexed."""
+    def _holds(self, entry: FrameRun) -> bool:
+        """Tell whether the file is as it was indexed."""
         if (key := (entry.path, entry.digest)) not in self._is_current:
-            self._is_current[key] = (
-                state_of(entry.path) == entry.state or digest_of(entry.path) == entry.digest
-            )
+            self._is_current[key] = bool(state_if_unchanged(entry))
             if self._is_current[key] and is_outdated(entry.pixels_version, entry.path, bool(entry.seconds)):
                 self._outdated.add(entry.path)
         return self._is_current[key]

@@ -20,7 +20,7 @@ ROWS_AT_ONCE = 4096  # As floats, they stay in the processor's cache.
 def logits_of(
     codes: NDArray[np.int8], scales: NDArray[np.float32], classifier: Classifier
 ) -> NDArray[np.float32]:
-    """(objects, prompts)."""
+    """Return the logits, with a row for each object and a column for each prompt."""
     # numpy's own product is slower for several prompts, and many times slower while the cores are busy.
     logits = linear(codes.astype(np.float32), classifier.weight)
     logits *= scales[:, None]
@@ -35,7 +35,7 @@ class Query:
         self._floor = logit_floor(float(self._thresholds.min()))
 
     def best_scores(self, table: Table) -> NDArray[np.float32]:
-        """For each frame, that of its best object that passes its threshold, or 0."""
+        """Return for each frame the score of its best object that passes its threshold, or 0."""
         best = np.zeros(len(table.frames), np.float32)
         for level, classifier in zip(table.levels, self._classifiers, strict=True):
             for start in range(0, len(level.codes), ROWS_AT_ONCE):
@@ -47,7 +47,7 @@ class Query:
         return best
 
     def detections(self, objects: Objects, grid: NDArray[np.int64] | None = None) -> Detections:
-        """`grid` has the frame's tiles, if it was indexed in tiles."""
+        """Return a frame's matching objects. `grid` has its tiles, if it was indexed in tiles."""
         logits = np.empty((len(objects.codes), len(self._vocabulary.prompt_names)), np.float32)
         for level, classifier in enumerate(self._classifiers):
             rows = objects.levels == level
@@ -65,7 +65,7 @@ class Query:
     def _passing(
         self, logits: NDArray[np.float32]
     ) -> tuple[NDArray[np.intp], NDArray[np.float32], NDArray[np.intp]]:
-        """The rows whose best label passes its threshold, with their scores and labels."""
+        """Return the rows whose best label passes its threshold, with their scores and labels."""
         maxima = logits.max(1)
         rows = np.flatnonzero(maxima > self._floor)
         scores, labels = sigmoid(maxima[rows]), self._vocabulary.by_label(logits[rows]).argmax(1)

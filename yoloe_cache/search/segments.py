@@ -34,7 +34,7 @@ class DamagedSegmentError(ValueError):
 
 
 @dataclass
-class Entry:
+class FrameRun:
     """A run of one source's frames. A long video has several."""
 
     path: str  # Absolute.
@@ -101,11 +101,11 @@ class Segment:
 
     @classmethod
     def all_in(cls, folder: Path) -> list[Self]:
-        """Oldest first."""
+        """List a folder's segments, oldest first."""
         return [cls(folder, file.stem) for file in sorted(folder.glob("*.files")) if cls.is_name(file.stem)]
 
     @classmethod
-    def write(cls, folder: Path, table: Table, entries: Iterable[Entry]) -> Self:
+    def write(cls, folder: Path, table: Table, entries: Iterable[FrameRun]) -> Self:
         segment = cls(folder, f"{time.time_ns():016x}{secrets.token_hex(4)}")
         segment._write(
             segment._objects, packing.pack([table.frames, *(a for level in table.levels for a in level)])
@@ -122,7 +122,7 @@ class Segment:
                     file.unlink()
 
     def table(self) -> Table:
-        """Memory-mapped, for as long as any of its arrays lives."""
+        """Map the objects into memory, for as long as any of the table's arrays lives."""
         frames, *columns = packing.unpack(self._read(self._objects, not self._is_checked))[0]
         self._is_checked = True
         width = len(Level._fields)
@@ -130,10 +130,10 @@ class Segment:
             frames, [Level(*columns[start : start + width]) for start in range(0, len(columns), width)]
         )
 
-    def entries(self) -> list[Entry]:
-        return [Entry(**fields) for fields in json.loads(bytes(self._read(self._files)))]
+    def entries(self) -> list[FrameRun]:
+        return [FrameRun(**fields) for fields in json.loads(bytes(self._read(self._files)))]
 
-    def set_entries(self, entries: Iterable[Entry]) -> None:
+    def set_entries(self, entries: Iterable[FrameRun]) -> None:
         self._write(self._files, json.dumps([vars(entry) for entry in entries]).encode())
 
     def delete(self) -> None:

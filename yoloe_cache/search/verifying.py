@@ -31,7 +31,7 @@ class Recall(NamedTuple):
 
 
 def frame_of(match: Match, source: Source) -> Frame | Fault:
-    """An image is decoded only if somebody asks."""
+    """Return a match's frame. An image is decoded only if somebody asks for its pixels."""
     seconds = match.seconds
     clip = WHOLE if seconds is None else Clip(1, max(seconds - INSTANT, 0), seconds + INSTANT)
     for frame in read_frames([source], Picture, clip):
@@ -43,7 +43,7 @@ def frame_of(match: Match, source: Source) -> Frame | Fault:
 def detected_again(
     matches: Iterable[Match], detector: Detector, classes: Vocabulary, settings: dict[str, Any]
 ) -> Generator[tuple[Match, Match], None, None]:
-    """Each match, and the same with the detector's own result."""
+    """Yield each match, and the same with the detector's own result."""
     for match in matches:
         frame = frame_of(match, Source(match.path, Path(match.path).name, ""))
         if isinstance(frame, Fault):
@@ -54,7 +54,7 @@ def detected_again(
 
 
 def verified(pairs: Iterable[tuple[Match, Match]], top: int | None) -> list[Match]:
-    """The best by the real scores. It goes beyond the shortlist while too few have proved true."""
+    """Return the best matches by their real scores, going beyond the shortlist while too few are true."""
     true = []
     for count, (_, match) in enumerate(pairs, 1):
         if len(match.detections):

@@ -5,29 +5,27 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
-from yoloe_cache.labelling.inventory import digest_of, is_gone, state_of
+from yoloe_cache.media.changes import find_changes, is_gone
 from yoloe_cache.media.pictures import PIXELS_VERSION
 from yoloe_cache.media.sources import Found, Source, absolute, common_root
 from yoloe_cache.media.stills.outdated import is_outdated
 from yoloe_cache.search.extraction import Extracted, Recipe
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder, Manifest
 from yoloe_cache.search.objects import Objects
-from yoloe_cache.search.segments import DamagedSegmentError, Entry, Segment, Table
+from yoloe_cache.search.segments import DamagedSegmentError, FrameRun, Segment, Table
 
 COMMIT_SECONDS = 30
 SEGMENT_OBJECTS = 2**16  # About a thousand photos.
 
-Placed = list[tuple[Segment, Entry]]  # One source's entries, in order.
+Placed = list[tuple[Segment, FrameRun]]  # One source's entries, in order.
 
 
 @dataclass
 class Update:
-    """What a run did, in files."""
+    """These numbers of files say what a run did."""
 
     indexed: int = 0
     unchanged: int = 0
@@ -37,12 +35,12 @@ class Update:
 
 
 class IndexWriter:
-    """For a folder that is locked."""
+    """This changes an index whose folder the caller has locked."""
 
     def __init__(self, folder: IndexFolder, manifest: Manifest, levels: int) -> None:
         self._folder, self._manifest, self._levels = folder, manifest, levels
         self._place = folder.segments_folder(manifest.weights)
-        self._entries: dict[Segment, list[Entry]] = {}
+        self._entries: dict[Segment, list[FrameRun]] = {}
         self._sizes: dict[Segment, tuple[int, int]] = {}  # Frames and objects, dead ones included.
         self._by_path = defaultdict[str, Placed](list)
         damaged = []
@@ -63,22 +61,20 @@ class IndexWriter:
         by_digest = defaultdict[str, list[Placed]](list)
         for placed in whole.values():
             by_digest[placed[0][1].digest].append(placed)
-        sizes = {placed[0][1].size for placed in whole.values()}
+        files = find_changes({path: one[0][1] for path, one in whole.items()}, found.files, with_copies=True)
+        known = {path: (state, [whole[path]]) for path, state in files.unchanged.items()}
+        for digest, places in files.arrivals.items():
+            known |= {path: (state, by_digest[digest]) for path, state in places.items()}
         settings = {is_video: recipe.stored(is_video) for is_video in (False, True)}
         changes: dict[str, Placed] = {}
-        todo, arrived = [], set()
+        todo = []
         for path, source in zip(found.files, found.sources(), strict=True):
-            own, state, wanted = whole.get(path), state_of(path), settings[source.is_video]
-            if own and own[0][1].state == state and _serves(own, path, wanted):
-                if own[0][1].pixels_version < PIXELS_VERSION:  # So that its header is read only once.
-                    changes[path] = _adopted(own, path, own[0][1].state)
-                update.unchanged += 1
-                continue
-            digest = digest_of(path) if state and _size(path) in sizes else None
-            is_same = bool(own and own[0][1].digest == digest)
-            alike = [own] if own and is_same else by_digest.get(digest or "", [])
-            if known := next((placed for placed in alike if _serves(placed, path, wanted)), None):
-                changes[path] = _adopted(known, path, state or "")
+            (state, alike), is_same = known.get(path, ("", [])), path in files.unchanged
+            if placed := next((one for one in alike if _serves(one, path, settings[source.is_video])), None):
+                first = placed[0][1]
+                # The version of the pixels is noted too, so that an old file's header is read only once.
+                if not is_same or first.state != state or first.pixels_version < PIXELS_VERSION:
+                    changes[path] = _adopted(placed, path, state)
                 update.unchanged += is_same
                 update.moved += not is_same
             else:
@@ -86,20 +82,17 @@ class IndexWriter:
                 # Objects from other settings serve until they are replaced, and so do an unreadable file's.
                 if path in self._by_path and not is_same and os.access(path, os.R_OK):
                     changes[path] = []
-            if not is_same:
-                arrived.add(digest)
         for path in self._by_path.keys() - found.files.keys():
-            has_moved = self._by_path[path][0][1].digest in arrived
-            if found.leaves_out(path) or ((has_moved or found.covers(path)) and is_gone(path)):
+            if path in files.moves or found.leaves_out(path) or (found.covers(path) and is_gone(path)):
                 changes[path] = []
-                update.removed += not has_moved
+                update.removed += path not in files.moves
         self._reassign(changes)
         self._manifest.root = common_root({found.root, *map(os.path.dirname, self._by_path)})
         self._save()
         return todo
 
     def add(self, extracted: Iterable[Extracted]) -> None:
-        """What has come is committed even if an error or Ctrl-C ends the rest."""
+        """Store the frames. Those that have come are committed even if an error or Ctrl-C ends the rest."""
         waiting, objects, since = list[Extracted](), 0, time.monotonic()
         try:
             for one in extracted:
@@ -151,7 +144,7 @@ class IndexWriter:
     def _commit(self, waiting: list[Extracted]) -> None:
         if not waiting:
             return
-        entries = list[Entry]()
+        entries = list[FrameRun]()
         for place, (entry, _, _) in enumerate(waiting):
             if entry.offset and entries:  # A video goes on.
                 entries[-1].count += 1
@@ -162,12 +155,12 @@ class IndexWriter:
         self._reassign({entry.path: [] for entry in entries if not entry.offset})
         self._write([(one.number, one.objects) for one in waiting], entries)
 
-    def _write(self, frames: list[tuple[int | None, Objects]], entries: list[Entry]) -> None:
+    def _write(self, frames: list[tuple[int | None, Objects]], entries: list[FrameRun]) -> None:
         table = Table.of(frames, self._levels)
         self._admit(Segment.write(self._place, table, entries), table, entries)
         self._save()
 
-    def _admit(self, segment: Segment, table: Table, entries: list[Entry]) -> None:
+    def _admit(self, segment: Segment, table: Table, entries: list[FrameRun]) -> None:
         self._entries[segment] = entries
         self._sizes[segment] = len(table.frames), sum(len(level.scales) for level in table.levels)
         for entry in entries:
@@ -184,7 +177,7 @@ class IndexWriter:
 
     def _reassign(self, changes: dict[str, Placed]) -> None:
         """Give these paths exactly these entries."""
-        added = defaultdict[Segment, list[Entry]](list)
+        added = defaultdict[Segment, list[FrameRun]](list)
         touched = {segment for path in changes for segment, _ in self._by_path.pop(path, [])}
         for path, placed in changes.items():
             for segment, entry in placed:
@@ -209,7 +202,7 @@ class IndexWriter:
 
 
 def _is_whole(placed: Placed) -> bool:
-    """A video may lack its end after a kill, or any part after damage."""
+    """Tell whether all of a source is there. After a kill or damage, a video may lack parts."""
     last = placed[-1][1]
     is_one_file = len({entry.digest for _, entry in placed}) == 1
     return is_one_file and last.is_last and last.offset == sum(entry.count for _, entry in placed[:-1])
@@ -220,7 +213,7 @@ def _serves(placed: Placed, path: str, settings: dict[str, Any]) -> bool:
     return placed[0][1].settings == settings and not _is_outdated(placed[0][1], path)
 
 
-def _is_outdated(entry: Entry, path: str) -> bool:
+def _is_outdated(entry: FrameRun, path: str) -> bool:
     return is_outdated(entry.pixels_version, path, bool(entry.seconds))
 
 
@@ -228,9 +221,3 @@ def _adopted(placed: Placed, path: str, state: str) -> Placed:
     return [
         (where, replace(one, path=path, state=state, pixels_version=PIXELS_VERSION)) for where, one in placed
     ]
-
-
-def _size(path: str) -> int | None:
-    with suppress(OSError):  # Reading it will report the cause.
-        return Path(path).stat().st_size
-    return None

@@ -23,7 +23,7 @@ def is_offline() -> bool:
 
 
 def ultralytics_weights_folder() -> Path:
-    """Its `weights_dir` setting, read from its file because importing it takes seconds."""
+    """Read Ultralytics' `weights_dir` setting from its file, because importing it takes seconds."""
     if given := os.environ.get("YOLO_CONFIG_DIR"):
         folder = user_path(given) / "Ultralytics"
     else:
@@ -35,7 +35,7 @@ def ultralytics_weights_folder() -> Path:
 
 
 def weights_folder() -> Path:
-    """Where downloads and converted encoders go. Not in a cache folder, which stays small enough to copy."""
+    """Return the folder of downloads and converted encoders. It is outside the cache, which stays small."""
     folder = os.environ.get(FOLDER_VARIABLE) or Path(platformdirs.user_data_dir("yoloe-cache"), "weights")
     return user_path(folder).absolute()
 
@@ -57,7 +57,7 @@ def is_out_of_sight(checkpoint: Path, name: str | os.PathLike[str]) -> bool:
 
 
 def locate_checkpoint(model: str | os.PathLike[str]) -> Path | None:
-    """The .pt file that a user means, downloaded if need be. None for what Ultralytics resolves itself."""
+    """Return the .pt file that a user means, downloading it if need be, or None if Ultralytics must."""
     name = os.fspath(model).strip()
     if name == bundled.MODEL_NAME:
         return bundled.CHECKPOINT
@@ -86,7 +86,7 @@ def locate_checkpoint(model: str | os.PathLike[str]) -> Path | None:
 def download(target: Path) -> Path:
     """Fetch the published file of that name, unless another process has meanwhile."""
     from yoloe_cache.upstream import assets
-    from yoloe_cache.weights.downloads import fetch  # Most runs need neither requests nor rich.
+    from yoloe_cache.weights.downloads import fetch  # Most runs need neither httpx2 nor rich.
 
     url = f"{assets.release_url()}/{target.name}"
     remedy = f"Download {url} and put it in {target.parent}"
@@ -98,7 +98,7 @@ def download(target: Path) -> Path:
         with _lock(target):
             if not is_whole(target):
                 fetch(url, target)
-    except OSError as error:  # The errors of requests are OSErrors.
+    except OSError as error:
         cause = error.strerror or type(error).__name__
         raise FileNotFoundError(f"{target.name} could not be downloaded ({cause}). {remedy}") from error
     return target

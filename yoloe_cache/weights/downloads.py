@@ -1,15 +1,18 @@
 """Downloading a large file over a connection that may break."""
 
 import glob
+import os
 import re
+import ssl
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
 from itertools import chain
 from pathlib import Path
+from urllib.request import getproxies, proxy_bypass
 
-import requests
-import urllib3
-from requests.adapters import HTTPAdapter
+import httpx2
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
@@ -18,7 +21,9 @@ from yoloe_cache.weights.file_kinds import KINDS, is_web_page
 
 MAX_RETRIES = 4  # In a row: a transfer that gets further than before starts the count again.
 BACKOFF_SECONDS = 1.0
+MAX_REDIRECTS = 20
 TIMEOUT_SECONDS = (10, 60)  # To connect, and between bytes.
+PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 BROKEN = "the connection keeps breaking"
 
 
@@ -36,7 +41,7 @@ def fetch(url: str, target: Path) -> None:
             furthest = max(furthest, download.received)
             if stalls > MAX_RETRIES:
                 raise OSError(0, download.fault)
-            time.sleep(BACKOFF_SECONDS * stalls)
+            time.sleep(BACKOFF_SECONDS * (2**stalls - 1))
 
 
 class _Download:
@@ -58,7 +63,12 @@ class _Download:
         try:
             if not self._receive():
                 return False
-        except urllib3.exceptions.HTTPError:
+        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
+            self.fault = f"no connection: {error}"
+            if not self._server_answered:  # The machine is offline, or its proxy or certificates are wrong.
+                raise OSError(0, self.fault) from error
+            return False
+        except httpx2.RequestError:
             return False
         if not self._kind.is_intact(self._part):
             self.fault = "it keeps arriving damaged"
@@ -70,16 +80,18 @@ class _Download:
     def _receive(self) -> bool:
         """Return whether all that the server has to send is here."""
         offset = 0 if self._part == self._part_for(None) else self.received
-        with requests.Session() as session, self._request(session, offset) as response:
-            self._server_answered = True
-            if offset and response.status_code == requests.codes.range_not_satisfiable:
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={offset}-"} if offset else {})
+        with _get(self._url, headers) as response:
+            self._server_answered, status = True, response.status_code
+            if offset and status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                 self._part.unlink()
                 return False
-            if response.status_code not in (requests.codes.ok, requests.codes.partial_content):
-                raise OSError(0, f"HTTP {response.status_code}")
-            start, size = _extent(response)
-            # `iter_content` would lose the last bytes before a break.
-            chunks = response.raw.stream(2**16, decode_content=_is_compressed(response))
+            if status not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
+                self.fault = f"HTTP {status}"
+                if status in PASSING_STATUSES:
+                    return False
+                raise OSError(0, self.fault)
+            (start, size), chunks = _extent(response), response.iter_bytes()
             first = next(chunks, b"")
             if not start and not (first and self._kind.signature.startswith(first[:4])):
                 self.fault = _stranger(first, self._kind.name)  # What arrived earlier is kept.
@@ -94,31 +106,55 @@ class _Download:
             self._append(chain([first], chunks), size)
         return size in (None, self.received)
 
-    def _request(self, session: requests.Session, offset: int) -> requests.Response:
-        retry = urllib3.Retry(
-            total=MAX_RETRIES,
-            # If the server was never reached, the machine is offline or its certificates are wrong.
-            connect=None if self._server_answered else 0,
-            other=None if self._server_answered else 0,
-            status_forcelist=(408, 429, 500, 502, 503, 504),
-            backoff_factor=BACKOFF_SECONDS,
-            raise_on_status=False,
-            respect_retry_after_header=False,  # It may ask for hours.
-        )
-        for scheme in ("http://", "https://"):
-            session.mount(scheme, HTTPAdapter(max_retries=retry))
-        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={offset}-"} if offset else {})
-        return session.get(self._url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS)
-
     def _append(self, chunks: Iterable[bytes], size: int | None) -> None:
         self._bar.update(self._task, completed=self.received, total=size)
         with self._part.open("ab") as file:
             for chunk in chunks:
                 self._bar.advance(self._task, file.write(chunk))
+                file.flush()
 
     def _part_for(self, version: str | None) -> Path:
-        """The name says which version the bytes are of, so that no kill can part the two."""
+        """Name the partial file for the version of its bytes, so that no kill can part the two."""
         return self._target.with_name(f".{self._target.name}.{version or 'unversioned'}.part")
+
+
+@contextmanager
+def _get(url: str, headers: dict[str, str]) -> Iterator[httpx2.Response]:
+    """Stream a response. Each host that it is redirected to has its own choice of proxy."""
+    connect, silence = TIMEOUT_SECONDS
+    for _ in range(MAX_REDIRECTS):
+        with (
+            httpx2.Client(
+                transport=_transport(url), timeout=httpx2.Timeout(silence, connect=connect)
+            ) as client,
+            client.stream("GET", url, headers=headers) as response,
+        ):
+            if response.next_request is None:
+                yield response
+                return
+            url = str(response.next_request.url)
+    raise OSError(0, "it is redirected again and again")
+
+
+def _transport(url: str) -> httpx2.HTTPTransport:
+    """Use the certificates that pip and curl were given, and set up only the proxy that this URL needs."""
+    verify: ssl.SSLContext | bool = True
+    if trusted := os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"):
+        if not Path(trusted).exists():
+            raise OSError(
+                0, f"the certificates in REQUESTS_CA_BUNDLE or CURL_CA_BUNDLE, {trusted}, are missing"
+            )
+        file, folder = (None, trusted) if Path(trusted).is_dir() else (trusted, None)
+        verify = ssl.create_default_context(cafile=file, capath=folder)
+    # httpx2 would set up every proxy, and so fail on a SOCKS one in ALL_PROXY even if HTTPS_PROXY wins.
+    address, proxies = httpx2.URL(url), getproxies()
+    proxy = proxies.get(address.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(address.netloc.decode()):
+        return httpx2.HTTPTransport(verify=verify)
+    try:
+        return httpx2.HTTPTransport(verify=verify, proxy=proxy if "://" in proxy else f"http://{proxy}")
+    except (ImportError, ValueError, httpx2.InvalidURL):  # Their texts may quote a password.
+        raise OSError(0, "the proxy's address is wrong, or is for SOCKS, which needs socksio") from None
 
 
 def _stranger(start: bytes, expected: str) -> str:
@@ -126,24 +162,21 @@ def _stranger(start: bytes, expected: str) -> str:
     return f"{sent} arrives instead of {expected}, perhaps from a proxy or a network's sign-in"
 
 
-def _is_compressed(response: requests.Response) -> bool:
-    return response.headers.get("Content-Encoding", "identity") != "identity"
-
-
-def _extent(response: requests.Response) -> tuple[int, int | None]:
-    """Where in the file the body starts, and the whole file's size if the server tells it."""
-    if response.status_code == requests.codes.partial_content:
+def _extent(response: httpx2.Response) -> tuple[int, int | None]:
+    """Return where in the file the body starts, and the whole file's size if the server tells it."""
+    if response.status_code == HTTPStatus.PARTIAL_CONTENT:
         stated = re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", response.headers.get("Content-Range", ""))
         if stated is None:
             raise OSError(0, "the server sent a piece without saying which")
         start, size = int(stated[1]), stated[2]
     else:
         start, size = 0, response.headers.get("Content-Length", "")
-    return start, int(size) if size.isdecimal() and not _is_compressed(response) else None
+    is_compressed = response.headers.get("Content-Encoding", "identity") != "identity"
+    return start, int(size) if size.isdecimal() and not is_compressed else None
 
 
-def _version(response: requests.Response, size: int | None) -> str | None:
-    """Equal only for the same bytes. Comparing it ourselves is safe even if a server ignores If-Range."""
+def _version(response: httpx2.Response, size: int | None) -> str | None:
+    """Return a tag that only the same bytes share. We compare it, because a server may ignore If-Range."""
     tag, modified = response.headers.get("ETag", ""), response.headers.get("Last-Modified", "")
     if size is None or not (tag or modified) or tag.startswith("W/"):
         return None

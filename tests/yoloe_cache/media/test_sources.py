@@ -16,9 +16,10 @@ from click.testing import CliRunner
 
 from tests.yoloe_cache.labelling.test_labelling import FORMATS, detect, pictures
 from yoloe_cache.cli import main
+from yoloe_cache.labelling import formats
 from yoloe_cache.labelling.journal import Journal
 from yoloe_cache.media import sources
-from yoloe_cache.media.own_files import FORMER_RECORD, JOURNAL
+from yoloe_cache.media.own_files import FORMAT_FOLDERS, FORMER_RECORD, JOURNAL
 from yoloe_cache.media.sources import Found, absolute, common_root, search
 
 CLUTTER = [
@@ -253,3 +254,17 @@ def test_names_on_windows_are_relative_and_as_long_as_the_paths_tail(paths, root
     assert [one.name for one in Found(root, {path: path for path in paths}).sources()] == names
     for path, name in zip(paths, names, strict=True):
         assert path[: -len(name)].rstrip("\\").lower() == root.rstrip("\\").lower()
+
+
+@pytest.mark.parametrize("address", ["rtsp://ann:s3cret@127.0.0.1/live", "HTTP://127.0.0.1/a.jpg?key=s3cret"])
+def test_an_address_is_refused_as_one_and_not_quoted(address):
+    Path("list.txt").write_text(f"# Cameras\n{address}\n")
+    for given, where in ((address, "A source"), ("list.txt", "Line 2 of list.txt")):
+        with pytest.raises(ValueError, match=f"{where} is an address .* only files are read") as caught:
+            search([given])
+        assert "s3cret" not in str(caught.value)
+
+
+def test_the_folder_of_every_format_is_known_without_a_journal():
+    places = {place for one in formats.FORMATS.values() for place in one.places}
+    assert {place for place in places if not Path(place).suffix} == FORMAT_FOLDERS

@@ -6,6 +6,7 @@ import http.server
 import io
 import random
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -44,10 +45,16 @@ class Handler(http.server.BaseHTTPRequestHandler):
         release = self.server.release
         start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
         release.starts.append(start)
+        release.paths.append(self.path)
         self.answer(start, **release.always | (release.script.pop(0) if release.script else {}))
 
     def answer(self, start, file=FILE, cut=None, status=None, ranges=True, hang=None, **headers):
         if cut == "before the headers":
+            return
+        if status == 302:
+            self.send_response(status)
+            self.send_header("Location", headers["Location"])
+            self.end_headers()
             return
         if status or (start and start >= len(file)):
             self.send_error(status or 416)
@@ -74,7 +81,7 @@ def release(monkeypatch, tmp_path):
     """A server on loopback. `script` changes its next answers, one each, and `always` all of them."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         url, target = f"http://127.0.0.1:{server.server_port}", tmp_path / "poids é" / "encoder.ts"
-        server.release = SimpleNamespace(url=url, target=target, script=[], always={}, starts=[])
+        server.release = SimpleNamespace(url=url, target=target, script=[], always={}, starts=[], paths=[])
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         monkeypatch.setattr(assets, "release_url", lambda: url)
         monkeypatch.setattr(downloads, "BACKOFF_SECONDS", 0)
@@ -164,7 +171,7 @@ def test_starting_again_and_again_is_no_progress(release):
 def test_it_resumes_after_a_kill(release):
     release.script = [{"cut": 2**17, "hang": (killed := threading.Event())}]
     release.target.parent.mkdir()
-    code = "import pathlib, sys, yoloe_cache.weights.downloads as d; d.fetch(sys.argv[1], pathlib.Path(sys.argv[2]))"
+    code = "import sys, yoloe_cache.weights.downloads as d; d.fetch(sys.argv[1], d.Path(sys.argv[2]))"
     with subprocess.Popen([sys.executable, "-c", code, release.url, release.target]) as child:
         while child.poll() is None and sum(f.stat().st_size for f in release.target.parent.iterdir()) < 2**17:
             time.sleep(0.01)
@@ -180,15 +187,57 @@ def test_only_a_passing_status_is_retried(release, status, requests):
     assert len(release.starts) == requests
 
 
+def test_a_range_is_asked_for_again_after_a_redirect_and_a_circle_ends(release):
+    redirect = {"status": 302, "Location": "/elsewhere"}
+    release.always = redirect
+    assert_fails(release, "redirected again and again")
+    release.always, release.script, release.starts = {}, [redirect, {"cut": 1000}, redirect], []
+    assert_downloads(release, [0, 0, 1000, 1000])
+
+
+@pytest.mark.parametrize("excepted", ["", "127.0.0.1"])
+def test_the_proxy_is_used_unless_the_host_is_excepted(release, monkeypatch, excepted):
+    monkeypatch.setenv("http_proxy", release.url.removeprefix("http://"))
+    monkeypatch.setenv("all_proxy", release.url.replace("http", "socks"))
+    monkeypatch.setenv("no_proxy", excepted)
+    assert_downloads(release, [0])
+    assert release.paths == [("" if excepted else release.url) + "/encoder.ts"]
+
+
+def test_a_proxy_that_cannot_be_used_is_named(release, monkeypatch):
+    monkeypatch.setenv("http_proxy", release.url.replace("http", "socks"))
+    monkeypatch.setenv("no_proxy", "")
+    assert_fails(release, "proxy's address")
+
+
+@pytest.mark.parametrize("variable", ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"])
+def test_a_server_is_trusted_only_with_its_certificate(release, monkeypatch, variable):
+    request = "req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *request.split(), "-keyout", "key.pem", "-out", "ours.pem"], check=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain("ours.pem", "key.pem")
+    for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("no_proxy", "*")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.socket, server.release = context.wrap_socket(server.socket, server_side=True), release
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setattr(assets, "release_url", lambda: f"https://127.0.0.1:{server.server_port}")
+        assert_fails(release, "certificate")
+        monkeypatch.setenv(variable, "ours.pem")
+        assert_downloads(release, [0])
+        server.shutdown()
+
+
 def test_an_offline_machine_is_tried_once(release, monkeypatch):
     lookups = []
 
-    def no_network(*arguments):
+    def no_network(*arguments, **options):
         lookups.append(arguments)
         raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
 
     monkeypatch.setattr(socket, "getaddrinfo", no_network)
-    assert_fails(release, "ConnectionError")
+    assert_fails(release, "no connection.*name resolution")
     assert len(lookups) == 1
 
 

@@ -80,7 +80,7 @@ class Video:
 
     @property
     def claimed_seconds(self) -> float:
-        """0 for a recording that was never finalized."""
+        """Return the length that the file claims, which is 0 for a recording that was never finalized."""
         if self._format == "avi":  # Its duration is estimated from the file's size, and so hides a cut.
             return self.stream.frames * self._tick
         if self.stream.duration:
@@ -140,7 +140,7 @@ class Video:
 
     @staticmethod
     def _skip(packets: Iterator[Packet], origin: int, start: float) -> tuple[Iterator[Packet], int, int]:
-        """The packets from the last keyframe before `start`, and that frame's number and timestamp.
+        """Return the packets from the last keyframe before `start`, and that frame's number and timestamp.
 
         Earlier packets are counted. A seek would lose the number, unless the frame rate is constant.
         """

@@ -63,7 +63,7 @@ def _ending(clip: Clip, end: float) -> str:
 
 
 def _warn_if_cut_off(path: str, video: Video) -> None:
-    """No fault, because some formats only estimate their length."""
+    """Warn of a video that ends early. It is no fault, because some formats only estimate their length."""
     if video.seconds_read < 0.95 * video.claimed_seconds - video.step:
         warnings.warn(
             f"{path!r} ended after {video.seconds_read:,.1f} of {video.claimed_seconds:,.1f} s.", stacklevel=1

@@ -20,7 +20,7 @@ _BT709, _LIMITED_RANGE = 1, 1
 
 @contextmanager
 def writing_video(path: Path) -> Iterator[Callable[[Pixels, float], None]]:
-    """Yields a function that takes a picture and the seconds to show it. The first sets the video's size."""
+    """Yield a function that takes a picture and the seconds to show it. The first sets the video's size."""
     try:
         with av.open(str(path.absolute()), "w", "mp4", container_options={"movflags": "+faststart"}) as file:
             encoder = _Encoder(file)
@@ -74,7 +74,7 @@ class _Encoder:
 
 
 def _fitted(pixels: Pixels, width: int, height: int) -> Pixels:
-    """An odd side gets its last line twice. A frame of another size is scaled, between black bars."""
+    """Fit a frame to the video: an odd side repeats its last line, and another size gets black bars."""
     down, across = height - pixels.shape[0], width - pixels.shape[1]
     if down == across == 0:
         return pixels
