@@ -43,7 +43,7 @@ def _size(text: str) -> int:
 def option_group(
     argument: str, kind: type[Any], *options: Callable[[Any], Any]
 ) -> Callable[[Command], Command]:
-    """Adds options to a command, and passes their values as one argument, a dataclass of their names."""
+    """Add options to a command, and pass their values as one argument, a dataclass of their names."""
 
     def decorate(command: Command) -> Command:
         @wraps(command)
@@ -59,17 +59,28 @@ def option_group(
     return decorate
 
 
+def help_section(title: str) -> Callable[[F], F]:
+    """Give a heading in `--help` to the options between this decorator and the next of its kind."""
+
+    def decorate(command: F) -> F:
+        for option in vars(command)["__click_params__"]:
+            vars(option).setdefault("section", title)
+        return command
+
+    return decorate
+
+
 def one_line(message: object) -> str:
     return " ".join(line.strip() for line in str(message).splitlines())
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Users' text with its control characters spelled out, so that a terminal doesn't obey them."""
+    """Spell out the control characters in users' text, so that a terminal doesn't obey them."""
     return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
 
 
 def results_stream() -> TextIO:
-    """The real stdout, inside a `ModelCommand`."""
+    """Return the real stdout, which a `ModelCommand` has set aside."""
     stream: TextIO = click.get_current_context().meta[_RESULTS]
     return stream
 
@@ -85,10 +96,19 @@ class ModelCommand(click.Command):
         with _private_stdout() as ctx.meta[_RESULTS], redirect_stdout(sys.stderr):
             return super().invoke(ctx)
 
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for option in self.get_params(ctx):
+            if isinstance(option, click.Option) and (row := option.get_help_record(ctx)):
+                sections.setdefault(getattr(option, "section", "Options"), []).append(row)
+        for title, rows in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
 
 @contextmanager
 def _private_stdout() -> Iterator[TextIO]:
-    """Native libraries and child processes write to the descriptor, so that is diverted too."""
+    """Divert stdout's descriptor too, because native libraries and child processes write to it."""
     if sys.stdout is not sys.__stdout__ or sys.stdout is None or sys.stderr is None:
         yield sys.stdout  # The caller captures it, or has closed it.
         return
@@ -105,6 +125,12 @@ def _private_stdout() -> Iterator[TextIO]:
 
 class Program(click.Group):
     """A top-level command. The library raises ValueError or OSError for whatever a user can get wrong."""
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Wrap the descriptions, which click would cut off at the end of the line."""
+        commands = ((name, self.get_command(ctx, name)) for name in self.list_commands(ctx))
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, one.get_short_help_str(sys.maxsize)) for name, one in commands if one])
 
     def invoke(self, ctx: click.Context) -> Any:
         logging.basicConfig(format="Warning: %(message)s", level=logging.WARNING)

@@ -9,17 +9,30 @@ if TYPE_CHECKING:
     from yoloe_cache.adapter.model import CachedYOLOE
     from yoloe_cache.detection.detections import Detections
     from yoloe_cache.detection.detector import Detector
+    from yoloe_cache.labelling.detectors import LazyDetector
+    from yoloe_cache.labelling.run import label
     from yoloe_cache.search.index import PhotoIndex
     from yoloe_cache.vocabulary.class_files import read_classes
 
-__all__ = ["CachedYOLOE", "Detections", "Detector", "PhotoIndex", "load_prompt_embeddings", "read_classes"]
+__all__ = [
+    "CachedYOLOE",
+    "Detections",
+    "Detector",
+    "LazyDetector",
+    "PhotoIndex",
+    "label",
+    "load_prompt_embeddings",
+    "read_classes",
+]
 
 # Imported on demand, so that reading an NPZ needs only numpy.
 _MODULES = {
     "CachedYOLOE": "adapter.model",
     "Detections": "detection.detections",
     "Detector": "detection.detector",
+    "LazyDetector": "labelling.detectors",
     "PhotoIndex": "search.index",
+    "label": "labelling.run",
     "read_classes": "vocabulary.class_files",
 }
 

@@ -29,30 +29,29 @@ from yoloe_cache.vocabulary.vocabulary import Vocabulary
 class UltralyticsDetector:
     """Unlike a `Detector` it has state: the latest classes, and the tracks of the video at hand."""
 
-    runtime = "ultralytics"
-
-    def __init__(self, model: CachedYOLOE, track: bool, device: str | None, nms: bool | None) -> None:
+    def __init__(self, model: CachedYOLOE, track: bool, device: str | int | None, nms: bool | None) -> None:
         self._model, self._track = model, track
         self._options = {"device": device, "nms": nms, "verbose": False}
         self.cache, self.has_masks = model.cache, model.task == "segment"
         network = model.model
         self._takes_prompts = networks.is_network(network) and not networks.why_classes_are_fixed(network)
-        self.encoder_name = networks.encoder_name(network) if self._takes_prompts else None
         self.image_cache = model.image_cache if model.cache_images else None
 
     def vocabulary(
         self, classes: AnyClasses | None = None, template: str | None = None, imgsz: Any = None
     ) -> Vocabulary:
-        """Sets the model's classes. If they are fixed, the result has no embeddings."""
+        """Set the model's classes. If they are fixed, the result has no embeddings."""
         model = self._model
         if isinstance(classes, os.PathLike):
             model.load_prompt_embeddings(classes)
         elif isinstance(classes, Classes):
             is_plain = all(prompts == [label] for label, prompts in classes.items())
             model.set_classes(list(classes) if is_plain else classes.prompts, template=template, imgsz=imgsz)
+        elif classes is not None:
+            model.set_classes(classes, template=template)
         elif self._takes_prompts and not networks.has_prompts(model.model):
             raise NoClassesError
-        own = (classes.ids, classes.thresholds) if isinstance(classes, Classes) else ()
+        own = (classes.ids, classes.thresholds) if isinstance(classes, Classes | Vocabulary) else ()
         if self._takes_prompts:
             in_use = classes_of(model.model)
             return Vocabulary(in_use.prompt_names, in_use.embeddings, in_use.merged, *own)
@@ -74,8 +73,6 @@ class UltralyticsDetector:
 
     def stream(self, images: Iterable[Any], classes: Vocabulary, **options: Any) -> Iterator[Detections]:
         settings = Settings(**options)
-        if settings.tile and self._track:
-            raise ValueError("Tracking can't be combined with tiles.")
         detect = partial(self._detect, classes=classes, settings=settings)
         with closing(read_ahead(map(self.read, images), IMAGES_AHEAD)) as pictures:
             if settings.tile:

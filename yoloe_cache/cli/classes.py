@@ -18,14 +18,20 @@ class ClassOptions:
     template: str | None
     imgsz: int | None
 
+    def given(self, embeddings: Path | None) -> Classes | Path | None:
+        """Return the names, or else the class file or the NPZ file, which is not yet read."""
+        if embeddings and (self.classes_file or self.classes is not None):
+            raise click.UsageError("Give classes or --embeddings, not both.")
+        if self.classes_file and self.classes is None:
+            return self.classes_file
+        return self.read() or embeddings
+
     def read_unless(self, embeddings: Path | None) -> Classes | None:
-        """For a command that takes an NPZ file in their place. A damaged one is refused at once."""
-        classes = self.read()
+        """Read the classes, unless an NPZ file takes their place. A damaged one is refused at once."""
+        self.given(embeddings)
         if embeddings:
-            if classes:
-                raise click.UsageError("Give classes or --embeddings, not both.")
             npz.load_prompt_embeddings(embeddings)
-        return classes
+        return self.read()
 
     def read(self) -> Classes | None:
         if self.classes_file and self.classes is not None:

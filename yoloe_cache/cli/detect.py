@@ -1,65 +1,126 @@
 """`detect`: run a class list over images, folders and videos."""
 
+import re
+import time
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from cache_core import Budget
-from cache_core.console import ModelCommand, json_option, size_option
+from cache_core.console import ModelCommand, help_section, json_option, size_option
 from yoloe_cache.cli.classes import ClassOptions, class_options, embeddings_option
-from yoloe_cache.cli.detector import DetectorOptions, detector_options
+from yoloe_cache.cli.detector import DetectorOptions, detector_options, lookup_summary
 from yoloe_cache.cli.media import exclude_option, media_options, ray_option
-from yoloe_cache.cli.outputs import OutputOptions, output_options
-from yoloe_cache.cli.request import Request
-from yoloe_cache.cli.run import Run
-from yoloe_cache.cli.thresholds import ThresholdOptions, threshold_options
+from yoloe_cache.cli.thresholds import class_conf_option, overlap_option, tile_option
+from yoloe_cache.labelling.formats import FORMATS
 from yoloe_cache.media.kinds import Clip
+
+if TYPE_CHECKING:
+    from yoloe_cache.labelling.run import Report
+
+save_dir_option = click.option(
+    "--save-dir", type=click.Path(file_okay=False, path_type=Path), help="Where outputs go."
+)
+format_option = click.option(
+    "--format",
+    "formats",
+    type=click.Choice(list(FORMATS)),
+    metavar="NAME",
+    multiple=True,
+    help=f"One of {', '.join(FORMATS)}. Repeatable. [default: images]",
+)
 
 
 @click.command(cls=ModelCommand)
 @click.argument("given", metavar="SOURCE...", nargs=-1, required=True)
-@exclude_option
+@help_section("What to look for")
 @class_options
 @embeddings_option
-@detector_options
-@threshold_options
+@help_section("Outputs")
+@json_option
+@save_dir_option
+@format_option
+@click.option("--split", type=float, metavar="SHARE", help="Set this share aside for validation: 0.2.")
+@click.option(
+    "--root",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Name outputs by their path from here. [default: the folder that all sources share]",
+)
+@click.option("--resume", is_flag=True, help="Do only what is new or changed.")
+@click.option(
+    "--overwrite-edits", is_flag=True, help="Replace these sources' corrections with the model's labels."
+)
+@help_section("Which objects count")
+@click.option("--conf", type=click.FloatRange(0, 1), help="Least confidence. [default: 0.25; 0.1 to track]")
+@class_conf_option
+@click.option(
+    "--iou", type=click.FloatRange(0, 1), help="Of two boxes that overlap by more, one goes. [default: 0.7]"
+)
+@click.option("--max-det", type=click.IntRange(1), help="Most objects in an image or tile. [default: 300]")
+@tile_option
+@overlap_option
+@help_section("Sources and videos")
+@exclude_option
 @media_options
 @click.option("--track", is_flag=True, help="Follow objects through each video, and give them ids.")
+@help_section("Model, cache and speed")
+@detector_options
 @click.option(
     "--cache-images", is_flag=True, help="Keep images' features, so that a later run skips the network."
 )
 @size_option("--image-budget", "Disk space for them; the folder remembers it. [default: 8GB]")
-@json_option
-@output_options
 @ray_option
 def detect(
     given: tuple[str, ...],
-    exclude: tuple[str, ...],
     wanted: ClassOptions,
     embeddings: Path | None,
     detector: DetectorOptions,
-    thresholds: ThresholdOptions,
     clip: Clip,
-    track: bool,
     cache_images: bool,
     image_budget: int | None,
     as_json: bool,
-    outputs: OutputOptions,
-    ray: str | None,
+    **options: Any,
 ) -> None:
     """Find the named classes in images, videos, folders of them, or globs.
 
     A .txt file, or - for standard input, lists a source a line. An unreadable file or folder is reported and
     skipped, and the exit status is then 1.
     """
-    classes, settings = wanted.read_unless(embeddings), thresholds.settings(track) | {"imgsz": wanted.imgsz}
+    from yoloe_cache.cli.report import print_fault, print_frame, progress_bar
+    from yoloe_cache.detection.detector import NoClassesError
+    from yoloe_cache.labelling.run import ArgumentError, label
+
+    classes, start = wanted.given(embeddings), time.perf_counter()
     # One pass never sees an image twice, so none is kept in memory.
-    budget = Budget(0, image_budget) if cache_images else None
-    request = Request(detector, classes, embeddings, wanted.template, settings, clip, track, budget)
-    run = Run(request, outputs, ray, as_json)
-    run.label(
-        given, exclude, filter(None, [wanted.classes_file, embeddings, *(classes.images if classes else ())])
-    )
-    click.echo(run.summary(), err=True)
-    if run.counts["Skipped"]:
+    images = {"cache_images": True, "image_budget": Budget(0, image_budget)} if cache_images else {}
+    options |= vars(clip) | {"template": wanted.template, "imgsz": wanted.imgsz}
+    options["class_conf"] = dict(options["class_conf"])
+    options["on_frame"] = partial(print_frame, as_json=as_json)
+    options["on_skip"] = partial(print_fault, as_json=as_json)
+    try:
+        with progress_bar() as progress:
+            report = label(detector.lazy(**images), given, classes, progress=progress, **options)
+    except NoClassesError as error:
+        raise click.UsageError(
+            "Say what to look for, with --classes, --classes-file or --embeddings."
+        ) from error
+    except ArgumentError as error:
+        flags = {option.name: option.opts[0] for option in click.get_current_context().command.params}
+        raise click.UsageError(re.sub(r"`(\w+)`", lambda name: flags[name[1]], str(error))) from error
+    click.echo(_summary(report, classes is not None, time.perf_counter() - start), err=True)
+    if report.skipped:
         raise click.exceptions.Exit(1)
+
+
+def _summary(report: "Report", has_classes: bool, seconds: float) -> str:
+    parts = []
+    if lookups := report.class_lookups:
+        parts.append(lookup_summary(*lookups) if has_classes else "The model's own classes were used.")
+    if report.image_lookups:
+        parts.append("Image cache: {:,} hits, {:,} misses.".format(*report.image_lookups))
+    parts.append(f"Images: {report.frames:,} in {seconds:.1f} s.")
+    counts = {"Skipped": len(report.skipped), "Already done": report.already_done}
+    counts["Corrected by hand"] = report.corrected
+    return " ".join([*parts, *(f"{title}: {count:,}." for title, count in counts.items() if count)])

@@ -1,25 +1,22 @@
-"""The options that choose a detector, and loading what they name."""
+"""The options that choose a detector."""
 
 import logging
 import os
 import sys
-import time
+import warnings
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from cache_core import Budget, Cache
+from cache_core import Budget
 from cache_core.console import cache_option, option_group, size_option
 from yoloe_cache import bundled
-from yoloe_cache.network.errors import NeedsUltralyticsError
-
-if TYPE_CHECKING:
-    from yoloe_cache.labelling.labelled import AnyDetector
+from yoloe_cache.labelling.detectors import AnyDetector, LazyDetector
 
 _MODEL = click.option(
     "--model",
-    default="yoloe-11s-seg.pt",
+    default=LazyDetector.model,
     show_default=True,
     help="A YOLOE checkpoint or an exported folder. Published ones are downloaded; 'shapes' is the toy.",
 )
@@ -50,51 +47,40 @@ class DetectorOptions:
     hot_budget: int | None
     disk_budget: int | None
 
-    def prepare(self) -> dict[str, Any]:
-        """Call this before loading a model. It returns the arguments that every kind of model takes."""
+    def lazy(self, **others: Any) -> "CommandDetector":
+        budget, nms = Budget(self.hot_budget, self.disk_budget), False if self.no_nms else None
+        first = self.model, self.runtime, self.encoder, self.cache
+        return CommandDetector(*first, device=self.device, nms=nms, budget=budget, **others)
+
+
+class CommandDetector(LazyDetector):
+    """Also changes settings of the whole process, which a command may do and a library may not."""
+
+    def prepare(self) -> None:
+        from PIL import Image
+
+        from yoloe_cache.detection.settings import TooManyObjectsWarning
+
+        Image.MAX_IMAGE_PIXELS = None  # We have a limit of our own, with a clearer message.
+        warnings.simplefilter("ignore", TooManyObjectsWarning)  # Our own warning names the file.
         os.environ.setdefault("YOLO_VERBOSE", "false")  # Its first import on a machine prints a banner.
         if self.model == bundled.MODEL_NAME:
             click.echo("'shapes' is a toy: it knows only coloured circles, squares and triangles.", err=True)
-        return {
-            "encoder": self.encoder,
-            "cache": self.cache,
-            "budget": Budget(self.hot_budget, self.disk_budget),
-        }
 
-    def load(self, track: bool = False, **options: Any) -> "AnyDetector":
-        from yoloe_cache.detection.detector import Detector
-        from yoloe_cache.network.package import is_export
+    def open(self, track: bool = False) -> AnyDetector:
+        self.prepare()
+        return super().open(track)
 
-        options |= self.prepare()
-        nms, reason = False if self.no_nms else None, "--track needs torch and a checkpoint."
-        if not track:
-            try:
-                return Detector(self.model, self.runtime, device=self.device, nms=nms, **options)
-            except NeedsUltralyticsError as error:
-                reason = f"{error.cause} Leave --runtime out."
-        if self.runtime not in ("auto", "torch") or is_export(self.model):
-            raise ValueError(reason)
-        return self._in_ultralytics(track, nms, options)
-
-    def _in_ultralytics(self, track: bool, nms: bool | None, options: dict[str, Any]) -> "AnyDetector":
-        from yoloe_cache import CachedYOLOE, upstream
-        from yoloe_cache.adapter.frames import UltralyticsDetector
+    def _open_in_ultralytics(self, track: bool) -> AnyDetector:
+        from yoloe_cache import upstream
 
         upstream.LOGGER.handlers = [logging.StreamHandler(sys.stderr)]
         upstream.LOGGER.setLevel(logging.WARNING)
-        try:
-            model = CachedYOLOE(self.model, **options)
-        except (ValueError, OSError):
-            raise
-        except Exception as error:  # Unpickling a damaged or foreign checkpoint can raise anything.
-            raise ValueError(f"Can't load the model {self.model}: {error}") from error
-        return UltralyticsDetector(model, track, self.device, nms)
+        return super()._open_in_ultralytics(track)
 
 
 detector_options = option_group("detector", DetectorOptions, _MODEL, *RUNTIME_OPTIONS)
 
 
-def lookup_summary(cache: Cache[Any], start: float) -> str:
-    """What finding the class embeddings took, since that `perf_counter`."""
-    milliseconds, stats = 1000 * (time.perf_counter() - start), cache.stats
-    return f"Class embeddings: {stats.hits:,} hits, {stats.misses:,} misses, {milliseconds:,.0f} ms."
+def lookup_summary(hits: int, misses: int, seconds: float) -> str:
+    return f"Class embeddings: {hits:,} hits, {misses:,} misses, {1000 * seconds:,.0f} ms."

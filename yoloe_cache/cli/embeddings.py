@@ -36,11 +36,11 @@ def embed(wanted: ClassOptions, output: Path, extend: Path | None, detector: Det
     npz.check_destination(output)
     if extend:
         npz.load_prompt_embeddings(extend)
-    model, start = detector.load(), time.perf_counter()
+    model, start = detector.lazy().open(), time.perf_counter()
     vocabulary = model.vocabulary(classes, wanted.template, wanted.imgsz)
     if extend:
         vocabulary = model.vocabulary(extend).plus(vocabulary)
-    summary = lookup_summary(model.cache, start)
+    summary = lookup_summary(model.cache.stats.hits, model.cache.stats.misses, time.perf_counter() - start)
     model.save_prompt_embeddings(output, vocabulary)
     print_result(f"Saved {len(vocabulary.labels):,} classes to {output}")
     click.echo(summary, err=True)

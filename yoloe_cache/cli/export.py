@@ -39,7 +39,6 @@ def export(model: str, output: str, **options: Any) -> None:
     from yoloe_cache.export.writing import export as write_export
 
     os.environ.setdefault("YOLO_VERBOSE", "false")  # Its first import on a machine prints a banner.
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # We report a damaged video ourselves.
     write_export(model, output, **options)
     size = sum(file.stat().st_size for file in user_path(output).rglob("*") if file.is_file())
     print_result(f"Exported {printable(model)} to {printable(output)} ({size / 1e6:,.1f} MB)")

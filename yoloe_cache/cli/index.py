@@ -24,19 +24,11 @@ class IndexOptions(DetectorOptions):
     folder: Path
 
     def open(self) -> "PhotoIndex":
-        from PIL import Image
-
         from yoloe_cache.search.index import PhotoIndex
 
-        Image.MAX_IMAGE_PIXELS = None  # We have a limit of our own, with a clearer message.
-        return PhotoIndex(
-            self.folder,
-            self.model or None,
-            runtime=self.runtime,
-            device=self.device,
-            nms=False if self.no_nms else None,
-            **self.prepare(),
-        )
+        (detector := self.lazy()).prepare()
+        names = "runtime", "encoder", "cache", "device", "nms", "budget"
+        return PhotoIndex(self.folder, self.model or None, **{name: vars(detector)[name] for name in names})
 
 
 index_options = option_group(
@@ -89,9 +81,7 @@ def index(
     chosen |= vars(clip) | {"imgsz": wanted.imgsz, "stride": None if is_default else clip.stride}
     settings = {name: value for name, value in chosen.items() if value is not None}
     classes, start = wanted.read_unless(embeddings) or embeddings, time.perf_counter()
-    with report.progress_bar() as bar:
-        task = bar.add_task("", total=None)
-        progress = None if bar.disable else lambda done, total: bar.update(task, completed=done, total=total)
+    with report.progress_bar() as progress:
         update = archive.open().update(
             given, classes, template=wanted.template, exclude=exclude, ray=ray, progress=progress, **settings
         )

@@ -4,6 +4,8 @@ import json
 import sys
 import warnings
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TimeRemainingColumn
@@ -18,16 +20,17 @@ class _Rate(ProgressColumn):
         return Text(f"{task.speed or 0:.1f} images/s")
 
 
-def progress_bar() -> Progress:
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
+    """Yield a function that takes the frames done and their total, or None if stderr is no terminal."""
     console = Console(stderr=True)
     columns = BarColumn(), MofNCompleteColumn(), _Rate(), TimeRemainingColumn(), "left"
-    return Progress(
-        *columns,
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        disable=not console.is_terminal,
-    )
+    is_shown = console.is_terminal
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not is_shown
+    ) as bar:
+        task = bar.add_task("", total=None)
+        yield (lambda done, total: bar.update(task, completed=done, total=total)) if is_shown else None
 
 
 def print_fault(path: str, cause: str, as_json: bool) -> None:

@@ -4,6 +4,7 @@ import json
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +12,11 @@ import click
 
 from cache_core.console import ModelCommand, json_option, one_line, print_result, printable
 from yoloe_cache.cli.classes import ClassOptions, classes_file_option, embeddings_option, template_option
+from yoloe_cache.cli.detect import format_option, save_dir_option
 from yoloe_cache.cli.index import IndexOptions, index_options
-from yoloe_cache.cli.outputs import OutputOptions, format_option, save_dir_option
-from yoloe_cache.cli.request import Request
 from yoloe_cache.cli.thresholds import class_conf_option
 from yoloe_cache.labelling.formats import FORMATS
-from yoloe_cache.media.kinds import WHOLE
+from yoloe_cache.media.kinds import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
 if TYPE_CHECKING:
     from yoloe_cache.search.ranking import Match
@@ -59,7 +59,7 @@ def search(
     sample: int | None,
     as_json: bool,
     save_dir: Path | None,
-    chosen_formats: tuple[str, ...],
+    formats: tuple[str, ...],
     archive: IndexOptions,
 ) -> None:
     """Find the indexed images that show any of the texts, best first.
@@ -73,12 +73,19 @@ def search(
         raise click.UsageError("Give --top or --all, not both.")
     if sample and (top or wants_all or save_dir):
         raise click.UsageError("--recall only measures, so it takes no --top, --all or --save-dir.")
-    formats = OutputOptions(save_dir, chosen_formats, None, None, False).formats
+    if formats and not save_dir:
+        raise click.UsageError("--format needs --save-dir.")
+    if files := [text for text in texts if Path(text).suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES]:
+        raise click.UsageError(
+            f"{files[0]} names a picture or a video, and search takes texts. Say in words what to look for, "
+            "or give an image and a box around the thing in a --classes-file."
+        )
     if not verify and (masked := [name for name in formats if FORMATS[name].needs_masks]):
         raise click.UsageError(f"An index has no masks, so {masked[0]} needs --verify.")
     names = ",".join(text.strip().removesuffix(",") for text in texts) if texts else None
-    classes = ClassOptions(names, classes_file, template, None).read()
-    wanted, index = classes or embeddings, archive.open()
+    options = ClassOptions(names, classes_file, template, None)
+    wanted = options.given(embeddings) if save_dir else options.read() or embeddings
+    index = archive.open()
     assert wanted
     settings: dict[str, Any] = {"conf": conf, "class_conf": dict(class_conf)}
     top = None if wants_all else top or 20
@@ -89,11 +96,11 @@ def search(
             _print_recall(index.recall(wanted, sample, template=template, **settings), as_json)
             return
         if save_dir:
-            from yoloe_cache.cli.search_outputs import search_into
+            from yoloe_cache.cli.report import print_fault
+            from yoloe_cache.search.saving import save_search
 
-            request = Request(archive, classes, embeddings, template, settings, WHOLE, False, None)
-            inputs = filter(None, [classes_file, embeddings, *(classes.images if classes else ())])
-            matches = search_into(save_dir, formats, index, request, top, verify, inputs)
+            settings |= {"template": template, "on_skip": partial(print_fault, as_json=False)}
+            matches = save_search(index, wanted, save_dir, formats, top, verify=verify, **settings)
         else:
             matches = index.search(wanted, top, verify=verify, template=template, **settings)
         _print_matches(matches, as_json)
@@ -105,7 +112,7 @@ def search(
 
 @contextmanager
 def _failing_on_damage() -> Iterator[None]:
-    """Once the results from the rest of the index are out."""
+    """Report a damaged index as an error, but only once the results from the rest of it are out."""
     from yoloe_cache.search.folder import DamagedIndexWarning
 
     damage, show = list[object](), warnings.showwarning

@@ -8,7 +8,7 @@ from xml.sax.saxutils import escape
 
 import numpy as np
 
-from yoloe_cache.labelling.journal import Correction, Entry, File, Journal
+from yoloe_cache.labelling.journal import Correction, File, Journal, SourceEntry
 from yoloe_cache.labelling.label_files import (
     LABEL_SUFFIXES,
     READERS,
@@ -36,13 +36,13 @@ class Corrections:
             self._frames[source][frame] = correction
         self.problems: dict[int, str] = {}  # By source, why it must be left as it is.
 
-    def of(self, entry: Entry) -> Mapping[int | None, Correction]:
+    def of(self, entry: SourceEntry) -> Mapping[int | None, Correction]:
         return self._frames.get(entry.id, {})
 
-    def has_any(self, entry: Entry) -> bool:
+    def has_any(self, entry: SourceEntry) -> bool:
         return entry.id in self._frames or entry.id in self.problems
 
-    def read_edits(self, entries: Iterable[Entry]) -> None:
+    def read_edits(self, entries: Iterable[SourceEntry]) -> None:
         """Take in the label files that were edited since a run last read or wrote them."""
         journal, setups = self._journal, self._journal.setups()
         # Classes that this run adds at the end can be used at once.
@@ -63,7 +63,11 @@ class Corrections:
                 self.problems[entry.id] = f"{error.filename} can't be read: {error.strerror}"
 
     def _take(
-        self, entry: Entry, record: Record, edits: dict[File, bytes], numberings: Mapping[str, dict[int, str]]
+        self,
+        entry: SourceEntry,
+        record: Record,
+        edits: dict[File, bytes],
+        numberings: Mapping[str, dict[int, str]],
     ) -> None:
         journal, size = self._journal, (record.width, record.height)
         earlier = self.of(entry).get(record.number)
@@ -91,7 +95,9 @@ class Corrections:
             journal.outdate(entry)
         self._frames[entry.id][record.number] = correction
 
-    def _saved_files(self, entry: Entry, frame: int | None, correction: Correction) -> dict[File, bytes]:
+    def _saved_files(
+        self, entry: SourceEntry, frame: int | None, correction: Correction
+    ) -> dict[File, bytes]:
         return {
             file: content
             for file in self._journal.files_of(entry)
@@ -100,8 +106,8 @@ class Corrections:
             if (content := content_of(self._journal, file.name)) is not None
         }
 
-    def discard(self, entry: Entry) -> None:
-        """Give up its corrections, so that the model's labels are written over them."""
+    def discard(self, entry: SourceEntry) -> None:
+        """Drop a source's corrections, so that the model's labels are written over them."""
         journal = self._journal
         edits = {file: unread_edit(journal, file) for file in journal.files_of(entry)}
         if self.has_any(entry) or any(content is not None for content in edits.values()):
@@ -114,7 +120,7 @@ class Corrections:
         self._frames.pop(entry.id, None)
         self.problems.pop(entry.id, None)
 
-    def check_classes(self, entry: Entry) -> None:
+    def check_classes(self, entry: SourceEntry) -> None:
         for correction in self.of(entry).values():
             if missing := [one.name for one in correction.detections if one.name not in self._ids]:
                 raise ValueError(
@@ -122,7 +128,7 @@ class Corrections:
                     "Keep that class, choose another folder, or give up the edits with --overwrite-edits."
                 )
 
-    def check_picture(self, entry: Entry) -> None:
+    def check_picture(self, entry: SourceEntry) -> None:
         """Hold back a changed file, unless it still shows what was corrected, as after a change of tags."""
         journal = self._journal
         names = [file.name for file in journal.files_of(entry)]
@@ -137,7 +143,7 @@ class Corrections:
                 "or name it with --overwrite-edits"
             )
 
-    def labels(self, entry: Entry, record: Record) -> list[Detection] | None:
+    def labels(self, entry: SourceEntry, record: Record) -> list[Detection] | None:
         """Return a person's labels for that frame, in this run's numbering, if there are any."""
         if not (correction := self.of(entry).get(record.number)):
             return None
@@ -153,18 +159,18 @@ class Corrections:
             for one in correction.detections
         ]
 
-    def applied(self, entry: Entry, record: Record) -> Record:
+    def applied(self, entry: SourceEntry, record: Record) -> Record:
         labels = self.labels(entry, record)
         if labels is None:
             return record
         return record._replace(detections=labels, is_truncated=False, is_corrected=True)
 
-    def applied_to_frame(self, entry: Entry, labelled: Labelled) -> Labelled:
+    def applied_to_frame(self, entry: SourceEntry, labelled: Labelled) -> Labelled:
         labels = self.labels(entry, labelled.record)
         return labelled if labels is None else labelled.corrected(labels)
 
-    def own_file(self, entry: Entry, name: str) -> bytes | None:
-        """Return the very file that a person saved, if it can stand under that name.
+    def own_file(self, entry: SourceEntry, name: str) -> bytes | None:
+        """Return the label file exactly as a person saved it, if it is valid under that name.
 
         It may hold more than we read, such as VOC's `difficult`.
         """

@@ -23,7 +23,7 @@ Colour = tuple[int, ...]
 
 
 def annotated(labelled: Labelled) -> Pixels:
-    """Draw on a copy, which is all the memory that it takes. A person's labels have no score."""
+    """Draw the labels on a copy of the picture. A person's labels are shown without a score."""
     canvas = labelled.frame.picture.pixels.copy()
     for mask, class_id in _masks(labelled):
         _tint(canvas, mask, _colour(class_id))
@@ -76,7 +76,7 @@ def _name(name: str, class_id: int, size: int) -> Pixels | None:
 
 
 def _tag(canvas: Pixels, ink: Pixels, left: int, bottom: int, colour: Colour) -> None:
-    """White on the colour, moved into the picture if it would stick out."""
+    """Draw white text on the colour, and move it into the picture if it would stick out."""
     margin = len(ink) // 5
     ink = np.pad(ink, [(0, 0), (margin, margin)])[: canvas.shape[0], : canvas.shape[1]]
     height, width = ink.shape
@@ -86,6 +86,6 @@ def _tag(canvas: Pixels, ink: Pixels, left: int, bottom: int, colour: Colour) ->
 
 
 def _colour(class_id: int) -> Colour:
-    """BGR, as on the review page. The golden angle keeps neighbouring ids apart."""
+    """Return the review page's colour for an id, as BGR. The golden angle keeps neighbours apart."""
     red, green, blue = colorsys.hls_to_rgb(class_id * 137.5 / 360 % 1, 0.32, 0.85)
     return round(255 * blue), round(255 * green), round(255 * red)

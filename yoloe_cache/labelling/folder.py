@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cache_core.files import replacing
 from yoloe_cache.labelling.formats import FORMATS
-from yoloe_cache.labelling.journal import Entry, File, Journal
+from yoloe_cache.labelling.journal import File, Journal, SourceEntry
 from yoloe_cache.labelling.label_files import (
     LABEL_SUFFIXES,
     content_of,
@@ -30,15 +30,15 @@ def places_of(formats: Iterable[str]) -> set[str]:
 
 
 class OutputFolder:
-    """A job sets the public attributes before it writes."""
+    """Writes and deletes the files of an output folder. A job sets the public attributes first."""
 
     def __init__(self, journal: Journal) -> None:
         self.path, self._journal = journal.folder, journal
         self.settings = ""  # The key of those that files are being written with.
-        self.entries: Mapping[Source, Entry] = {}  # Every source that may be written.
-        self.staying: Mapping[int, Entry] = {}  # By id, those whose files this run doesn't replace.
-        self.own_file: Callable[[Entry, str], bytes | None] = lambda entry, name: None
-        self.late_edits: set[Entry] = set()  # Sources with an edit that was met only while writing.
+        self.entries: Mapping[Source, SourceEntry] = {}  # Every source that may be written.
+        self.staying: Mapping[int, SourceEntry] = {}  # By id, those whose files this run doesn't replace.
+        self.own_file: Callable[[SourceEntry, str], bytes | None] = lambda entry, name: None
+        self.late_edits: set[SourceEntry] = set()  # Sources with an edit that was met only while writing.
         self._real = self.path.resolve()
         self._inputs: set[str] = set()
 
@@ -59,7 +59,7 @@ class OutputFolder:
             self._inputs.add(real)
 
     def check_is_ours(self, name: str) -> None:
-        """A dataset's own coco.json or data.yaml may be somebody's only copy."""
+        """Refuse to replace a file that no run wrote, because it may be somebody's only copy."""
         if not self._journal.file(name) and (self.path / name).exists():
             raise ValueError(
                 f"{self.path / name} exists, and no earlier run wrote it. Move it, or choose another folder."
@@ -92,8 +92,8 @@ class OutputFolder:
         if former_digest:
             journal.put_file(file)
 
-    def follow_changed_sides(self, entry: Entry) -> None:
-        """Find its YOLO files that a person moved across the split, lest it end up on both sides."""
+    def follow_changed_sides(self, entry: SourceEntry) -> None:
+        """Follow the YOLO files that a person moved across the split, so that none is on both sides."""
         journal = self._journal
         is_split = any(split is not None for split in entry.formats.values())
         for file in list(journal.files_of(entry)) if is_split or entry.outdated else ():
@@ -106,7 +106,7 @@ class OutputFolder:
                         journal.put_file(moved)
                         journal.outdate(entry)
 
-    def _follow_moved_label(self, entry: Entry, name: str) -> File | None:
+    def _follow_moved_label(self, entry: SourceEntry, name: str) -> File | None:
         """Take a file under a source's new name for its label file, if that has left the old name."""
         for file in list(self._journal.files_of(entry)):
             is_same_kind = place_of(file.name) == place_of(name) and file.name.endswith(LABEL_SUFFIXES)
@@ -127,7 +127,9 @@ class OutputFolder:
         if unread_edit(self._journal, file) is not None:
             raise ValueError(f"{target} was edited by hand for another source than {source.path}. Move it.")
 
-    def _settle_label(self, entry: Entry, file: File, draft: Path, former: File | None) -> tuple[File, str]:
+    def _settle_label(
+        self, entry: SourceEntry, file: File, draft: Path, former: File | None
+    ) -> tuple[File, str]:
         """Put any file of a person's in the draft. Return its row, and the digest that it replaces."""
         if (own := self.own_file(entry, file.name)) is not None:
             draft.write_bytes(own)
@@ -144,7 +146,7 @@ class OutputFolder:
     def has(self, file: File) -> bool:
         return os.path.exists(f"{self.path}/{file.name}")  # noqa: PTH110 (a Path would double the time)
 
-    def labels_of(self, entry: Entry | None, places: Collection[str]) -> Iterator[File]:
+    def labels_of(self, entry: SourceEntry | None, places: Collection[str]) -> Iterator[File]:
         for file in self._journal.files_of(entry):
             if file.name.endswith(LABEL_SUFFIXES) and place_of(file.name) in places and self.has(file):
                 yield file
@@ -162,8 +164,8 @@ class OutputFolder:
         if target.parent.resolve().is_relative_to(self._real) and str(target.resolve()) not in self._inputs:
             target.unlink(missing_ok=True)
 
-    def remove_files(self, entry: Entry, is_unwanted: Callable[[File], bool]) -> None:
-        """Delete those of a source's files, but no edit that is not yet in the journal."""
+    def remove_files(self, entry: SourceEntry, is_unwanted: Callable[[File], bool]) -> None:
+        """Delete the chosen files of a source, except edits that are not yet in the journal."""
         for file in list(filter(is_unwanted, self._journal.files_of(entry))):
             if unread_edit(self._journal, file) is not None:
                 self.late_edits.add(entry)

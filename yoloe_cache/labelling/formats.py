@@ -1,5 +1,6 @@
 """The output formats. A new one is a `Writer` in writers/, and a row here."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 
@@ -24,3 +25,11 @@ FORMATS = {
     "csv": Format(("detections.csv",), "table.TableWriter"),
     "html": Format(("index.html", "review"), "page.PageWriter"),
 }
+
+
+def checked_formats(names: Iterable[str]) -> tuple[str, ...]:
+    """Return each name once, or "images" if there is none."""
+    chosen = tuple(dict.fromkeys([names] if isinstance(names, str) else names))
+    if unknown := [name for name in chosen if name not in FORMATS]:
+        raise ValueError(f"There is no format {unknown[0]!r}. Choose from {', '.join(FORMATS)}.")
+    return chosen or ("images",)

@@ -6,22 +6,18 @@ from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
 
+from blake3 import blake3
+
 from yoloe_cache.labelling.corrections import Corrections
 from yoloe_cache.labelling.folder import OutputFolder, places_of
-from yoloe_cache.labelling.inventory import (
-    Inventory,
-    digest_of,
-    has_changed,
-    is_unchanged,
-    state_of,
-    take_inventory,
-)
-from yoloe_cache.labelling.journal import Entry, Journal
+from yoloe_cache.labelling.inventory import Inventory, has_changed, is_unchanged, take_inventory
+from yoloe_cache.labelling.journal import Journal, SourceEntry
 from yoloe_cache.labelling.label_files import place_of, unread_edit
 from yoloe_cache.labelling.labelled import Labelled, Outcome, source_of
 from yoloe_cache.labelling.outputs import Goal, Outputs, UnwritableError
 from yoloe_cache.labelling.records import Record
 from yoloe_cache.labelling.updating import Updater
+from yoloe_cache.media.changes import digest_of, state_of
 from yoloe_cache.media.frames import Fault
 from yoloe_cache.media.pictures import PIXELS_VERSION
 from yoloe_cache.media.sources import Found, Source
@@ -41,7 +37,7 @@ class Policy:
 
 
 class Job:
-    """The constructor refuses what can't succeed, and changes no output."""
+    """Brings an output folder up to date. The constructor checks its inputs, and changes no output."""
 
     def __init__(
         self, journal: Journal, found: Found, goal: Goal, policy: Policy, inputs: Iterable[str | Path] = ()
@@ -112,7 +108,7 @@ class Job:
             self._check_numbering([*entries.values(), *gone])
         return Inventory(entries, others, gone)
 
-    def _check_numbering(self, rewritten: Iterable[Entry]) -> None:
+    def _check_numbering(self, rewritten: Iterable[SourceEntry]) -> None:
         folder, places = self._folder, places_of(self._goal.formats)
         for entry in [*folder.staying.values(), *rewritten]:
             for file in folder.labels_of(entry, places):
@@ -129,7 +125,7 @@ class Job:
                         "Add new classes at the end of the list, or choose another folder."
                     )
 
-    def _has_current_records(self, entry: Entry) -> bool:
+    def _has_current_records(self, entry: SourceEntry) -> bool:
         is_same = (
             entry.is_whole and entry.settings == self._goal.settings and is_unchanged(self._journal, entry)
         )
@@ -168,7 +164,7 @@ class Job:
                 yield Fault(source, problems[entry.id].removesuffix("."))
 
     def _write_source(
-        self, source: Source, entry: Entry, frames: Iterator[Outcome]
+        self, source: Source, entry: SourceEntry, frames: Iterator[Outcome]
     ) -> Iterator[Record | Fault]:
         journal, goal, formats, first = self._journal, self._goal, self.todo[source], next(frames)
         if not isinstance(first, Fault) and state_of(entry.path) != self._states[source]:
@@ -195,7 +191,9 @@ class Job:
                     if source.is_video:
                         yield last
                         last = None
-            digest = digest_of(entry.path)
+            # A photo's bytes are at hand, unless a Ray worker read them.
+            data = first.frame.picture.file_bytes if isinstance(first, Labelled) else None
+            digest = digest_of(entry.path) if data is None else blake3(data).hexdigest()
             if state_of(entry.path) != self._states[source]:
                 raise UnwritableError(CHANGED)
         except UnwritableError as error:
@@ -214,13 +212,13 @@ class Job:
         if last:  # An image is reported only now, so a resumed job never does a reported one again.
             yield last
 
-    def _forget_records(self, entry: Entry) -> None:
+    def _forget_records(self, entry: SourceEntry) -> None:
         entry.settings = None
         with self._journal.transaction():
             self._journal.put(entry)
             self._journal.clear_records(entry)
 
-    def _everyone(self) -> list[tuple[Source, Entry]]:
+    def _everyone(self) -> list[tuple[Source, SourceEntry]]:
         """List the sources whose records can stand together: in the order given, or else by name."""
         everyone = [pair for pair in self._folder.entries.items() if pair[1].settings in self._fitting]
         if self._others:
@@ -252,7 +250,7 @@ class Job:
                     stacklevel=1,
                 )
 
-    def _remove_outputs(self, entry: Entry) -> None:
+    def _remove_outputs(self, entry: SourceEntry) -> None:
         journal, places = self._journal, places_of(self._goal.formats)
         entry.settings = None
         journal.put(entry)

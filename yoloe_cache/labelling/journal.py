@@ -56,7 +56,7 @@ PRAGMA user_version = 2;
 
 
 class Setup(NamedTuple):
-    """What one choice of model, prompts and thresholds came to."""
+    """The classes and the provenance that one choice of model, prompts and thresholds gives."""
 
     names: dict[int, str]
     has_masks: bool
@@ -64,8 +64,8 @@ class Setup(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
-    """A source. One from the former record has only a path."""
+class SourceEntry:
+    """What the journal knows of a source. One from before the journal has only a path."""
 
     id: int
     path: str  # Absolute.
@@ -110,7 +110,7 @@ class File(NamedTuple):
 
 
 class Journal:
-    """Only one can be open on a folder. The system lifts that lock when its process dies."""
+    """An output folder's database. It locks the folder until it is closed or its process dies."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._file = folder, folder / JOURNAL
@@ -162,7 +162,7 @@ class Journal:
         return ValueError(f"The journal {self._file} can't be used: {error}.")
 
     def _read_former_record(self) -> None:
-        """A line of JSON for each file: its name and its source, or only its name."""
+        """Import the list that preceded the journal: a line of JSON for each file, with any source."""
         ids: dict[str, int] = {}
         with suppress(FileNotFoundError), (self.folder / FORMER_RECORD).open("rb") as lines:
             for line in lines:
@@ -192,30 +192,32 @@ class Journal:
         fields = json.dumps(list(setup.names.items())), setup.has_masks, json.dumps(setup.provenance)
         self._db.execute("REPLACE INTO settings VALUES (?, ?, ?, ?)", (key, *fields))
 
-    def entries(self) -> list[Entry]:
-        return [Entry(id_, **json.loads(facts)) for id_, facts in self._db.execute("SELECT * FROM sources")]
+    def entries(self) -> list[SourceEntry]:
+        return [
+            SourceEntry(id_, **json.loads(facts)) for id_, facts in self._db.execute("SELECT * FROM sources")
+        ]
 
-    def add(self, path: str, name: str = "", stem: str = "") -> Entry:
+    def add(self, path: str, name: str = "", stem: str = "") -> SourceEntry:
         facts = {"path": path, "name": name, "stem": stem}
         row = self._db.execute("INSERT INTO sources (facts) VALUES (?)", (json.dumps(facts),))
-        return Entry(row.lastrowid or 0, path, name, stem)
+        return SourceEntry(row.lastrowid or 0, path, name, stem)
 
-    def put(self, entry: Entry) -> None:
-        facts = {name: getattr(entry, name) for name in Entry.__slots__ if name != "id"}
+    def put(self, entry: SourceEntry) -> None:
+        facts = {name: getattr(entry, name) for name in SourceEntry.__slots__ if name != "id"}
         self._db.execute("UPDATE sources SET facts = ? WHERE id = ?", (json.dumps(facts), entry.id))
 
-    def forget(self, entry: Entry) -> None:
+    def forget(self, entry: SourceEntry) -> None:
         self.clear_records(entry)
         self._db.execute("DELETE FROM sources WHERE id = ?", (entry.id,))
 
-    def clear_records(self, entry: Entry) -> None:
+    def clear_records(self, entry: SourceEntry) -> None:
         self._db.execute("DELETE FROM records WHERE source = ?", (entry.id,))
 
-    def add_record(self, entry: Entry, record: Record) -> None:
+    def add_record(self, entry: SourceEntry, record: Record) -> None:
         text = json.dumps(record[1:7], separators=(",", ":"))
         self._db.execute("INSERT INTO records VALUES (?, ?)", (entry.id, text))
 
-    def records(self, entry: Entry, source: Source) -> Iterator[Record]:
+    def records(self, entry: SourceEntry, source: Source) -> Iterator[Record]:
         query = "SELECT record FROM records WHERE source = ? ORDER BY rowid"
         for (text,) in self._db.execute(query, (entry.id,)):
             number, seconds, width, height, rows, is_truncated = json.loads(text)
@@ -223,23 +225,23 @@ class Journal:
             yield Record(source, number, seconds, width, height, detections, is_truncated)
 
     def corrections(self) -> Iterator[tuple[int, int | None, Correction]]:
-        """Yield each with its source's id and its frame."""
+        """Yield each correction with its source's id and its frame."""
         for source, frame, text in self._db.execute("SELECT * FROM corrections"):
             size, rows, files = json.loads(text)
             correction = Correction(size, [Detection(*row) for row in rows], files)
             yield source, None if frame < 0 else frame, correction
 
-    def put_correction(self, entry: Entry, frame: int | None, correction: Correction) -> None:
+    def put_correction(self, entry: SourceEntry, frame: int | None, correction: Correction) -> None:
         row = entry.id, -1 if frame is None else frame, json.dumps(correction)
         self._db.execute("REPLACE INTO corrections VALUES (?, ?, ?)", row)
 
-    def clear_corrections(self, entry: Entry) -> None:
+    def clear_corrections(self, entry: SourceEntry) -> None:
         self._db.execute("DELETE FROM corrections WHERE source = ?", (entry.id,))
 
     def file(self, name: str) -> File | None:
         return next(self._files("name = ?", os.fsencode(name)), None)
 
-    def files_of(self, entry: Entry | None) -> Iterator[File]:
+    def files_of(self, entry: SourceEntry | None) -> Iterator[File]:
         return self._files("source IS ?", entry and entry.id)
 
     def _files(self, condition: str, value: object) -> Iterator[File]:
@@ -259,7 +261,7 @@ class Journal:
     def put_whole(self, format_name: str, whole: Whole) -> None:
         self._db.execute("REPLACE INTO wholes VALUES (?, ?, ?, ?)", (format_name, *whole))
 
-    def outdate(self, entry: Entry) -> None:
+    def outdate(self, entry: SourceEntry) -> None:
         """Note that a source's name or labels have changed, so that every format must be written again."""
         entry.formats, entry.outdated = {}, sorted({*self.wholes(), *entry.formats, *entry.outdated})
         self.put(entry)

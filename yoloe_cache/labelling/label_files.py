@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from blake3 import blake3
 
-from yoloe_cache.labelling.journal import Entry, File, Journal
+from yoloe_cache.labelling.journal import File, Journal, SourceEntry
 from yoloe_cache.labelling.readers import MAX_LABEL_BYTES, read_voc, read_yolo
 
 READERS = {".txt": read_yolo, ".xml": read_voc}
@@ -18,7 +18,7 @@ def place_of(name: str) -> str:
     return name.partition("/")[0]
 
 
-def frame_of(entry: Entry, name: str) -> int | None:
+def frame_of(entry: SourceEntry, name: str) -> int | None:
     """Return the number that ends the name of a video's file, or None for a still image's."""
     stem = PurePosixPath(name).stem
     digits = stem[len(stem.rstrip("0123456789")) :]
@@ -37,7 +37,7 @@ def content_of(journal: Journal, name: str) -> bytes | None:
 
 
 def is_edit(file: File, content: bytes) -> bool:
-    """Git and file transfers change line endings, which is nobody's edit."""
+    """Digest a label file without regard to line endings, which Git and file transfers change."""
     return all(label_digest(one) not in file.digests for one in (content, content.replace(b"\r\n", b"\n")))
 
 

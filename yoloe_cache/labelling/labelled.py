@@ -1,26 +1,13 @@
-"""Running a detector over frames, and what writers get from it."""
+"""A frame with its labels, which is what writers get."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Union
 
 from yoloe_cache.detection.detections import Detections
-from yoloe_cache.detection.detector import Detector
 from yoloe_cache.labelling.outlines import outline
 from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.media.frames import Fault, Frame
-from yoloe_cache.media.pictures import Picture
 from yoloe_cache.media.sources import Source
-from yoloe_cache.media.streams import read_ahead
-from yoloe_cache.vocabulary.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from yoloe_cache.adapter.frames import UltralyticsDetector
-
-AnyDetector = Union[Detector, "UltralyticsDetector"]
-RESULTS_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -68,25 +55,3 @@ Outcome = Labelled | Record | Fault  # A record alone will do if no writer needs
 
 def source_of(outcome: Outcome) -> Source:
     return outcome.frame.source if isinstance(outcome, Labelled) else outcome.source
-
-
-def label(
-    detector: AnyDetector, frames: Iterable[Frame | Fault], classes: Vocabulary, settings: dict[str, Any]
-) -> Iterator[Labelled | Fault]:
-    """In the order of the frames. One thread reads and one detects, while the caller writes."""
-    waiting: deque[Frame | Fault] = deque()
-
-    def pictures() -> Iterator[Picture]:
-        for frame in frames:
-            waiting.append(frame)
-            if isinstance(frame, Frame):
-                yield frame.picture
-
-    def outcomes() -> Iterator[Labelled | Fault]:
-        for found in detector.stream(pictures(), classes, **settings):
-            while isinstance(frame := waiting.popleft(), Fault):
-                yield frame
-            yield Labelled(frame, found)
-        yield from (fault for fault in waiting if isinstance(fault, Fault))
-
-    return read_ahead(outcomes(), RESULTS_AHEAD)

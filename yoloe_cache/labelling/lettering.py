@@ -24,7 +24,7 @@ _UNASSIGNED = "\U0010fffd"  # Every font draws its "missing" sign for this.
 
 @lru_cache(256)
 def lettering(text: str, size: int) -> Pixels | None:
-    """Each pixel's share of ink, out of 255. None if no font has the letters."""
+    """Return each pixel's share of ink, out of 255, or None if no font has the letters."""
     if text.isascii():
         return _ink(None, text, size)
     font = _font_for(text)
@@ -50,7 +50,7 @@ def _fonts() -> Iterator[Path]:
 
 @cache
 def _installed_fonts() -> list[Path]:
-    """Plain sans-serif faces first."""
+    """List the installed fonts, with plain sans-serif faces first."""
     folders = [user_config_path("Ultralytics", False, roaming=True), user_data_path() / "fonts"]
     if sys.platform == "win32":
         folders.append(Path(os.environ["WINDIR"], "Fonts"))

@@ -7,17 +7,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from importlib import import_module
+from typing import Any, Self
 
 from cache_core import make_key
 from yoloe_cache.labelling.corrections import Corrections
 from yoloe_cache.labelling.folder import OutputFolder, places_of
 from yoloe_cache.labelling.formats import FORMATS
-from yoloe_cache.labelling.inventory import state_of
-from yoloe_cache.labelling.journal import Entry, File, Journal, Setup, Whole
+from yoloe_cache.labelling.journal import File, Journal, Setup, SourceEntry, Whole
 from yoloe_cache.labelling.label_files import LABEL_SUFFIXES, frame_of, place_of
 from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Record
 from yoloe_cache.labelling.writers.base import Dataset, Writer
+from yoloe_cache.media.changes import state_of
 from yoloe_cache.media.sources import Source
 
 _FOLDER_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # Every other source would fail too.
@@ -31,8 +32,17 @@ class Goal:
     setup: Setup
     masks: bool
     formats: Sequence[str]
-    split: float | None
+    split: float | None = None
     placeholders: Mapping[int, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, settings: str, setup: Setup, formats: Sequence[str], **others: Any) -> Self:
+        """Return the goal that has masks if a format uses them. Refuse a format that the model can't give."""
+        if not setup.has_masks and (masked := [name for name in formats if FORMATS[name].needs_masks]):
+            model = setup.provenance["model"]
+            raise ValueError(f"{model} has no masks, so it can't write {masked[0]}. Use a -seg checkpoint.")
+        masks = setup.has_masks and any(FORMATS[name].uses_masks for name in formats)
+        return cls(settings, setup, masks, formats, **others)
 
 
 class UnwritableError(Exception):
@@ -43,7 +53,7 @@ class UnwritableError(Exception):
 class _Records:
     journal: Journal
     corrections: Corrections
-    entries: Sequence[tuple[Source, Entry]]
+    entries: Sequence[tuple[Source, SourceEntry]]
 
     def __iter__(self) -> Iterator[Record]:
         for source, entry in self.entries:
@@ -52,7 +62,7 @@ class _Records:
 
 
 class Outputs:
-    """The constructor refuses what can't succeed, and changes no output."""
+    """Drives the writers of a goal's formats. The constructor checks them, and changes no output."""
 
     def __init__(self, journal: Journal, folder: OutputFolder, corrections: Corrections, goal: Goal) -> None:
         self._journal, self._folder, self._corrections, self.goal = journal, folder, corrections, goal
@@ -60,11 +70,11 @@ class Outputs:
         self._writers = {name: _writer_class(name)(folder, dataset) for name in goal.formats}
         self.per_source = [n for n, one in self._writers.items() if type(one).source is not Writer.source]
 
-    def has(self, entry: Entry, name: str) -> bool:
+    def has(self, entry: SourceEntry, name: str) -> bool:
         """Tell whether a source has its files in a format that has any."""
         return name not in self.per_source or entry.formats.get(name, -1) == self.goal.split
 
-    def lacking(self, entry: Entry) -> list[str]:
+    def lacking(self, entry: SourceEntry) -> list[str]:
         holed = {place_of(file.name) for file in self._journal.files_of(entry) if not self._folder.has(file)}
         return [n for n in self.per_source if not self.has(entry, n) or holed & places_of([n])]
 
@@ -85,7 +95,7 @@ class Outputs:
             with _blaming_the_source():
                 stack.close()
 
-    def remove_stale(self, entry: Entry, formats: Collection[str]) -> None:
+    def remove_stale(self, entry: SourceEntry, formats: Collection[str]) -> None:
         """Delete the files that a source had under another name or split, or for frames that it has lost."""
         journal, places = self._journal, places_of(formats)
         # The correction of a frame that is no longer taken has no other file to move to.
@@ -100,7 +110,7 @@ class Outputs:
         self._folder.remove_files(entry, is_stale)
 
     def finish(
-        self, name: str, covered: Sequence[tuple[Source, Entry]], left_out: int, is_changed: bool
+        self, name: str, covered: Sequence[tuple[Source, SourceEntry]], left_out: int, is_changed: bool
     ) -> None:
         """Write a format's files about all sources, unless nothing that goes into them has changed."""
         journal, goal, writer = self._journal, self.goal, self._writers[name]

@@ -121,7 +121,7 @@ def _check_picture_size(root: ElementTree.Element, size: Size) -> None:
 
 
 def _voc_box(element: ElementTree.Element, size: Size) -> list[float]:
-    """VOC counts whole pixels from 1, and a box includes its last."""
+    """Read a VOC box, which counts whole pixels from 1 and includes its last pixel."""
     if len(boxes := element.findall("bndbox")) != 1:
         raise ValueError(f"it needs one <bndbox>, and has {len(boxes)}.")
     if missing := [tag for tag in VOC_CORNERS if not boxes[0].findtext(tag, "").strip()]:

@@ -1,21 +1,24 @@
 """Detecting on a Ray cluster. Workers send back no pixels: the driver reads them again for its writers."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
+from cache_core.stores.locations import resolve_location
 from yoloe_cache.detection.detections import Detections
+from yoloe_cache.labelling.detectors import LazyDetector
 from yoloe_cache.labelling.labelled import Labelled, Outcome
+from yoloe_cache.labelling.labeller import Labeller
 from yoloe_cache.labelling.records import Record
-from yoloe_cache.media.cluster import Work, spread
+from yoloe_cache.labelling.request import Request
+from yoloe_cache.media.cluster import Work, spread, worker_device
 from yoloe_cache.media.frames import Fault, Frame, read_frames
 from yoloe_cache.media.kinds import Clip
 from yoloe_cache.media.pictures import Picture
 from yoloe_cache.media.sources import Source
-
-Start = Callable[[], Work[Labelled | Fault]]
 
 
 class _Found(NamedTuple):
@@ -24,18 +27,24 @@ class _Found(NamedTuple):
 
 
 def label_on_cluster(
-    address: str, sources: list[Source], start: Start, clip: Clip, with_frames: bool, gpus: float
+    address: str, sources: list[Source], request: Request, masks: bool, with_frames: bool
 ) -> Generator[Outcome, None, None]:
-    with closing(spread(address, sources, partial(_start, start, with_frames), gpus)) as results:
+    lazy = replace(request.detector, cache=resolve_location(request.detector.cache))
+    gpus = int(lazy.device is not None and str(lazy.device).lower() != "cpu")
+    with closing(
+        spread(address, sources, partial(_start, request, lazy, masks, with_frames), gpus)
+    ) as results:
         for source, own in groupby(results, lambda result: result.source):
-            yield from _with_frames(source, own, clip)
+            yield from _with_frames(source, own, request.clip)
 
 
-def _start(start: Start, with_frames: bool) -> Work[_Found | Record | Fault]:
-    work = start()
+def _start(
+    request: Request, lazy: LazyDetector, masks: bool, with_frames: bool
+) -> Work[_Found | Record | Fault]:
+    labeller = Labeller(request, replace(lazy, device=worker_device(lazy.device)).open(request.track))
 
     def without_pixels(sources: list[Source]) -> Iterator[_Found | Record | Fault]:
-        for one in work(sources):
+        for one in labeller.label(sources, masks):
             if isinstance(one, Fault):
                 yield one
             else:

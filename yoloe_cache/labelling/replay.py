@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from yoloe_cache.detection.detections import Detections
-from yoloe_cache.labelling.journal import Entry, Journal
+from yoloe_cache.labelling.journal import Journal, SourceEntry
 from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Record
 from yoloe_cache.media.frames import Fault, Frame, read_frames
@@ -16,7 +16,7 @@ from yoloe_cache.media.sources import Source
 
 
 def replay(
-    journal: Journal, source: Source, entry: Entry, provenance: Mapping[str, Any]
+    journal: Journal, source: Source, entry: SourceEntry, provenance: Mapping[str, Any]
 ) -> Iterator[Labelled | Fault]:
     records = {record.number: record for record in journal.records(entry, source)}
     clip = Clip(**{name: provenance[name] for name in ("stride", "start", "end") if name in provenance})

@@ -11,19 +11,19 @@ TRAIN, VAL = SUBSETS = ("train", "val")
 
 
 def name_digest(name: str) -> str:
-    """Splits and file names rest on it, so it must never change."""
+    """Hash a name. Splits and file names depend on the result, so it must never change."""
     return sha256(name.encode("utf-8", "surrogatepass")).hexdigest()
 
 
 def subset_of(source: Source, share: float) -> str:
-    """Go by its first name alone, so that no other source and no renaming moves it, or parts its frames."""
+    """Choose a source's subset by its first name, so that renaming it or adding others never moves it."""
     # A copy to or from macOS may recompose accents.
     name = unicodedata.normalize("NFC", source.first_name or source.name)
     return VAL if int(name_digest(name), 16) / 2**256 < share else TRAIN
 
 
 def warn_if_one_sided(filled: Iterable[str], share: float | None) -> None:
-    """`filled` are the subsets that have sources."""
+    """Warn if a subset is not among `filled`, the subsets that have sources."""
     empty = set(SUBSETS).difference(filled)
     if share is not None and len(empty) == 1:
         side, change = ("validation", "raise") if VAL in empty else ("training", "lower")

@@ -9,7 +9,7 @@ from pathlib import Path
 from yoloe_cache.labelling.corrections import Corrections
 from yoloe_cache.labelling.folder import OutputFolder, places_of
 from yoloe_cache.labelling.inventory import is_unchanged
-from yoloe_cache.labelling.journal import Entry, Journal, Setup, Whole
+from yoloe_cache.labelling.journal import Journal, Setup, SourceEntry, Whole
 from yoloe_cache.labelling.label_files import place_of
 from yoloe_cache.labelling.outputs import Goal, Outputs, UnwritableError
 from yoloe_cache.labelling.replay import replay
@@ -26,7 +26,7 @@ class Updater:
     _setups: Mapping[str, Setup]
     _fitting: Collection[str]  # The keys of the setups whose class numbers still hold.
 
-    def update_other_formats(self, everyone: Sequence[tuple[Source, Entry]]) -> None:
+    def update_other_formats(self, everyone: Sequence[tuple[Source, SourceEntry]]) -> None:
         """Carry new corrections and names into the formats that this run doesn't name."""
         for name, whole in self._journal.wholes().items():
             outdated = [entry for _, entry in everyone if name in entry.outdated]
@@ -40,7 +40,7 @@ class Updater:
                     stacklevel=1,
                 )
 
-    def _update(self, name: str, whole: Whole, everyone: Sequence[tuple[Source, Entry]]) -> bool:
+    def _update(self, name: str, whole: Whole, everyone: Sequence[tuple[Source, SourceEntry]]) -> bool:
         if not whole.settings or whole.settings not in self._fitting:
             return False
         setup = self._setups[whole.settings]._replace(names=self._goal.setup.names)
@@ -58,7 +58,9 @@ class Updater:
         outputs.finish(name, everyone, 0, is_changed=False)
         return True
 
-    def write_again(self, outputs: Outputs, name: str, everyone: Iterable[tuple[Source, Entry]]) -> None:
+    def write_again(
+        self, outputs: Outputs, name: str, everyone: Iterable[tuple[Source, SourceEntry]]
+    ) -> None:
         """Write the outdated sources' files in one format, from their records."""
         journal = self._journal
         for source, entry in everyone if name in outputs.per_source else ():

@@ -20,6 +20,7 @@ def invoke(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
+@pytest.mark.slow
 def test_the_demo_finds_the_prompted_shapes_three_ways_for_a_new_user():
     Path("home").mkdir()
     done = run_program(
@@ -33,6 +34,7 @@ def test_the_demo_finds_the_prompted_shapes_three_ways_for_a_new_user():
     assert (cv2.imread("runs/demo/images/shapes.jpg") != cv2.imread(str(PICTURE))).mean() > 0.05
 
 
+@pytest.mark.slow
 def test_a_full_size_model_prints_stocks_detections_and_nothing_else(in_full_size):
     done = run_program("yoloe-cache", "detect", PHOTOS[0], "--classes", "person, fire truck", "--json")
     assert done.returncode == 0, done.stderr
@@ -74,6 +76,12 @@ def test_an_image_whose_suffix_cant_be_written_is_saved_as_jpeg(name):
     assert cv2.imread("out/images/a.jpg").shape == cv2.imread(str(PICTURE)).shape
 
 
+def test_help_has_whole_descriptions_and_groups():
+    assert "...\n" not in invoke("--help").stdout.partition("Commands:")[2]
+    sections = invoke("detect", "--help").stdout.split("\n\n")
+    assert any(one.startswith("Outputs:") and "--resume" in one and "--conf" not in one for one in sections)
+
+
 def test_light_commands_import_no_model_library(shapes):
     shapes.set_classes(["a"])
     shapes.save_prompt_embeddings("a.npz")
@@ -104,6 +112,8 @@ def test_light_commands_import_no_model_library(shapes):
         ("detect a.jpg --classes a --track", "needs a video"),
         ("detect *.png --classes a", "matches nothing"),
         ("detect a.jpg --classes a --model shapes --cache junk.pt", "must be a folder"),
+        ("detect a.jpg --classes a --overlap 0.3", "--overlap needs --tile"),
+        ("search a.jpg --index absent", "search takes texts"),
         ("embed --classes a --output a.txt", ".npz"),
         ("inspect junk.npz", "not an NPZ"),
     ],

@@ -39,7 +39,7 @@ class Dataset:
 
     @property
     def subsets(self) -> tuple[str, ...]:
-        """Without a split there is one, which has no name."""
+        """List the subsets. Without a split there is only one, which has no name."""
         return ("",) if self.split is None else SUBSETS
 
     def subset_of(self, source: Source) -> str:
@@ -83,7 +83,7 @@ class Writer:
         """
 
     def _remove_unused(self, names: Iterable[str]) -> None:
-        """Of these, what a run with other settings wrote, as a loader would read it beside `whole_files`."""
+        """Delete the named files that only an earlier run wrote, because a loader would read them too."""
         for name in names:
             if name not in self.whole_files and self.folder.wrote(str(self.folder.path / name)):
                 self.folder.remove(name)

@@ -23,7 +23,7 @@ CVAT_UNSPLIT = "default"  # CVAT's own name for it.
 
 
 class CocoWriter(Writer):
-    """coco.json always has every source."""
+    """Writes coco.json, which has every source, and a file for each side of a split."""
 
     id_shift = 0
 
@@ -51,7 +51,7 @@ class CocoWriter(Writer):
         return record.source.name
 
     def _dump(self, file: TextIO, records: Callable[[], Iterable[Record]], has_masks: bool) -> None:
-        """An item at a time, as all of them may not fit in memory."""
+        """Write the file an item at a time, because all of them may not fit in memory."""
         names = self.dataset.names.items()
         file.write(f'{{"info": {json.dumps(self.dataset.info(records()))}')
         _write_list(file, "categories", ({"id": n + self.id_shift, "name": name} for n, name in names))
@@ -65,7 +65,7 @@ class CocoWriter(Writer):
         return {**image, **frame, **_mark(record)}
 
     def _annotations(self, records: Iterable[Record], has_masks: bool) -> Iterator[dict[str, Any]]:
-        """Attributes are as CVAT reads them: it takes a label for a person's unless told otherwise."""
+        """Give annotations CVAT's attributes, without which it takes every label for a person's."""
         highest = 0
         for _, frames in groupby(enumerate(records, 1), lambda pair: pair[1].source):
             shift = highest  # CVAT would join two videos' tracks that have the same id.

@@ -24,13 +24,13 @@ OPENCV_COMPRESSIONS = ("raw", "packbits", "jpeg", "tiff_lzw", "tiff_deflate", "t
 
 
 def nested_stem(record: Record) -> str:
-    """The source tree, in which a video is a folder."""
+    """Name a frame by its place in the source tree, in which a video is a folder."""
     source = record.source
     return source.stem if record.number is None else f"{source.name}/{record.number:06}"
 
 
 def flat_stem(record: Record) -> str:
-    """One word, unlike any other frame's. Only what is added here has "--" in it, so no name can mimic it."""
+    """Give a frame a unique name with no folders. Only the added parts hold "--", so none can clash."""
     stem = record.source.stem
     word = re.sub(r"[^\w.-]+|--+", "_", stem)[-MAX_READABLE_LENGTH:].lstrip(".-")
     if word != stem:
@@ -39,7 +39,7 @@ def flat_stem(record: Record) -> str:
 
 
 def common_suffix(record: Record) -> str:
-    """Every loader reads JPEG and PNG."""
+    """Choose JPEG or PNG for a frame's copy, because every loader reads them."""
     suffix = record.source.suffix.lower()
     if record.number is None and suffix in JPEG_SUFFIXES:
         return suffix
@@ -47,7 +47,7 @@ def common_suffix(record: Record) -> str:
 
 
 def suits_any_loader(labelled: Labelled, suffix: str) -> bool:
-    """Whether the source is a plain file of the type that the suffix claims."""
+    """Tell whether the source is a plain file of the type that the suffix claims."""
     picture = labelled.frame.picture
     is_png = (picture.file_bytes or b"").startswith(PNG_START)
     return picture.is_portable and is_png == (suffix == ".png")

@@ -123,7 +123,7 @@ class _OnceASecond:
 
 
 def _scores(record: Record) -> list[int]:
-    """In thousandths, rounded up, so that each exceeds just those slider positions that the score exceeds."""
+    """Round the scores up to thousandths, so that each exceeds the same slider positions as before."""
     if record.is_corrected:
         return [CORRECTED_SCORE] * len(record.detections)
     exact = np.array([one.confidence for one in record.detections], np.float32)
@@ -132,7 +132,7 @@ def _scores(record: Record) -> list[int]:
 
 
 def _large_side(record: Record) -> float:
-    """The least long side at which the smallest object can still be judged."""
+    """Return the shortest long side at which the smallest object can still be judged."""
     side = max(record.width, record.height)
     boxes = (one.box for one in record.detections)
     smallest = min((max(right - left, bottom - top, 1) for left, top, right, bottom in boxes), default=side)
@@ -140,7 +140,7 @@ def _large_side(record: Record) -> float:
 
 
 def _halved(pixels: Pixels, min_side: float) -> Pixels:
-    """As often as `min_side` allows. Halving doesn't alias, and costs far less than INTER_AREA."""
+    """Halve a picture as often as `min_side` allows. That doesn't alias, and is faster than INTER_AREA."""
     while max(pixels.shape[:2]) >= 2 * min_side:
         pixels = _scaled(pixels, 0.5, cv2.INTER_LINEAR)
     return pixels

@@ -31,5 +31,5 @@ class TableWriter(Writer):
 
 
 def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Escape a cell that starts like a formula, which a spreadsheet would run."""
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell[0] in "\t\r" else cell

@@ -76,7 +76,7 @@ def _image_set(subset: str) -> str:
 
 
 def _object(one: Detection, record: Record) -> dict[str, Any]:
-    """VOC counts whole pixels from 1, and a box includes its last."""
+    """Convert a box to VOC's, which counts whole pixels from 1 and includes its last pixel."""
     left, top, right, bottom = map(round, one.box)
     xmin, ymin = min(left + 1, record.width), min(top + 1, record.height)
     box = {"xmin": xmin, "ymin": ymin, "xmax": max(right, xmin), "ymax": max(bottom, ymin)}

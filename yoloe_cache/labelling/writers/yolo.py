@@ -79,7 +79,7 @@ class YoloWriter(Writer):
                 folder.remove(cache)
 
     def _write_image(self, images: str, labelled: Labelled) -> str:
-        """Returns the file's name, less its suffix."""
+        """Write a frame's image, and return the file's name without its suffix."""
         suffix = writable_suffix(labelled)
         stem = fitted(f"{images}/{nested_stem(labelled.record)}", suffix)
         write_image(self.folder, stem + suffix, labelled, suits_ultralytics)

@@ -2,62 +2,67 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
-from yoloe_cache.cli import report
-from yoloe_cache.cli.request import Request
-from yoloe_cache.labelling.formats import FORMATS
+from cache_core.files import user_path
+from yoloe_cache.labelling.detectors import LazyDetector
+from yoloe_cache.labelling.formats import checked_formats
 from yoloe_cache.labelling.job import Job, Policy
-from yoloe_cache.labelling.journal import Journal, Setup
+from yoloe_cache.labelling.journal import Journal
 from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.outputs import Goal
+from yoloe_cache.labelling.request import Request
 from yoloe_cache.media.frames import Fault
 from yoloe_cache.media.sources import Found, Source, common_root
 from yoloe_cache.search.index import PhotoIndex, facts_of
 from yoloe_cache.search.ranking import Match
 from yoloe_cache.search.verifying import frame_of
+from yoloe_cache.vocabulary.embedder import AnyClasses
 
 SECONDS_A_FRAME = 1.0  # In the video that is made of a video's matches.
 
 
-def search_into(
-    save_dir: Path,
-    formats: Sequence[str],
+def save_search(
     index: PhotoIndex,
-    request: Request,
-    top: int | None,
-    verify: bool,
-    inputs: Iterable[Path],
+    classes: AnyClasses,
+    save_dir: str | os.PathLike[str],
+    formats: Iterable[str] = (),
+    top: int | None = 20,
+    *,
+    verify: bool = False,
+    template: str | None = None,
+    on_skip: Callable[[str, str], None],
+    **settings: Any,
 ) -> list[Match]:
-    wanted = request.classes or request.embeddings
-    assert wanted
-    facts = facts_of(index, wanted, request.template, verify)
-    settings = request.settings | {"search": "verified" if verify else "approximate"}
-    request = replace(request, detector=replace(request.detector, model=facts.model), settings=settings)
-    if not facts.has_masks and (masked := [name for name in formats if FORMATS[name].needs_masks]):
-        raise ValueError(f"{facts.model} has no masks, so it can't write {masked[0]}. Use a -seg checkpoint.")
-    masks = verify and facts.has_masks and any(FORMATS[name].uses_masks for name in formats)
-    with Journal(save_dir) as journal:
+    """Search as `PhotoIndex.search` does, and write the matches as `label` does.
+
+    `on_skip` gets the path and the cause for each match that can't be written.
+    """
+    formats, kind = checked_formats(formats), {"search": "verified" if verify else "approximate"}
+    request = Request(LazyDetector(**index._options), classes, template, settings | kind)
+    assert request.wanted is not None
+    facts = facts_of(index, request.wanted, template, verify)
+    request.detector = replace(request.detector, model=facts.model)
+    goal = Goal.of(*request.setup(facts.vocabulary, facts.has_masks), formats)
+    goal = replace(goal, masks=goal.masks and verify)
+    with Journal(user_path(save_dir)) as journal:
         setups = journal.setups().values()
         if any("search" not in setup.provenance for setup in setups) or (
             not setups and any(journal.entries())
         ):
             raise ValueError(f"{save_dir} holds the outputs of detect. Choose another folder.")
-        chosen = {name: value for name, value in settings.items() if name != "search"}
-        matches = index.search(facts.vocabulary, top, verify=verify, masks=masks, **chosen)
+        matches = index.search(facts.vocabulary, top, verify=verify, masks=goal.masks, **settings)
         by_path = defaultdict[str, list[Match]](list)
         for match in matches:
             by_path[match.path].append(match)
         root = common_root([*filter(None, [facts.root]), *map(os.path.dirname, by_path)] or ["/"])
-        setup = Setup(facts.vocabulary.names, facts.has_masks, request.provenance)
-        goal = Goal(request.key, setup, masks, formats, None)
         policy = Policy(keeps_root=False, keeps_others=False)
-        job = Job(journal, Found(root, {path: path for path in by_path}), goal, policy, inputs)
+        job = Job(journal, Found(root, {path: path for path in by_path}), goal, policy, request.inputs)
         for outcome in job.write(one for source in job.todo for one in _frames(source, by_path[source.path])):
             if isinstance(outcome, Fault):
-                report.print_fault(outcome.source.path, outcome.cause, as_json=False)
+                on_skip(outcome.source.path, outcome.cause)
         job.finish()
     return matches
 
