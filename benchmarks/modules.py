@@ -31,19 +31,19 @@ def first_token(lm: CachedLM) -> None:
         town: tokenizer.decode(tokenizer(text).input_ids[:DOCUMENT_TOKENS])
         for town, text in world(0, fillers=100)[0].items()
     }
-    modules = lm.modules(Schema(documents))
+    modules, unblended = lm.modules(Schema(documents)), lm.modules(Schema(documents), recompute=0)
     modules.warm()
     combinations = random.Random(0).sample(list(itertools.combinations(TOWNS, 3)), ROUNDS)
 
     def side(
-        answer: Callable[[Any], Any], prepare: Callable[[], None] = lambda: None
+        answer: Callable[[Any], Any], prepare: Callable[[], None] = lambda: None, maker: Any = modules
     ) -> Callable[[], Figures]:
         unasked = iter(combinations)
 
         def run() -> Figures:
             prepare()
             use = next(unasked)
-            return timed(lambda: answer(modules.prompt(f"What does {use[1]} export?", use)))
+            return timed(lambda: answer(maker.prompt(f"What does {use[1]} export?", use)))
 
         return run
 
@@ -59,13 +59,14 @@ def first_token(lm: CachedLM) -> None:
     sides = {
         "no cache": side(lambda prompt: lm.model.generate(prompt.input_ids, **ONE_TOKEN)),
         "exact prefix caching": side(lambda p: exact.generate(p.input_ids, **ONE_TOKEN), forget_combinations),
-        "ours": side(lambda prompt: modules.generate(prompt, **ONE_TOKEN)),
+        "the default": side(lambda prompt: modules.generate(prompt, **ONE_TOKEN)),
+        "recompute=0": side(lambda prompt: unblended.generate(prompt, **ONE_TOKEN), maker=unblended),
     }
     seconds = {name: figures["seconds"] for name, figures in medians(sides, ROUNDS).items()}
     counts = modules.prefill(modules.prompt(f"What does {TOWNS[1]} export?", TOWNS[:3]))
     print(f"3 of 6 documents: {counts.cached_tokens:,} cached + {counts.computed_tokens} computed tokens")
-    for peer in ("no cache", "exact prefix caching"):
-        report(f"first token; the peer is {peer}", seconds[peer], seconds["ours"])
+    for ours, peer in itertools.product(("the default", "recompute=0"), ("no cache", "exact prefix caching")):
+        report(f"first token at {ours}; the peer is {peer}", seconds[peer], seconds[ours])
 
 
 def quality(lm: CachedLM, used: int, fillers: int) -> None:

@@ -1,4 +1,4 @@
-"""Documents are computed once, and then serve prompts in any combination."""
+"""Modules are computed once, and then serve prompts in any combination."""
 
 from pathlib import Path
 

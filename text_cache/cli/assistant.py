@@ -15,7 +15,7 @@ from jinja2 import TemplateError
 
 from cache_core import Budget
 from text_cache.local.transformers import upstream
-from text_cache.local.transformers.documents.assembly import Assembler, Prompt
+from text_cache.local.transformers.documents.assembly import AssembledPrompt, Assembler
 from text_cache.local.transformers.documents.schema import Choice, Schema
 from text_cache.local.transformers.kv.engine import Usage
 from text_cache.local.transformers.kv.runs import shared_length
@@ -74,7 +74,7 @@ class Assistant:
         self.has_template = bool(lm.tokenizer.chat_template)
 
     def render(self, messages: list[Message]) -> list[int]:
-        """The whole prompt is tokenised at once, because parts would tokenise differently at the joints."""
+        """Tokenise the whole prompt at once, because parts would tokenise differently at the joints."""
         tokenizer = self.lm.tokenizer
         if self.system:
             messages = [{"role": "system", "content": self.system}, *messages]
@@ -114,11 +114,11 @@ class Assistant:
         return self._timed(generate, show, max_new_tokens, temperature)
 
     def answer_with_modules(
-        self, text: str, choice: Choice, show: Callable[[str], None], max_new_tokens: int, temperature: float
+        self, text: str, choice: Choice, recompute: float, show: Callable[[str], None], **decoding: Any
     ) -> Answer:
-        modules = self.lm.modules(choice.schema)
+        modules = self.lm.modules(choice.schema, recompute)
         prompt = modules.prompt(text, choice.use, choice.slots)
-        return self._assembled(modules, prompt, show, max_new_tokens, temperature)
+        return self._assembled(modules, prompt, show, **decoding)
 
     def answer_with_documents(
         self, question: str, texts: list[str], recompute: float, show: Callable[[str], None], **decoding: Any
@@ -128,13 +128,13 @@ class Assistant:
 
     def _assembled(
         self,
-        source: Assembler[Prompt],
-        prompt: Prompt,
+        source: Assembler,
+        prompt: AssembledPrompt,
         show: Callable[[str], None],
         max_new_tokens: int,
         temperature: float,
     ) -> Answer:
-        room = upstream.plain_positions(self.lm.model) - int(prompt.position_ids[0, -1])
+        room = upstream.plain_positions(self.lm.model) - len(prompt) + 1
         generate = partial(source.generate, prompt)
         return self._timed(generate, show, min(max_new_tokens, room), temperature)
 

@@ -19,6 +19,7 @@ from text_cache.cli.options import (
     read_schema,
     schema_option,
 )
+from text_cache.local.transformers.documents import DEFAULT_RECOMPUTE
 
 if TYPE_CHECKING:
     from text_cache.cli.assistant import Answer
@@ -41,9 +42,9 @@ temperature_option = click.option(
 @click.option(
     "--recompute",
     type=click.FloatRange(0, 1),
-    default=0.3,
+    default=DEFAULT_RECOMPUTE,
     show_default=True,
-    help="The share of the documents' tokens to compute again. Below 1, answers are approximate.",
+    help="The share of the documents' or modules' tokens to compute again. Below 1, answers are approximate.",
 )
 @length_option
 @temperature_option
@@ -65,11 +66,12 @@ def generate(
         raise ValueError("The prompt is empty. Give some text.")
     show = _hide if as_json else _show
     texts = read_documents(documents, schema)
-    if not texts and click.get_current_context().get_parameter_source("recompute") != ParameterSource.DEFAULT:
-        raise click.UsageError("--recompute needs a --document.")
+    has_share = click.get_current_context().get_parameter_source("recompute") != ParameterSource.DEFAULT
+    if has_share and not (texts or schema):
+        raise click.UsageError("--recompute needs a --document or a --schema.")
     if schema:
         choice = read_choice(read_schema(schema, options), use, slots)
-        answer = options.load().answer_with_modules(prompt, choice, show, **decoding)
+        answer = options.load().answer_with_modules(prompt, choice, recompute, show, **decoding)
     elif use or slots:
         raise click.UsageError("--use and --slot need a --schema.")
     elif texts:

@@ -82,7 +82,7 @@ def read_schema(file: Path, options: ModelOptions) -> Schema:
 
 
 def read_choice(schema: Schema, use: tuple[str, ...], slots: tuple[str, ...]) -> Choice:
-    """Checked now, so that a mistake doesn't wait for the model to load."""
+    """Check --use and --slot now, so that a mistake doesn't wait for the model to load."""
     if not (names := [name for listed in use for name in listed.split(",") if name.strip()]):
         raise click.UsageError(f"Name the modules to use, such as --use {schema.names[0]}.")
     values: dict[str, str] = {}
@@ -95,7 +95,7 @@ def read_choice(schema: Schema, use: tuple[str, ...], slots: tuple[str, ...]) ->
 
 
 def read_documents(files: tuple[Path, ...], schema: Path | None) -> list[str]:
-    """Read now, so that a mistake doesn't wait for the model to load."""
+    """Read the files now, so that a mistake doesn't wait for the model to load."""
     if files and schema:
         raise click.UsageError("Give --schema or --document, not both.")
     texts = [read_text(file) for file in files]

@@ -13,7 +13,7 @@ from text_cache import CachedLM
 from text_cache.cli import main
 from text_cache.local.transformers import loading
 
-pytestmark = pytest.mark.usefixtures("shared_models")
+pytestmark = [pytest.mark.usefixtures("shared_models"), pytest.mark.slow]
 
 SYSTEM = "You work in a café.\nCoffee costs 3 euros."
 

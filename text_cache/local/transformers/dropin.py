@@ -14,7 +14,7 @@ _SETTINGS = frozenset({"config", "generation_config"})
 
 
 class ModelWrapper:
-    """What the wrapper doesn't have is the model's."""
+    """Look an attribute that the wrapper lacks up on the model."""
 
     model: upstream.Model
 
@@ -24,7 +24,7 @@ class ModelWrapper:
         AutoModelForCausalLM.register(config, cls)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        """A plain forward pass. It is uncached, because it returns logits for every token."""
+        """Run a plain forward pass. It is uncached, because it returns logits for every token."""
         return self.model(*args, **options)
 
     def __getattr__(self, name: str) -> Any:

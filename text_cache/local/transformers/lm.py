@@ -15,8 +15,9 @@ from cache_core.budget import GB
 from cache_core.digests import Digests
 from cache_core.stores.locations import LOCATION_VARIABLE, MEMORY, Location
 from text_cache.local.transformers import loading, upstream
+from text_cache.local.transformers.documents import DEFAULT_RECOMPUTE
 from text_cache.local.transformers.documents.documents import Documents
-from text_cache.local.transformers.documents.prompts import PromptModules
+from text_cache.local.transformers.documents.modules import PromptModules
 from text_cache.local.transformers.documents.schema import Schema
 from text_cache.local.transformers.dropin import ModelWrapper
 from text_cache.local.transformers.kv.batch import Batch, token_matrix
@@ -105,7 +106,7 @@ class CachedLM(ModelWrapper):
         on_usage: OnUsage | None = None,
         **options: Any,
     ) -> Any:
-        """`model.generate`, less the longest cached prefix. Only calls with equal `salt` share prefixes.
+        """Run `model.generate` from the longest cached prefix. Only calls with equal `salt` share one.
 
         `on_usage` is called before the first new token, with `.cached_tokens` and `.computed_tokens`.
         """
@@ -161,7 +162,7 @@ class CachedLM(ModelWrapper):
     def score(
         self, prefix_ids: Any, continuations: Any, salt: str | None = None, *, on_usage: OnUsage | None = None
     ) -> Tensor:
-        """Each continuation's summed log-probability behind one prefix, as float32. The prefix is stored."""
+        """Return each continuation's summed log-probability as float32, and store their one prefix."""
         engine, report = self._engine, usage_reporter(on_usage)
         prefix = engine.checked(Batch.of(token_matrix(prefix_ids)))
         choices = checked_continuations(engine, prefix, continuations)
@@ -177,12 +178,15 @@ class CachedLM(ModelWrapper):
                 layers = session.support.layers
                 return score_behind(engine.forward, layers, prefix, reuse.cache, logits, choices)
 
-    def modules(self, schema: Schema) -> PromptModules:
-        """Lay a schema out for this model, to prompt with any of its modules. The results are approximate."""
-        return PromptModules(self._engine, self.tokenizer, schema)
+    def modules(self, schema: Schema, recompute: float = DEFAULT_RECOMPUTE) -> PromptModules:
+        """Prompt with any of a schema's modules, which are reused as documents are."""
+        return PromptModules(self._engine, self.tokenizer, schema, recompute)
 
-    def documents(self, system: str = "", recompute: float = 0.3) -> Documents:
-        """Prompt with any texts in any order, each computed once. The results are approximate."""
+    def documents(self, system: str = "", recompute: float = DEFAULT_RECOMPUTE) -> Documents:
+        """Prompt with any texts in any order, each computed once. The results are approximate.
+
+        `recompute` is the share of the texts' tokens that each prompt computes again. 1 is exact.
+        """
         return Documents(self._engine, self.tokenizer, system, recompute)
 
     def refresh(self) -> None:

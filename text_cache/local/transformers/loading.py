@@ -26,7 +26,7 @@ def check_decoder_only(config: Any, title: str) -> None:
 
 
 def load(name: str | os.PathLike[str], options: dict[str, Any]) -> tuple[upstream.Model, Any, str | None]:
-    """The model, its tokenizer if it has one, and the state of its files if they alone decide its weights."""
+    """Load the model, any tokenizer, and the state of its files if they alone decide its weights."""
     name = os.fspath(name)
     hub = {option: value for option, value in options.items() if option in _HUB_OPTIONS}
     code = {"trust_remote_code": options.get("trust_remote_code", False)}

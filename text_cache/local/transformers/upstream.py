@@ -47,7 +47,7 @@ ADAPTED_LAYERS = ("base_layer", "original_module")
 
 
 def base_of(model: Model) -> Model:
-    """The transformers model inside any wrappers, or None."""
+    """Find the transformers model inside any wrappers, or None."""
     return next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
 
 
@@ -65,7 +65,7 @@ def generate_resumes(model: Model) -> bool:
 
 
 def settings_that_restart() -> tuple[str, ...]:
-    """With any of these, `generate` doesn't go on from a given cache."""
+    """List the settings under which `generate` doesn't go on from a given cache."""
     always = ("cache_implementation", "token_healing")
     return always if HAS_UNIFIED_CACHE else (*always, "prefill_chunk_size")
 
@@ -92,7 +92,7 @@ def precision() -> str:
 
 
 def leave_thread_pool() -> None:
-    """For a forked child. OpenMP's threads are gone there, and torch would wait for them for ever."""
+    """Use one thread in a forked child, where torch would wait for ever for OpenMP's lost threads."""
     torch.set_num_threads(1)
 
 
@@ -107,7 +107,7 @@ def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def contents(module: nn.Module) -> tuple[list[nn.Module], list[tuple[str, Tensor | None]]]:
-    """A module's children, and its own parameters and buffers."""
+    """Return a module's children, and its own parameters and buffers."""
     children = [child for child in module._modules.values() if child is not None]
     return children, [*module._parameters.items(), *module._buffers.items()]
 
@@ -162,7 +162,7 @@ def version_of(tensor: Tensor) -> int:
 
 
 def adapter_state(layer: Any) -> object:
-    """What a peft layer's output depends on, beside its tensors."""
+    """Return what a peft layer's output depends on, beside its tensors."""
     own = vars(layer)
     scaling = own.get("scaling")
     scales = dict(scaling) if isinstance(scaling, dict) else scaling
@@ -189,19 +189,19 @@ def keeps_positions_between_calls(model: Model) -> bool:
     return any("rope_deltas" in vars(module) for module in model.modules())
 
 
-def gaps_split_sequences(model: Model) -> bool:
-    """Flash attention takes a gap in the positions for the start of another sequence."""
-    return text_config(model)._attn_implementation not in ("sdpa", "eager")
+def takes_any_mask(model: Model) -> bool:
+    """Flash attention takes no mask of queries by keys, and a gap in positions starts a sequence there."""
+    return text_config(model)._attn_implementation in ("sdpa", "eager")
 
 
 def states_of(layer: Any) -> list[Tensor]:
-    """What a recurrent layer of a cache holds."""
+    """List the states that a recurrent layer of a cache holds."""
     states = (*layer.conv_states.values(), *layer.recurrent_states.values())
     return [state for state in states if state is not None]
 
 
 def recurrent_states_in(cache: Any) -> list[Tensor]:
-    """Without the convolutions' states."""
+    """List a cache's recurrent states, without those of its convolutions."""
     states = (state for layer in cache.layers for state in getattr(layer, "recurrent_states", {}).values())
     return [state for state in states if state is not None]
 
@@ -223,7 +223,7 @@ def restore_states(layer: Any, like: Any, states: Iterator[Tensor], length: int)
 def generation_settings(
     model: Model, arguments: Mapping[str, Any]
 ) -> tuple[GenerationConfig, dict[str, Any]]:
-    """The settings that `generate` will use, and the arguments that it will pass on to the model."""
+    """Return the settings that `generate` will use, and the arguments that it will pass on to the model."""
     options = dict(arguments)
     config, rest = base_of(model)._prepare_generation_config(
         options.pop("generation_config", None), **options
@@ -232,7 +232,7 @@ def generation_settings(
 
 
 def named_generation_arguments(after_inputs: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `generate` that were given by position, under their names."""
+    """Name the arguments of `generate` that were given by position."""
     if not after_inputs:
         return {}
     signature = inspect.signature(transformers.GenerationMixin.generate)
@@ -263,7 +263,7 @@ def rope_threshold(model: Model) -> int | None:
 
 
 def buffers_that_follow_length(model: Model) -> tuple[str, ...]:
-    """Endings of the names of buffers that a forward pass rewrites."""
+    """Return the endings of the names of buffers that a forward pass rewrites."""
     return ("inv_freq",) if rope_threshold(model) else ()
 
 
@@ -296,7 +296,7 @@ def changes_with_length(model: Model) -> bool:
 
 
 def rotary_frequencies(model: Model) -> dict[str, Tensor]:
-    """RoPE's angles for one step, by the name of their buffer."""
+    """Return RoPE's angles for one step, by the name of their buffer."""
     return {name: buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
 
 

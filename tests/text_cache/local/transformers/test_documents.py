@@ -321,7 +321,7 @@ def test_the_commands_warm_files_and_answer_from_them_in_another_order(monkeypat
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--recompute", "0.5"], "needs a --document"),
+        (["--recompute", "0.5"], "needs a --document or a --schema"),
         (["--document", "empty.txt"], "empty.txt is empty"),
         (["--document", "empty.txt", "--schema", "empty.txt"], "not both"),
     ],

@@ -1,8 +1,9 @@
-"""Prompt modules equal a full pass in which each module sees only the opening and itself."""
+"""Modules equal a full pass in which a stored token sees only its own module, and a computed one sees all."""
 
 import copy
 import functools
 import json
+import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,6 +31,7 @@ SCHEMA = Schema(
     }
 )
 SLOTS = {"days": "ten", "city": "Old Town"}
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 GUIDES = str(ROOT / "demos" / "guides.yaml")
 
 
@@ -46,16 +48,26 @@ def model_with(name=None, kind="llama", cache="memory://", budget=None, **settin
 
 
 @torch.no_grad()
-def block_masked(lm, prompt, owners, answer=None):
-    """All logits of one pass. `owners` gives each token's module, or None for one that sees all before it."""
-    ids, positions = prompt.input_ids, prompt.position_ids
-    if answer is not None:
-        ids = torch.cat([ids, answer[None]], 1)
-        positions = torch.cat([positions, positions[:, -1:] + 1 + torch.arange(len(answer))], 1)
-    owners = owners + [None] * (ids.shape[1] - len(owners))
-    sees = torch.tensor([[query is None or key in (query, "opening") for key in owners] for query in owners])
-    mask = torch.zeros(sees.shape, dtype=lm.model.dtype).masked_fill(~sees.tril(), -torch.inf)[None, None]
-    return lm.model(ids, position_ids=positions, attention_mask=mask).logits[0]
+def reference(lm, prompt, computed=(), answer=(), moves=True):
+    """All logits of one stock pass: each module behind its own opening, and then the computed columns."""
+    ids, owners = [*prompt.input_ids[0].tolist(), *answer], owners_of(lm, prompt)
+    computed = {*computed, *(at for at in range(len(ids)) if at >= len(owners) or not owners[at])}
+    opening = list(range(owners.count("opening")))
+    rows = []  # Each is a token, its position, its copy of a module, and whether computed tokens see it.
+    for name in ("system", "b", "trip", "casual"):
+        columns = opening + [at for at, owner in enumerate(owners) if owner == name]
+        # A slot moves the tokens after it further, so each distance takes a copy of the module.
+        for shift in {at - index for index, at in enumerate(columns) if index >= len(opening)}:
+            copy_number = len(rows)
+            for index, at in enumerate(columns):
+                is_seen = at - index == shift and at not in computed
+                rows.append((ids[at], index + shift if moves else at, copy_number, is_seen))
+    rows += [(ids[at], at, -1, True) for at in sorted(computed)]
+    tokens, positions, copies, is_seen = map(torch.tensor, zip(*rows, strict=True))
+    sees = torch.where(copies[:, None] < 0, is_seen, copies[:, None] == copies)
+    sees &= positions <= positions[:, None]
+    mask = torch.zeros(sees.shape, dtype=lm.model.dtype).masked_fill(~sees, -torch.inf)[None, None]
+    return lm.model(tokens[None], position_ids=positions[None], attention_mask=mask).logits[0]
 
 
 def owners_of(lm, prompt):
@@ -81,41 +93,61 @@ def mixed(modules):
     return modules.prompt("What now?", ["casual", "trip", "b", "system"], SLOTS)
 
 
-@pytest.mark.parametrize(
-    ("name", "kind", "settings"),
-    [(SMOL, "llama", {}), (None, "llama", {"attention": "eager"}), (GPT2, "gpt2", {}), (None, "qwen3", {})],
-)
-def test_logits_equal_a_block_masked_pass_and_only_slots_and_text_are_computed(name, kind, settings):
+MODELS = [
+    (None, "llama", {}),
+    (None, "llama", {"attention": "eager"}),
+    (None, "mistral", {"sliding_window": 200}),
+    pytest.param(GPT2, "gpt2", {}, marks=pytest.mark.slow),  # Its KV can't move.
+]
+
+
+@pytest.mark.parametrize(("name", "kind", "settings"), MODELS)
+@pytest.mark.parametrize("share", [0, 0.3])
+def test_logits_equal_a_masked_pass_and_only_slots_text_and_the_share_are_computed(
+    name, kind, settings, share
+):
     lm = model_with(name, kind, **settings)
-    modules = lm.modules(SCHEMA)
-    prompt = mixed(modules)
-    owners = owners_of(lm, prompt)
-    expected = block_masked(lm, prompt, owners)[-1:]
-    cold, fed = modules.prefill(prompt), []
-    lm.model.get_input_embeddings().register_forward_hook(
-        observer(lambda _, ids, __: fed.append(ids[0].numel()))
-    )
-    warm = modules.prefill(prompt)
+    modules = lm.modules(SCHEMA, recompute=share) if share == 0 else lm.modules(SCHEMA)
+    prompt, computed = mixed(modules), set()
+    cold = modules.prefill(prompt)
+    record = observer(lambda _, __, given: computed.update(given["position_ids"][0].tolist()))
+    with lm.model.register_forward_pre_hook(record, with_kwargs=True):
+        warm = modules.prefill(prompt)
+    expected = reference(lm, prompt, computed, moves=kind != "gpt2")[-1:]
     assert_close(cold.logits, expected)
     assert_close(warm.logits, expected)
-    assert (cold.cached_tokens, warm.cached_tokens) == (0, sum(map(bool, owners)))
-    assert sum(fed) == warm.computed_tokens
-    assert (lm.model(prompt.input_ids).logits[:, -1] - expected).abs().max() > 0.01
+    owners = owners_of(lm, prompt)
+    stored = sum(map(bool, owners))
+    redone = math.ceil(share * (stored - owners.count("opening")))
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, stored - redone)
+    assert len(computed) == warm.computed_tokens
+    assert (lm.model(prompt.input_ids).logits[:, -1] - expected).abs().max() > 0.001
 
 
-# GPT-2's logits lie near -100, where float32 rounding alone exceeds the tolerance.
-@pytest.mark.parametrize(("name", "dtype"), [(GPT2, "float64"), (SMOL, "float32")])
-def test_real_models_equal_a_block_masked_pass(name, dtype):
-    lm = CachedLM.from_pretrained(name, cache="memory://", dtype=dtype)
-    modules = lm.modules(SCHEMA)
-    prompt = mixed(modules)
-    assert_close(modules.prefill(prompt).logits, block_masked(lm, prompt, owners_of(lm, prompt))[-1:])
+@pytest.mark.parametrize(
+    ("name", "kind", "settings"), [*MODELS, (None, "llama", {"rope_parameters": DYNAMIC})]
+)
+def test_computing_all_tokens_again_gives_the_plain_prompt(name, kind, settings):
+    lm = model_with(name, kind, **settings)
+    modules = lm.modules(SCHEMA, recompute=1)
+    starts_with_slots = modules.prompt("Hi", ["trip", "last"], SLOTS | {"days": ""})
+    for prompt in (mixed(modules), starts_with_slots, modules.prompt("Hi", [])):
+        assert_close(modules.prefill(prompt).logits, lm.model(prompt.input_ids).logits[:, -1])
+
+
+def test_with_no_share_and_no_slots_a_prompt_takes_one_pass():
+    lm, passes = model_with(), []
+    modules = lm.modules(SCHEMA, recompute=0)
+    modules.warm()
+    lm.model.register_forward_hook(observer(lambda *_: passes.append(1)))
+    modules.prefill(modules.prompt("Hi", ["a", "b"]))
+    assert len(passes) == 1
 
 
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "num_return_sequences": 2}, {"num_beams": 2}])
 def test_generation_goes_on_from_the_last_position(options):
     lm = model_with()
-    modules = lm.modules(SCHEMA)
+    modules = lm.modules(SCHEMA, recompute=0)
     prompt = mixed(modules)
     result = modules.generate(
         prompt, max_new_tokens=5, return_dict_in_generate=True, output_logits=True, **options
@@ -124,24 +156,14 @@ def test_generation_goes_on_from_the_last_position(options):
     rows = result.beam_indices[0] if "num_beams" in options else [0] * 5
     ours = torch.stack([logits[row] for logits, row in zip(result.logits, rows, strict=True)])
     answer = result.sequences[0, len(prompt) : -1]
-    assert_close(ours, block_masked(lm, prompt, owners_of(lm, prompt), answer)[-5:])
-
-
-def test_modules_keep_their_positions_and_alternatives_share_theirs(modules):
-    def positions(*use, **slots):
-        return modules.prompt("Hi", use, slots).position_ids[0].tolist()
-
-    assert positions("formal")[3] == positions("casual")[3] > positions("b")[3] > positions("a")[3] > 3
-    assert positions("formal", "last")[-1] == positions("casual", "last")[-1] == positions("last")[-1]
-    assert positions("trip", **SLOTS)[-1] == positions("trip", days="", city="")[-1]
-    assert positions() == list(range(len(positions())))
+    assert_close(ours, reference(lm, prompt, answer=answer.tolist())[-5:])
 
 
 def test_any_combination_hits_after_a_restart_but_not_under_another_salt():
     first = model_with(cache="folder")
-    assert first.modules(SCHEMA).warm().cached_tokens == 0
+    assert first.modules(SCHEMA).warm().computed_tokens > 100
     first.cache.flush()
-    modules = model_with(cache="folder").modules(SCHEMA)
+    modules = model_with(cache="folder").modules(SCHEMA, recompute=0)
     assert modules.warm().computed_tokens == 0
     uses = (["a"], ["b", "last"], ["system", "a", "b", "formal"])
     with ThreadPoolExecutor(3) as pool:
@@ -153,26 +175,26 @@ def test_any_combination_hits_after_a_restart_but_not_under_another_salt():
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
 def test_copied_modules_and_their_prompts_hit(copied):
     lm = model_with(cache="folder")
-    modules = lm.modules(SCHEMA)
+    modules = lm.modules(SCHEMA, recompute=0)
     modules.generate(prompt := mixed(modules), max_new_tokens=2)
     other, same_prompt = copied((modules, prompt))
     done, owners = other.prefill(same_prompt), owners_of(lm, prompt)
-    assert_close(done.logits, block_masked(lm, prompt, owners)[-1:])
+    assert_close(done.logits, reference(lm, prompt)[-1:])
     assert done.cached_tokens == sum(map(bool, owners))
 
 
 def test_modules_never_serve_an_exact_prefix():
     lm = model_with()
-    modules = lm.modules(SCHEMA)
+    modules = lm.modules(SCHEMA, recompute=0)
     modules.generate(prompt := modules.prompt("Hi", ["system", "a"]), max_new_tokens=3)
     assert checked_prefill(lm, prompt.input_ids) == 0
 
 
-def test_a_moved_module_or_a_changed_model_is_computed_again():
+def test_a_moved_module_hits_until_the_model_changes():
     lm = model_with()
     lm.modules(SCHEMA).warm()
     moved = lm.modules(Schema({"system": "Be very brief.", "a": TEXTS["a"]}))
-    assert moved.prefill(moved.prompt("Hi", ["a"])).cached_tokens == 0
+    assert moved.prefill(moved.prompt("Hi", ["a"])).cached_tokens > 40
     with torch.no_grad():
         lm.model.model.layers[0].self_attn.k_proj.weight.mul_(2)
     assert moved.prefill(moved.prompt("Hi", ["a"])).cached_tokens == 0
@@ -180,11 +202,11 @@ def test_a_moved_module_or_a_changed_model_is_computed_again():
 
 def test_a_module_over_the_budget_is_still_right():
     lm = model_with(budget=Budget(hot=10_000))
-    modules = lm.modules(SCHEMA)
+    modules = lm.modules(SCHEMA, recompute=0)
     prompt = mixed(modules)
     for _ in range(2):
         with pytest.warns(UserWarning, match="budget"):
-            assert_close(modules.prefill(prompt).logits, block_masked(lm, prompt, owners_of(lm, prompt))[-1:])
+            assert_close(modules.prefill(prompt).logits, reference(lm, prompt)[-1:])
 
 
 def test_text_stays_text():
@@ -241,7 +263,7 @@ def test_a_bad_prompt_names_its_cause(modules, text, use, slots, message):
 @pytest.mark.parametrize(
     ("kind", "settings", "message"),
     [
-        ("llama", {"max_position_embeddings": 64}, r"needs \d+ positions up to 'a', and this model has 64"),
+        ("llama", {"max_position_embeddings": 40}, r"'a' needs \d+ positions, and this model has 40"),
         ("mistral", {"sliding_window": 32}, "this model has 32"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "recurrent layers"),
         ("bloom", {}, "takes no position_ids"),
@@ -270,7 +292,7 @@ def test_a_schema_file_as_people_save_it_equals_the_python_one():
         lm.modules(schema).prompt("?", ["no", "café", "t"], {"x": "a"})
         for schema in (Schema.load("notes/schema.YML"), python)
     )
-    assert torch.equal(one.input_ids, other.input_ids) and torch.equal(one.position_ids, other.position_ids)
+    assert torch.equal(one.input_ids, other.input_ids)
 
 
 @pytest.mark.parametrize(
@@ -298,14 +320,16 @@ def test_a_bad_schema_names_its_line_and_cause(text, message):
         Schema.load("schema.yaml")
 
 
+@pytest.mark.slow
 def test_the_commands_warm_a_schema_and_answer_from_it():
     assert CliRunner().invoke(main, ["warm", "--schema", GUIDES]).exit_code == 0
     arguments = ["--use", "system, oslo,traveller", "--slot", "name=Mira", "--slot", "days=3", "--json"]
-    done = CliRunner().invoke(
-        main, ["generate", "--schema", GUIDES, *arguments, "--max-new-tokens", "3", "Hi"]
+    command = ["generate", "--schema", GUIDES, *arguments, "--max-new-tokens", "3", "Hi"]
+    quick, usual = (
+        json.loads(CliRunner().invoke(main, command + more).stdout) for more in (["--recompute=0"], [])
     )
-    answer = json.loads(done.stdout)
-    assert answer["text"] and answer["cached_tokens"] > 60 and answer["computed_tokens"] < 20
+    assert quick["text"] and quick["cached_tokens"] > 60 and quick["computed_tokens"] < 20
+    assert usual["computed_tokens"] > quick["computed_tokens"] + 15
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What `text_cache.local.transformers.upstream` assumes of transformers and torch. The other tests exercise the rest of it."""
+"""What `upstream.py` assumes of transformers, peft and torch. A test fails when one of them moves."""
 
 import torch
 from transformers import DynamicCache

@@ -1,18 +1,26 @@
-"""What modules and documents share: KV stored for each text, and generating from a cache made of it."""
+"""The one way in which documents and modules become a cache to generate from.
 
-from abc import ABC, abstractmethod
+Each text's KV is stored once and moved into place. The tokens that matter most to the question are computed
+again, now seeing the texts before them. The idea is CacheBlend's (Yao et al., EuroSys 2025).
+"""
+
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from numbers import Real
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cache_core import make_key
 from text_cache.local.transformers import upstream
-from text_cache.local.transformers.documents.tokens import Span
+from text_cache.local.transformers.documents.recompute import blend
+from text_cache.local.transformers.documents.rotation import move
+from text_cache.local.transformers.documents.self_check import self_check
+from text_cache.local.transformers.documents.tokens import PartTokenizer
 from text_cache.local.transformers.kv.batch import Batch
 from text_cache.local.transformers.kv.engine import Engine, OnUsage, Prefill, Session, Usage, usage_reporter
 from text_cache.local.transformers.kv.layers import Unsupported, stock_copy
@@ -21,10 +29,18 @@ from text_cache.local.transformers.kv.reuse import Reuse
 from text_cache.local.transformers.kv.runs import PrefixMatch, Run, Step
 
 
+class Piece(NamedTuple):
+    """Neighbouring tokens of one text. Those of a slot's value are not stored."""
+
+    tokens: list[int]
+    is_stored: bool = True
+
+
 @dataclass(frozen=True)
 class AssembledPrompt:
     input_ids: Tensor  # (1, tokens)
-    position_ids: Tensor  # The same shape. Unused modules and unfilled parts of slots leave gaps.
+    _columns: list[Tensor] = field(repr=False)  # Of each text's stored tokens.
+    _maker: PartTokenizer = field(repr=False)
 
     def __len__(self) -> int:
         return self.input_ids.shape[1]
@@ -41,26 +57,35 @@ class Stored(NamedTuple):
     cached_tokens: int
 
 
-Prompt = TypeVar("Prompt", bound=AssembledPrompt)
-
-
 def _bypass_counts(session: Session) -> dict[str, int]:
     reason = session.identity.foreign_code
     return {"bypasses": 1, f"bypass: {reason}": 1} if reason else {}
 
 
-class Assembler(ABC, Generic[Prompt]):
-    _kind: ClassVar[str]  # In keys and counters.
-    _title: ClassVar[str]  # In errors.
+class Assembler:
+    """Answers the prompts that a subclass makes of its texts."""
 
-    def __init__(self, engine: Engine, tokenizer: Any) -> None:
+    _kind: ClassVar[str]  # In counters.
+    _title: ClassVar[str]  # In errors.
+    _must_move: ClassVar[bool]  # If not, a model whose KV can't move stores a text for each of its places.
+    # All texts follow these tokens. Models park spare attention on their first token, so texts share one.
+    _opening: list[int]
+
+    def __init__(self, engine: Engine, tokenizer: Any, recompute: float) -> None:
+        if isinstance(recompute, bool) or not isinstance(recompute, Real):
+            raise TypeError(f"`recompute` is a number from 0 to 1, not {type(recompute).__name__}.")
+        if not 0 <= float(recompute) <= 1:
+            raise ValueError(f"`recompute` is a share from 0 to 1, such as 0.3, not {recompute}.")
         if tokenizer is None:
             raise ValueError(f"{self._title} are text, so CachedLM needs a tokenizer.")
-        self._engine, self._tokenizer = engine, tokenizer
+        self._engine, self._share, self._generation_tokenizer = engine, float(recompute), tokenizer
         self._limit = upstream.plain_positions(engine.model)
+        with self._session(None) as session:
+            self._rotations = self_check(engine, session.support.layers, self._must_move)
+        self._tokenizer = PartTokenizer(tokenizer, self._limit)
 
-    def prefill(self, prompt: Prompt, salt: str | None = None) -> Prefill:
-        """The logits for the token after the prompt."""
+    def prefill(self, prompt: AssembledPrompt, salt: str | None = None) -> Prefill:
+        """Return the logits for the token after the prompt."""
         batch = self._batch_of(prompt)
         with self._session(salt) as session, self._assembled(session, prompt, 1) as (cache, cached):
             with torch.no_grad():
@@ -68,30 +93,34 @@ class Assembler(ABC, Generic[Prompt]):
             return Prefill(output.logits[:, -1].clone(), cached, len(prompt) - cached)
 
     def generate(
-        self, prompt: Prompt, salt: str | None = None, *, on_usage: OnUsage | None = None, **options: Any
+        self,
+        prompt: AssembledPrompt,
+        salt: str | None = None,
+        *,
+        on_usage: OnUsage | None = None,
+        **options: Any,
     ) -> Any:
-        """`model.generate` on the prompt. As there, each sequence starts with the prompt's own tokens.
+        """Run `model.generate` on the prompt. As there, each sequence starts with the prompt's own tokens.
 
         `on_usage` is called before the first new token, with `.cached_tokens` and `.computed_tokens`.
         """
         batch, model, report = self._batch_of(prompt), self._engine.model, usage_reporter(on_usage)
-        options = generation_options(options, self._tokenizer) | {"attention_mask": batch.mask}
+        options = generation_options(options, self._generation_tokenizer) | {"attention_mask": batch.mask}
         with self._session(salt) as session:
             generation = read_generation(model, batch.ids, options)
-            room = self._limit - int(batch.positions[0, -1])
+            room = self._limit - len(prompt) + 1
             if generation.max_columns - len(prompt) > room:
                 raise ValueError(f"After this prompt, {room:,} tokens fit. Lower max_new_tokens.")
             with self._assembled(session, prompt, generation.copies) as (cache, cached):
                 report(Usage(cached, len(prompt) - cached))
-                options |= {"position_ids": batch.positions, upstream.CACHE: cache}
-                result = model.generate(input_ids=batch.ids, **options)
+                result = model.generate(input_ids=batch.ids, **(options | {upstream.CACHE: cache}))
                 if not isinstance(result, Tensor):
                     result[upstream.CACHE] = stock_copy(cache)
                 return result
 
     @contextmanager
     def _session(self, salt: str | None) -> Iterator[Session]:
-        """What would be a bypass is an error here, because no uncached call gives the same result.
+        """Raise an error for what would be a bypass, because no uncached call gives the same result.
 
         But a model with a hook or a patch computes every text anew, and stores none.
         """
@@ -103,36 +132,69 @@ class Assembler(ABC, Generic[Prompt]):
                     raise Unsupported("recurrent layers")
                 if "position_ids" not in engine.forward.takes:
                     raise Unsupported("a model that takes no position_ids")
-                if upstream.gaps_split_sequences(engine.model):
+                if not upstream.takes_any_mask(engine.model):
                     raise Unsupported("attention other than sdpa or eager")
                 yield session
         except Unsupported as reason:
             raise ValueError(f"{self._title} don't work with this model or call: {reason}.") from reason
 
-    @abstractmethod
-    def _assembled(
-        self, session: Session, prompt: Prompt, rows: int
-    ) -> AbstractContextManager[tuple[Any, int]]:
-        """A cache of the prompt up to some point before its end, and how many tokens were not computed."""
+    def _check_length(self, length: int, title: str) -> None:
+        if length > self._limit:
+            raise ValueError(f"{title} needs {length:,} positions, and this model has {self._limit:,}.")
 
-    @abstractmethod
-    def _made(self, prompt: object) -> bool:
-        """Whether this is one of this object's prompts."""
+    def _prompt(self, texts: list[list[Piece]], question: list[int]) -> AssembledPrompt:
+        ids, columns = list(self._opening), []
+        for pieces in texts or [[]]:  # The opening is stored even if no text follows it.
+            stored: list[int] = []
+            for tokens, is_stored in pieces:
+                if is_stored:
+                    stored += range(len(ids), len(ids) + len(tokens))
+                ids += tokens
+            columns.append(torch.tensor(stored, dtype=torch.long))
+        self._check_length(len(ids) + len(question), "The prompt")
+        input_ids = torch.tensor([ids + question], device=self._engine.model.device)
+        return AssembledPrompt(input_ids, columns, self._tokenizer)
 
-    def _root_parts(self, span: Span) -> list[bytes]:
-        """What a span's KV depends on, beside the model, the salt and its tokens."""
-        return []
-
-    def _warm(self, spans: Iterable[Span], salt: str | None) -> Warmed:
+    def _warm(self, texts: Iterable[list[int]], salt: str | None) -> Warmed:
         cached = total = 0
         with self._session(salt) as session:
-            for span in spans:
-                cached += self._stored(session, span).cached_tokens
-                total += len(span.tokens)
+            for text in texts:
+                cached += self._stored(session, torch.tensor(self._opening + text)).cached_tokens
+                total += len(self._opening) + len(text)
         self._engine.cache.count({"computed_tokens": total - cached, **_bypass_counts(session)})
         return Warmed(cached, total - cached)
 
-    def _count(self, session: Session, prompt: Prompt, cached: int, parts: Iterable[Stored]) -> None:
+    @contextmanager
+    def _assembled(self, session: Session, prompt: AssembledPrompt, rows: int) -> Iterator[tuple[Any, int]]:
+        """Yield a cache of the prompt up to some point before its end, and the count of reused tokens."""
+        engine, layers, opening = self._engine, session.support.layers, len(self._opening)
+        ids = self._batch_of(prompt).ids
+        texts = [torch.cat([torch.arange(opening), columns]) for columns in prompt._columns]
+        stored = self._stored_once(session, ids[0].cpu(), texts)
+        distances = torch.zeros(len(prompt), dtype=torch.long)
+        is_placed, is_cached = torch.zeros(2, len(prompt), dtype=torch.bool)
+        with engine.computing(layers.layout, rows, len(prompt)) as workspace:
+            workspace.forget()
+            for number, (columns, (path, cached)) in enumerate(zip(texts, stored, strict=True)):
+                first = opening if number else 0  # The first text brings the opening with it.
+                moves = (columns - torch.arange(len(columns)))[first:]
+                distances[columns[first:]] = moves
+                is_placed[columns[first:]] = is_cached[columns[first:cached]] = True
+                for distance, count in zip(*moves.unique_consecutive(return_counts=True), strict=True):
+                    workspace.place(slice(None), int(distance), path, first, first := first + int(count))
+            # The first text is exact up to its first slot.
+            exact = int((distances[texts[0]] == 0).sum())
+            whole = layers.cache_in(workspace, len(prompt), len(prompt))
+            with torch.no_grad():
+                if self._rotations is not None:
+                    move(engine.model, whole, self._rotations, distances[exact:])
+                chosen, done = blend(engine, whole, ids, is_placed, range(opening, exact), self._share)
+            is_cached[chosen] = False
+            cached = int(is_cached.sum())
+            yield layers.cache_in(workspace, done, len(prompt)), cached
+        self._count(session, prompt, cached, stored)
+
+    def _count(self, session: Session, prompt: AssembledPrompt, cached: int, parts: Iterable[Stored]) -> None:
         counts = {
             "cached_tokens": cached,
             "computed_tokens": len(prompt) - cached,
@@ -142,16 +204,28 @@ class Assembler(ABC, Generic[Prompt]):
         is_hot = cached > 0 and not any(part.path.from_store for part in parts)
         self._engine.cache.count({"hits" if cached else "misses": 1, **counts}, hot_hits=is_hot)
 
-    def _stored(self, session: Session, span: Span) -> Stored:
-        """A span's KV, computed with nothing before it unless it is cached."""
-        engine, layers, length = self._engine, session.support.layers, len(span.tokens)
+    def _stored_once(self, session: Session, ids: Tensor, texts: list[Tensor]) -> list[Stored]:
+        """Look each text up once, so that one which a prompt has twice doesn't count as cached."""
+        if self._rotations is None:
+            return [self._stored(session, ids[columns], columns) for columns in texts]
+        contents = [ids[columns].numpy().tobytes() for columns in texts]
+        distinct = dict(zip(contents, texts, strict=True))
+        stored = {content: self._stored(session, ids[columns]) for content, columns in distinct.items()}
+        return [stored[content] for content in contents]
+
+    def _stored(self, session: Session, ids: Tensor, positions: Tensor | None = None) -> Stored:
+        """Find or compute the KV of the opening and one text. By default, the text is at the first place."""
+        engine, layers, length = self._engine, session.support.layers, len(ids)
+        tokens, first_place = ids.numpy().astype(np.int32), torch.arange(length)
+        positions = first_place if positions is None else positions
+        place = [] if positions.equal(first_place) else [positions.numpy().astype("<i4").tobytes()]
         # No prefix has such a root, so this KV never serves an exact look-up.
-        root = make_key(session.root, self._kind, *self._root_parts(span))
-        path = engine.prefixes.match(root, span.tokens)
+        root = make_key(session.root, "document", *place)
+        path = engine.prefixes.match(root, tokens)
         if path.length == length:
             engine.prefixes.touch(path)
             return Stored(path, length)
-        batch = self._batch(span)
+        batch = engine.checked(Batch.of(ids[None].to(engine.model.device), positions=positions[None]))
         with (
             engine.arrivals.turn(root, batch.rows, partial(Reuse.cached_length, engine.prefixes, root)),
             engine.computing(layers.layout, 1, length) as workspace,
@@ -162,17 +236,10 @@ class Assembler(ABC, Generic[Prompt]):
             if engine.is_model_unchanged(session):
                 reuse.store()
             # From the workspace, because the budget may have kept only a part.
-            whole = Run(span.tokens, workspace.read(0, 0, 0, length))
+            whole = Run(tokens, workspace.read(0, 0, 0, length))
         return Stored(PrefixMatch([Step("", whole, 0, length)], path.from_store), reuse.cached_tokens)
 
-    def _batch(self, span: Span) -> Batch:
-        ids, positions = (torch.from_numpy(part).long()[None].to(self._engine.model.device) for part in span)
-        return self._engine.checked(Batch.of(ids, positions=positions))
-
-    def _batch_of(self, prompt: Prompt) -> Batch:
-        if not self._made(prompt):
+    def _batch_of(self, prompt: AssembledPrompt) -> Batch:
+        if not isinstance(prompt, AssembledPrompt) or prompt._maker is not self._tokenizer:
             raise TypeError("Give a prompt that this object's `prompt` method made.")
-        device = self._engine.model.device
-        return self._engine.checked(
-            Batch.of(prompt.input_ids.to(device), None, prompt.position_ids.to(device))
-        )
+        return self._engine.checked(Batch.of(prompt.input_ids.to(self._engine.model.device)))

@@ -2,21 +2,23 @@
 
 import copy
 import math
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
 from transformers.cache_utils import DynamicLayer
 
 from text_cache.local.transformers import upstream
+from text_cache.local.transformers.documents.selection import select_tokens
+from text_cache.local.transformers.kv.attention import recording_weights
 from text_cache.local.transformers.kv.batch import Batch
 from text_cache.local.transformers.kv.engine import Engine
 from text_cache.local.transformers.kv.layers import Unsupported
 
 # A pass sees no keys beyond its last token, so several passes skip much of what the mask would hide.
 MAX_PASS_TOKENS = 256
+# Only the end of a long question picks tokens, which bounds the time and memory that picking takes.
+MAX_QUESTION_TOKENS = 64
 
 
 class _OverwritingLayer(DynamicLayer):  # type: ignore[misc]
@@ -36,6 +38,31 @@ class _OverwritingLayer(DynamicLayer):  # type: ignore[misc]
         return int(self.keys.shape[2]) - len(self._columns)
 
 
+def blend(
+    engine: Engine, cache: Any, ids: Tensor, is_placed: Tensor, exact: range, share: float
+) -> tuple[Tensor, int]:
+    """Compute the slots, and a share of the placed tokens that follow the `exact` ones of the first text.
+
+    Returns the columns of that share, and how many of the prompt's first columns are now complete.
+    """
+    placed, new = is_placed.nonzero()[:, 0], (~is_placed).nonzero()[:, 0]
+    moved, end = placed[exact.stop :], int(placed[-1]) + 1 if len(placed) else 0
+    # Exact tokens gain nothing, so their share goes to the others.
+    count = math.ceil(round(share * (len(placed) - exact.start), 6))
+    chosen = moved[:count]
+    if (
+        not len(chosen) and len(placed) == end
+    ):  # Only the question is left, and the caller's pass computes it.
+        return chosen, end
+    if 0 < count < len(moved):
+        asking = min(MAX_QUESTION_TOKENS, len(is_placed) - end)
+        recompute(engine, cache, ids, new[:-asking])
+        attention = attention_from(engine, cache, ids, new[-asking:])
+        chosen = moved[select_tokens(attention[..., moved], count)]
+    recompute(engine, cache, ids, torch.cat([chosen, new[:-1]]).sort().values)
+    return chosen, len(is_placed) - 1
+
+
 def recompute(engine: Engine, cache: Any, ids: Tensor, columns: Tensor) -> None:
     """Compute these ascending columns of a prompt again. Each sees all that the cache holds before it."""
     passes = math.ceil(len(columns) / MAX_PASS_TOKENS)
@@ -49,11 +76,8 @@ def attention_from(engine: Engine, cache: Any, ids: Tensor, columns: Tensor) -> 
         layers = _pass(engine, cache, ids, columns, output_attentions=True).attentions
         weights = [layer[0].float().mean(0) for layer in layers]
     else:
-        token = _weights.set(weights := [])
-        try:
+        with recording_weights() as weights:
             _pass(engine, cache, ids, columns)
-        finally:
-            _weights.reset(token)
     if not weights:
         raise Unsupported('its attention can\'t be read, unless you load it with attn_implementation="eager"')
     return torch.stack([layer.cpu() for layer in weights])
@@ -72,22 +96,3 @@ def _pass(engine: Engine, cache: Any, ids: Tensor, columns: Tensor, **options: A
         mask = torch.zeros_like(mask, dtype=model.dtype).masked_fill_(~mask, torch.finfo(model.dtype).min)
     batch = Batch.of(ids[:, columns], positions=columns[None])
     return engine.forward(batch, cache=view, attention_mask=mask[None, None].to(model.device), **options)
-
-
-_weights: ContextVar[list[Tensor] | None] = ContextVar("weights", default=None)
-_sdpa = AttentionInterface()["sdpa"]
-
-
-def _observed_sdpa(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *rest: Any, **options: Any
-) -> Any:
-    """Fused attention keeps no weights, so they are worked out beside it while `attention_from` runs."""
-    if not torch.compiler.is_compiling() and (weights := _weights.get()) is not None:
-        _, heads, queries, width = query.shape
-        grouped = query[0].reshape(key.shape[1], -1, width).float() * (options.get("scaling") or width**-0.5)
-        scores = (grouped @ key[0].float().mT).view(heads, queries, -1)
-        weights.append(scores.masked_fill_(~attention_mask[0], -torch.inf).softmax(-1).mean(0))
-    return _sdpa(module, query, key, value, attention_mask, *rest, **options)
-
-
-AttentionInterface.register("sdpa", _observed_sdpa)

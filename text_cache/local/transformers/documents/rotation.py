@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from text_cache.local.transformers import upstream
-from text_cache.local.transformers.kv.layers import Unsupported
 
 
 class Rotation(NamedTuple):
@@ -17,12 +16,12 @@ class Rotation(NamedTuple):
     pairs_neighbours: bool  # Otherwise a channel in the first half pairs with one in the second.
 
     def turns(self, model: upstream.Model, distances: Tensor) -> tuple[Tensor, Tensor]:
-        """The cosines and sines for each token's distance: (tokens, pairs)."""
+        """Return the cosines and sines for each token's distance: (tokens, pairs)."""
         angles = distances.cpu().double()[:, None] * model.get_buffer(self.frequencies).cpu().double()
         return angles.cos().float().to(model.device), angles.sin().float().to(model.device)
 
     def apply(self, keys: Tensor, cos: Tensor, sin: Tensor) -> None:
-        """In place, on (…, tokens, width). Channels beyond the pairs have no position."""
+        """Rotate keys of shape (…, tokens, width) in place. Channels beyond the pairs have no position."""
         cos, sin, pairs = cos.to(keys.device), sin.to(keys.device), cos.shape[1]
         rotary = keys[..., : 2 * pairs]
         x, y = (rotary[..., ::2], rotary[..., 1::2]) if self.pairs_neighbours else rotary.chunk(2, -1)
@@ -30,22 +29,22 @@ class Rotation(NamedTuple):
 
 
 def streams_of(cache: Any) -> list[Tensor]:
-    """Each layer's keys and values."""
+    """List each layer's keys and values."""
     layers = (layer for layer in cache.layers if getattr(layer, "keys", None) is not None)
     return [stream for layer in layers for stream in (layer.keys, layer.values)]
 
 
 def find_rotations(
     model: upstream.Model, here: list[Tensor], there: list[Tensor], distance: int, tolerance: float
-) -> list[Rotation | None]:
-    """For each stream, what turns some tokens' KV into that of the same tokens `distance` further on."""
+) -> list[Rotation | None] | None:
+    """Find what turns each stream into that of the same tokens `distance` further on, if anything does."""
     candidates = [
         (Rotation(name, pairs_neighbours), 2 * len(buffer))
         for name, buffer in upstream.rotary_frequencies(model).items()
         for pairs_neighbours in (False, True)
     ]
-
-    def best(start: Tensor, goal: Tensor) -> Rotation | None:
+    rotations = []
+    for start, goal in zip(here, there, strict=True):
         moved: dict[Rotation | None, Tensor] = {None: start}
         for rotation, width in candidates:
             if width <= start.shape[-1]:
@@ -54,10 +53,9 @@ def find_rotations(
         errors = {one: float((kv.float() - goal).norm() / goal.float().norm()) for one, kv in moved.items()}
         closest = min(errors, key=errors.__getitem__)
         if not errors[closest] <= tolerance:
-            raise Unsupported("its positions can't be moved, which takes rotary embeddings (RoPE)")
-        return closest
-
-    return [best(start, goal) for start, goal in zip(here, there, strict=True)]
+            return None
+        rotations.append(closest)
+    return rotations
 
 
 def move(model: upstream.Model, cache: Any, rotations: list[Rotation | None], distances: Tensor) -> None:

@@ -46,7 +46,7 @@ class Schema:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read that mapping from a YAML file. A module's `file` is relative to it."""
+        """Read a schema from a YAML file. A module's `file` is relative to it."""
         file = user_path(path)
         source = read_text(file)
         schema = cls(load_yaml(source, file), _file=file)
@@ -55,7 +55,7 @@ class Schema:
 
     @property
     def names(self) -> list[str]:
-        """What a prompt may use."""
+        """The names that a prompt may use."""
         return list(self._modules)
 
 
@@ -72,7 +72,7 @@ def modules_of(schema: Schema) -> list[Module]:
 
 
 def select(schema: Schema, use: Iterable[str], slots: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """The names of a prompt's modules in the schema's order, and its slot values, both checked."""
+    """Check a prompt's modules and slot values, and return them with the modules in the schema's order."""
     if isinstance(use, str):
         raise TypeError(f"`use` is a list of names, such as [{use!r}].")
     if not isinstance(slots, Mapping):
@@ -183,7 +183,7 @@ class _Reader:
 
 
 def _joined(parts: list[str | Slot]) -> tuple[str | Slot, ...]:
-    """Texts and slots by turns, with a text at both ends."""
+    """Merge neighbouring texts, so that texts and slots alternate and a text is at both ends."""
     joined: list[str | Slot] = []
     texts: list[str] = []
     for part in parts:

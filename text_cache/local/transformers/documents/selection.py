@@ -8,7 +8,7 @@ PHRASE_TOKENS = 7
 
 
 def select_tokens(attention: Tensor, count: int) -> Tensor:
-    """The ascending indices of `count` tokens, given the question's attention: (layers, queries, tokens)."""
+    """Pick `count` ascending indices by the question's attention, which is (layers, queries, tokens)."""
     # Earlier layers point at the wrong tokens, so they are left out.
     late = attention[len(attention) // 2 :].sum((0, 1)).clamp_min(torch.finfo(attention.dtype).tiny)
     # A fact is a phrase. The logarithm keeps one strong token from carrying all its neighbours.

@@ -1,33 +1,15 @@
 """Turning the parts of a prompt into tokens one by one, so that a part has the same tokens in any prompt."""
 
 import copy
-from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 from jinja2 import TemplateError
-
-from text_cache.local.transformers.kv.runs import Tokens
 
 SEPARATOR = "\n\n"
 # No tokenizer averages more, so such a text is refused without the seconds that tokenising it would take.
 MAX_CHARACTERS_PER_TOKEN = 100
 _SYSTEM, _USER = "\ue000system\ue000", "\ue000user\ue000"
-
-
-class Span(NamedTuple):
-    tokens: Tokens
-    positions: Tokens
-
-    @classmethod
-    def at(cls, position: int, tokens: Iterable[int]) -> "Span":
-        ids = np.fromiter(tokens, np.int32)
-        return cls(ids, np.arange(position, position + len(ids), dtype=np.int32))
-
-    @classmethod
-    def joining(cls, spans: Iterable["Span"]) -> "Span":
-        return cls(*map(np.concatenate, zip(*spans, strict=True)))
 
 
 class Frame(NamedTuple):
@@ -44,13 +26,13 @@ class PartTokenizer:
         self._tokenizer, self._limit = copy.deepcopy(tokenizer), limit
 
     def tokens(self, text: str, title: str, space: str = "") -> list[int]:
-        """`title` names the text in errors."""
+        """Tokenise a text that follows another. `title` names it in errors."""
         self._check(text, title)
         # A document that quotes a special token must not end the message.
         return self._continuing(space + text, split_special_tokens=True) if text else []
 
     def paragraph(self, text: str, title: str) -> list[int]:
-        """A text and a blank line. Line breaks tokenise differently at the very end, so a word follows."""
+        """Tokenise a text and a blank line. A word follows, since line breaks differ at the very end."""
         self._check(text, title)
         return self._continuing(f"{text.strip()}{SEPARATOR}A", split_special_tokens=True)[:-1]
 
@@ -81,7 +63,7 @@ class PartTokenizer:
             raise ValueError(f"{title} is not UTF-8 text. Set your terminal, or save the file, as UTF-8.")
 
     def _continuing(self, text: str, **options: bool) -> list[int]:
-        """The tokens of a text that follows another. SentencePiece puts a space before a text on its own."""
+        """Tokenise a text that follows another. SentencePiece puts a space before a text on its own."""
         encode = partial(self._tokenizer.encode, add_special_tokens=False, verbose=False, **options)
         line_break, behind = encode("\n"), encode(f"\n{text}")
         return list(behind[len(line_break) :] if behind[: len(line_break)] == line_break else encode(text))

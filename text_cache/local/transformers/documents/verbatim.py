@@ -15,7 +15,7 @@ _WINDOWS_PATH = re.compile(r"\b[A-Za-z]:\\[^\\]")
 
 
 def check_verbatim(source: str, file: Path) -> None:
-    """The source has passed `load_yaml`, so it is valid and within the limits."""
+    """Refuse a text that YAML would alter. The source must have passed `load_yaml`."""
     events = list(yaml.parse(source.encode(), yaml.CBaseLoader))
     aliases = {event.anchor for event in events if isinstance(event, yaml.AliasEvent)}
     for keys, value in _values(events):
@@ -27,7 +27,7 @@ def check_verbatim(source: str, file: Path) -> None:
 
 
 def _values(events: list[Any]) -> Iterator[tuple[list[Any], Any]]:
-    """Each scalar value with the keys that lead to it. A valid schema has no lists."""
+    """Yield each scalar value with the keys that lead to it. A valid schema has no lists."""
     keys: list[Any] = []  # For each open mapping, the key that awaits its value, or None.
     for event in events:
         if isinstance(event, yaml.MappingStartEvent):

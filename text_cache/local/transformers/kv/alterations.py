@@ -82,7 +82,7 @@ class Alterations:
                 self.foreign_code = "forward hook"
 
     def _read(self, module: nn.Module, path: str | None) -> None:
-        """`path` is the module's place in the twin, or None for a wrapper or a part of an adapter."""
+        """Inspect one module. `path` is its place in the twin, or None in a wrapper or an adapter."""
         path = "" if module is self._base else path
         kind, children = type(module), upstream.children_of(module)
         self._kinds.add(kind)
@@ -131,7 +131,7 @@ class Alterations:
                 self.foreign_code = "patched method"
 
     def _describe(self, value: Any) -> str:
-        """Text that is the same in every process. Whatever could change in place is watched."""
+        """Describe a value alike in every process, and watch whatever could change in place."""
         if isinstance(value, _VALUES):
             return repr(value)
         if isinstance(value, PreTrainedConfig):

@@ -49,7 +49,7 @@ class Arrivals(ForkAware):
     def turn(
         self, root: str, prompts: list[Tokens], cached_length: Callable[[Tokens], int]
     ) -> Iterator[Callable[[], None]]:
-        """Wait for what earlier requests will store of these prompts. Yields what lets later ones go on."""
+        """Wait until earlier requests have stored these prompts. Yield a function that ends the turn."""
         own = Arrival(root, prompts)
         try:
             with self._lock:

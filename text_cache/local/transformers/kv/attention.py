@@ -1,7 +1,8 @@
 """Attention over a cached prefix on the CPU, without the two costs that a prefix brings in transformers.
 
 A prefix makes transformers build a mask. With a mask it copies the whole KV once for each grouped head, and
-torch no longer skips the half of a long prompt that causality hides.
+torch no longer skips the half of a long prompt that causality hides. This is the only patch of "sdpa",
+so it also records the weights by which documents choose tokens.
 """
 
 from collections.abc import Iterator
@@ -16,13 +17,13 @@ from transformers import AttentionInterface
 
 
 class _Masks:
-    """What was worked out about the latest masks. Layers share one, or two if some slide."""
+    """Remembers the latest prepared masks. Layers share one, or two if some slide."""
 
     def __init__(self) -> None:
         self._known: list[tuple[Tensor, object, Tensor | None]] = []
 
     def prepared(self, mask: Tensor, groups: int, dtype: torch.dtype) -> Tensor | None:
-        """The mask for heads folded into the queries, or None where a causal pass is quicker."""
+        """Return the mask for heads folded into the queries, or None where a causal pass is quicker."""
         for original, use, prepared in self._known:
             if original is mask and use == (groups, dtype):
                 return prepared
@@ -43,13 +44,16 @@ def _is_causal(mask: Tensor) -> bool:
 MAX_FOLDED_QUERIES = 64
 
 _masks: ContextVar[_Masks | None] = ContextVar("masks", default=None)
+_weights: ContextVar[list[Tensor] | None] = ContextVar("weights", default=None)
 _stock = AttentionInterface()["sdpa"]
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *rest: Any, **options: Any
 ) -> Any:
-    masks = None if torch.compiler.is_compiling() else _masks.get()
+    masks, weights = (None, None) if torch.compiler.is_compiling() else (_masks.get(), _weights.get())
+    if weights is not None:
+        weights.append(_mean_weights(query[0], key[0], attention_mask[0], options.get("scaling")))
     if masks is None or rest or not _is_plain(query, key, value, attention_mask, options):
         return _stock(module, query, key, value, attention_mask, *rest, **options)
     rows, heads, queries, width = query.shape
@@ -67,6 +71,14 @@ def _attention(
         folded = query.reshape(rows, heads // groups, groups * queries, width)
         output = F.scaled_dot_product_attention(folded, key, value, mask, scale=scale, enable_gqa=True)
     return output.reshape(rows, heads, queries, width).transpose(1, 2).contiguous(), None
+
+
+def _mean_weights(query: Tensor, key: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """Work out one row's weights, averaged over its heads. Fused attention keeps none."""
+    heads, queries, width = query.shape
+    grouped = query.reshape(len(key), -1, width).float() * (scale or width**-0.5)
+    scores = (grouped @ key.float().mT).view(heads, queries, -1)
+    return scores.masked_fill_(~mask, -torch.inf).softmax(-1).mean(0)
 
 
 def _is_plain(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> bool:
@@ -95,3 +107,13 @@ def reusing_prefixes() -> Iterator[None]:
         yield
     finally:
         _masks.reset(token)
+
+
+@contextmanager
+def recording_weights() -> Iterator[list[Tensor]]:
+    """Collect each layer's attention weights, as (queries, keys)."""
+    token = _weights.set(weights := [])
+    try:
+        yield weights
+    finally:
+        _weights.reset(token)

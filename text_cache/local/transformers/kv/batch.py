@@ -29,7 +29,7 @@ class Batch:
         return cls(ids, mask, positions, [row[attended] for row, attended in pairs])
 
     def repeated(self, rows: int) -> "Batch":
-        """A single prompt in several rows."""
+        """Repeat a single prompt in several rows."""
         return Batch.of(*(part.expand(rows, -1) for part in (self.ids, self.mask, self.positions)))
 
     @property
@@ -66,7 +66,7 @@ class Batch:
 
 
 def token_matrix(ids: Any) -> Tensor:
-    """Ids as (rows, columns), from a tensor, an array or lists."""
+    """Convert a tensor, an array or lists to ids of shape (rows, columns)."""
     try:
         matrix = torch.as_tensor(ids)
     except (TypeError, ValueError, RuntimeError) as error:

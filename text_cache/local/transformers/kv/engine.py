@@ -105,7 +105,7 @@ class Engine(ForkAware):
         return batch
 
     def session(self, salt: str | None, *, allow_foreign_code: bool = False) -> Session:
-        """Raises `Unsupported` if the model, as it is now, must run uncached.
+        """Identify the model as it is now, or raise `Unsupported` if it must run uncached.
 
         If a hook or a patch is allowed instead, the session finds nothing in the cache and stores nothing.
         """
@@ -130,7 +130,7 @@ class Engine(ForkAware):
         return Session(identity, support, root, upstream.hooks_ever_registered())
 
     def is_model_unchanged(self, session: Session) -> bool:
-        """False if another thread changed the model during a request, whose KV then belongs to neither."""
+        """Check that no other thread changed the model during a request, which would spoil its KV."""
         # The count gives away a hook that came and went.
         if session.identity.foreign_code or session.hooks_registered != upstream.hooks_ever_registered():
             return False
@@ -140,7 +140,7 @@ class Engine(ForkAware):
 
     @contextmanager
     def computing(self, layout: Layout, rows: int, columns: int) -> Iterator[Workspace]:
-        """Lends the last request's workspace if it fits: its memory is mapped, and often holds the prefix."""
+        """Lend the last request's workspace if it fits: its memory is mapped, and often holds the prefix."""
         try:
             workspace = self._spare.pop()  # Atomic, so no two threads get it.
         except IndexError:

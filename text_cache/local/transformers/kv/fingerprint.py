@@ -126,7 +126,7 @@ class Fingerprinter:
         )
 
     def _other_state(self, hashed: list[Tensor]) -> Iterator[str]:
-        """Digests of what is neither a parameter nor a buffer, as packed weights and scales often are."""
+        """Hash tensors that are neither parameters nor buffers, as packed weights and scales often are."""
         seen = {tensor.data_ptr() for tensor in hashed}
         for value in self._model.state_dict().values():
             yield from (_digest(tensor) for tensor in _tensors_in(value) if tensor.data_ptr() not in seen)
@@ -151,7 +151,7 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def _samples(tensors: list[Tensor]) -> list[bytes]:
-    """Evenly spaced values of each tensor, with one transfer for each device and dtype."""
+    """Sample evenly spaced values of each tensor, with one transfer for each device and dtype."""
     groups: dict[object, dict[int, Tensor]] = {}
     for index, tensor in enumerate(tensors):
         if tensor.is_meta:

@@ -76,7 +76,7 @@ class InPlaceLayer(DynamicLayer):  # type: ignore[misc]
 
 
 class InPlaceHybridLayer(InPlaceLayer, LinearAttentionLayer):  # type: ignore[misc]
-    """For a layer with both attention and a recurrent state."""
+    """Holds a layer that has both attention and a recurrent state."""
 
     def lazy_initialization(self, **states: Any) -> None:
         LinearAttentionLayer.lazy_initialization(self, **states)
@@ -108,7 +108,7 @@ class Layers:
         self.states = States(filled)
 
     def cache_in(self, workspace: Workspace, length: int, prompt: int) -> DynamicCache:
-        """A cache that holds the workspace's first `length` columns, for a prompt of `prompt` columns.
+        """Make a cache of the workspace's first `length` columns, for a prompt of `prompt` columns.
 
         Recurrent layers start empty.
         """
@@ -129,7 +129,7 @@ class Layers:
 
 
 def stock_copy(cache: DynamicCache) -> DynamicCache:
-    """The cache that transformers would have built, for a caller to keep."""
+    """Build the cache that transformers would have built, for a caller to keep."""
 
     def copied(ours: InPlaceLayer) -> Any:
         if isinstance(ours, InPlaceHybridLayer):

@@ -68,14 +68,14 @@ def has_patched_function(namespace: Mapping[str, Any]) -> bool:
 
 
 def _home_of(code: Any) -> str:
-    """`functools.wraps` copies a function's `__module__`, but not its globals."""
+    """Name the module that defines the code. `functools.wraps` copies `__module__`, but not globals."""
     if inspect.isfunction(code):
         return str(code.__globals__.get("__name__"))
     return str((code if isinstance(code, type) else type(code)).__module__)
 
 
 def _layers_of(code: Any) -> Iterator[Any]:
-    """A callable, and all that it wraps."""
+    """Yield a callable, and all that it wraps."""
     while code is not None:
         yield code
         if inspect.ismethod(code):

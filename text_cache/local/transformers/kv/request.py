@@ -42,7 +42,7 @@ class Generation:
 
 
 def generation_options(options: Mapping[str, Any], tokenizer: Any) -> dict[str, Any]:
-    """A caller's options, with the tokenizer that stop strings need."""
+    """Add the tokenizer that stop strings need to a caller's options."""
     completed = dict(options)
     if tokenizer is not None and "custom_generate" not in options:
         completed.setdefault("tokenizer", tokenizer)
@@ -62,14 +62,14 @@ class _AfterPrompt(LogitsProcessor):  # type: ignore[misc]
 
 
 def after_prompt(options: Mapping[str, Any], action: Callable[[], object]) -> dict[str, Any]:
-    """Options with which `generate` calls `action` between the prompt's pass and the first token."""
+    """Return options with which `generate` calls `action` between the prompt's pass and the first token."""
     # Ahead of the caller's processors, which may be slow or fail.
     processors = LogitsProcessorList([_AfterPrompt(action), *(options.get("logits_processor") or ())])
     return {**options, "logits_processor": processors}
 
 
 def read_generation(model: upstream.Model, ids: Tensor, arguments: Mapping[str, Any]) -> Generation:
-    """Raises `Unsupported` for a call that must run uncached."""
+    """Read what a call to `generate` asks for, or raise `Unsupported` if it must run uncached."""
     if arguments.get("assistant_model") is not None:
         raise Unsupported("assisted decoding")
     config, for_model = upstream.generation_settings(

@@ -32,7 +32,7 @@ class Reuse:
 
     @classmethod
     def cached_length(cls, prefixes: Prefixes, root: str, tokens: Tokens) -> int:
-        """How much of a prompt would be reused now."""
+        """Return how many of a prompt's tokens would be reused now."""
         return prefixes.match(root, tokens).length
 
     @property
@@ -41,7 +41,7 @@ class Reuse:
 
     @property
     def has_more_to_store(self) -> bool:
-        """After `store_before_answer`. An answer's last token has no KV, so one token alone adds nothing."""
+        """Whether `store` would add to `store_before_answer`. An answer's last token has no KV."""
         return int(self.cache.get_seq_length()) > self._batch.columns
 
     def count(self) -> None:
@@ -64,7 +64,7 @@ class Reuse:
         self.store()
 
     def _resume(self, matched: int) -> int:
-        """The column to go on from, given that runs cover all before `matched`."""
+        """Return the column to go on from, given that runs cover all before `matched`."""
         return matched
 
     def _load(self) -> None:

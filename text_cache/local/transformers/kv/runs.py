@@ -52,12 +52,12 @@ class RunCodec(Codec[Run]):
 
 
 def run_bytes(tokens: int, tensor_bytes: Sequence[int]) -> int:
-    """With room for the stored header, so that what fits a budget in memory fits it on disk too."""
+    """Count the stored header too, so that what fits a budget in memory fits it on disk."""
     return 128 + 4 * tokens + sum(96 + size for size in tensor_bytes)
 
 
 def chain_bytes(tokens: int, token_bytes: Sequence[int]) -> int:
-    """The size of the runs for a sequence, allowing for a few that end early."""
+    """Estimate the size of the runs for a sequence, allowing for a few that end early."""
     header = run_bytes(0, [0 for _ in token_bytes])
     return tokens * (4 + sum(token_bytes)) + (tokens // RUN_TOKENS + 4) * header
 
@@ -118,7 +118,7 @@ class Prefixes:
         self._storing = ForkSafeLock()
 
     def match(self, root: str, tokens: Tokens) -> PrefixMatch:
-        """The longest cached prefix."""
+        """Find the longest cached prefix."""
         return self._follow(Keys(root, tokens), PrefixMatch())
 
     def store(
@@ -146,7 +146,7 @@ class Prefixes:
         return spans[-1][1] if spans else path.length
 
     def touch(self, path: PrefixMatch) -> None:
-        """Leaf first, so that plain LRU evicts leaves before the runs that lead to them."""
+        """Mark a path as used from its leaf up, so that LRU evicts leaves before their parents."""
         self.cache.touch([step.key for step in reversed(path.steps)])
 
     def _follow(self, keys: Keys, path: PrefixMatch) -> PrefixMatch:

@@ -23,7 +23,7 @@ MAX_PASS_KV_BYTES = 2**29
 
 
 def checked_continuations(engine: Engine, prefix: Batch, continuations: Any) -> list[Tensor]:
-    """Each continuation's ids, in one dimension and beside the prefix's."""
+    """Check the continuations, and return each as one row of ids on the prefix's device."""
     if len(prefix.rows) > 1:
         raise ValueError(f"score takes one prefix, not a batch of {len(prefix.rows)}. Call it for each.")
     example = "Pass [tokenizer(text, add_special_tokens=False).input_ids for text in choices]."
@@ -51,7 +51,7 @@ def checked_continuations(engine: Engine, prefix: Batch, continuations: Any) -> 
 
 
 def score_uncached(forward: Forward, prefix: Batch, continuations: list[Tensor]) -> Tensor:
-    """One full pass each."""
+    """Score each continuation with a full pass of its own."""
 
     def score(ids: Tensor) -> Tensor:
         whole = Batch.of(torch.cat([prefix.ids, ids[None]], dim=1))
@@ -64,7 +64,7 @@ def score_uncached(forward: Forward, prefix: Batch, continuations: list[Tensor])
 def score_behind(
     forward: Forward, layers: Layers, prefix: Batch, cache: Any, logits: Tensor, continuations: list[Tensor]
 ) -> Tensor:
-    """Given a cache that holds the prefix, which is left as it is, and the logits for the token after it."""
+    """Score the continuations from the prefix's cache, which is left as it is, and its last logits."""
     firsts = torch.stack([ids[0] for ids in continuations]).to(logits.device)
     scores = logits.float().log_softmax(-1)[firsts]
     kv_bytes = prefix.columns * sum(layers.layout.token_bytes)
@@ -82,7 +82,7 @@ def score_behind(
 
 
 def _passes(continuations: list[Tensor], max_rows: int) -> Iterator[list[int]]:
-    """The indices of those with more than one token, grouped by length so that little is padding."""
+    """Group the indices of continuations of several tokens by length, so that little is padding."""
     lengths = [len(ids) for ids in continuations]
     waiting: Iterable[int] = (index for index, length in enumerate(lengths) if length > 1)
     waiting = iter(sorted(waiting, key=lengths.__getitem__, reverse=True))
@@ -92,7 +92,7 @@ def _passes(continuations: list[Tensor], max_rows: int) -> Iterator[list[int]]:
 
 
 def _in_rows(cache: Any, layers: Layers, rows: int) -> Any:
-    """A copy with its one row repeated, as beam search would repeat it."""
+    """Copy a cache with its one row repeated, as beam search would repeat it."""
     branches = stock_copy(cache)
     if layers.states:  # `stock_copy` shares recurrent layers, which a pass changes in place.
         branches = copy.deepcopy(branches)

@@ -22,7 +22,7 @@ MAX_MESSAGE_STOPS = 8
 
 
 class SnapshotReuse(Reuse):
-    """For one prompt. Call `advance` before the model computes the rest."""
+    """Resumes one prompt from a recurrent state. Call `advance` before the model computes the rest."""
 
     @classmethod
     def cached_length(cls, prefixes: Prefixes, root: str, tokens: Tokens) -> int:
@@ -83,7 +83,7 @@ class SnapshotReuse(Reuse):
             self._layers.states.restore(self.cache, self._snapshot, self.workspace.rows, self.covered)
 
     def _that_fit(self) -> list[int]:
-        """The latest snapshots that fit the budget beside the runs that lead to them."""
+        """Choose the latest snapshots that fit the budget beside the runs that lead to them."""
         if not self._taken:
             return []
         size = run_bytes(0, [state.nbytes for state in next(iter(self._taken.values()))])
@@ -103,7 +103,7 @@ def _snapshot_keys(root: str, tokens: Tokens) -> Keys:
 def _latest_snapshot(
     prefixes: Prefixes, root: str, tokens: Tokens, matched: int
 ) -> tuple[int, tuple[Tensor, ...], bool]:
-    """Within the first `matched` tokens: its length, its states, and whether it came from the store."""
+    """Find the last snapshot within `matched` tokens: its length, states, and whether it was read."""
     keys, width = _snapshot_keys(root, tokens), MIN_STOP_GAP
     while matched > 0:  # Backwards in growing steps, so that few snapshots are fetched in vain.
         wanted = {keys.at(length - 1): length for length in range(matched, max(matched - width, 0), -1)}

@@ -22,7 +22,7 @@ class States:
         return bool(self._filled)
 
     def read(self, cache: Any) -> tuple[Tensor, ...]:
-        """Copies of the first row's states, because the model changes its own in place."""
+        """Copy the first row's states, because the model changes its own in place."""
         states = (state for index in self._filled for state in upstream.states_of(cache.layers[index]))
         return tuple(state[:1].contiguous().clone() for state in states)
 

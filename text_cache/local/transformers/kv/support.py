@@ -56,7 +56,7 @@ class Support:
 
 
 def try_reuse(forward: Forward) -> Support | str:
-    """How to reuse this model's prefixes, or the reason not to."""
+    """Return how to reuse this model's prefixes, or the reason not to."""
     try:
         with torch.no_grad():
             return _self_check(forward)

@@ -42,7 +42,7 @@ class Layout:
         self.token_bytes = [n * s.heads * s.width * s.dtype.itemsize for s, n in self.groups.items()]
 
     def __str__(self) -> str:
-        """Without devices, because runs serve any device."""
+        """Describe the layout without devices, because runs serve any device."""
         return f"{[stream[:3] for stream in self.groups]} {self.places}"
 
 
@@ -71,7 +71,7 @@ class Workspace:
         self.held = Held("", np.empty(0, np.int32))
 
     def stream(self, index: int, columns: int) -> Tensor:
-        """(rows, heads, at least `columns`, width)."""
+        """Return one stream, with the shape (rows, heads, at least `columns`, width)."""
         if columns > self.capacity:
             old, used = self._tensors, self.capacity
             self._allocate(columns + max(SPARE_TOKENS, columns // 8))
@@ -100,7 +100,7 @@ class Workspace:
         return tuple(part.clone(memory_format=torch.contiguous_format) for part in parts)
 
     def in_place(self, root: str, tokens: Tokens) -> int:
-        """How many of these tokens the last request left behind."""
+        """Count how many of these tokens the last request left behind."""
         return shared_length(self.held.tokens, tokens) if root == self.held.root else 0
 
     def _allocate(self, capacity: int) -> None:
