@@ -1,4 +1,4 @@
-"""A web endpoint where each request brings its classes. One model serves all threads, with no lock.
+"""A web endpoint where each request brings its classes. One detector serves all threads, with no lock.
 
 Run with --serve, then:  curl --data-binary @assets/shapes.jpg "localhost:PORT/?class=red+circle"
 """
@@ -7,17 +7,15 @@ import json
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from io import BytesIO
 from urllib.parse import parse_qs, urlsplit
 
-import requests
-from PIL import Image
+import httpx2
 
-from yoloe_cache import CachedYOLOE, bundled
+from yoloe_cache import Detector, bundled
 
 MAX_UPLOAD_BYTES = 20_000_000
 
-model = CachedYOLOE("shapes", cache="memory://", cache_images=True)  # The bundled toy model.
+detector = Detector("shapes", cache_images=True)  # The bundled toy model.
 
 
 class Detect(BaseHTTPRequestHandler):
@@ -26,14 +24,12 @@ class Detect(BaseHTTPRequestHandler):
             size = int(self.headers.get("Content-Length", 0))
             if not 0 < size <= MAX_UPLOAD_BYTES:
                 raise ValueError(f"Send an image of up to {MAX_UPLOAD_BYTES:,} bytes.")
-            image = Image.open(BytesIO(self.rfile.read(size)))
+            image = self.rfile.read(size)
             classes = parse_qs(urlsplit(self.path).query).get("class", [])
-            (result,) = model.predict(image, prompts=classes, verbose=False)
-            status, answer = (
-                200,
-                [{key: found[key] for key in ("name", "box")} for found in result.summary(decimals=0)],
-            )
-        except (ValueError, OSError) as error:
+            found = detector.detect(image, classes)
+            pairs = zip(found.names, found.boxes.round().tolist(), strict=True)
+            status, answer = 200, [{"name": name, "box": box} for name, box in pairs]
+        except ValueError as error:
             status, answer = 400, [{"error": str(error)}]
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
@@ -48,5 +44,12 @@ with ThreadingHTTPServer(("127.0.0.1", 0), Detect) as server:
         server.serve_forever()
     threading.Thread(target=server.serve_forever).start()
     for classes in (["red circle"], ["blue square", "green triangle"]):
-        print(classes, requests.post(address, bundled.PICTURE.read_bytes(), params={"class": classes}).json())
+        reply = httpx2.post(
+            address,
+            content=bundled.PICTURE.read_bytes(),
+            params={"class": classes},
+            timeout=60,
+            trust_env=False,
+        )
+        print(classes, reply.json())
     server.shutdown()

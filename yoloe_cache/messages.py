@@ -1,9 +1,18 @@
-"""Users' names in an error or a warning."""
+"""The wording that several errors and warnings share."""
 
 from collections.abc import Sequence
 
 
+class DamagedExportError(ValueError):
+    def __init__(self, origin: object) -> None:
+        super().__init__(f"{origin} is missing, damaged or edited. Export the model again.")
+
+
+def later_format(version: object, readable: int) -> str:
+    return f"has format {version}, and this release reads {readable}. Upgrade yoloe-cache."
+
+
 def quoted(names: Sequence[str], limit: int = 3) -> str:
-    """The first few names, for a message."""
+    """Quote the first few names for a message."""
     shown = ", ".join(repr(name if len(name) <= 60 else name[:57] + "...") for name in names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"

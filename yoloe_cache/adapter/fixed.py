@@ -11,7 +11,7 @@ from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 
 def merged_classes(model: Any, names: dict[int, str]) -> Vocabulary | None:
-    """None if each class is a label. An export keeps no flag, so there equal names always are one label."""
+    """Return the labels, or None if each class is one. In an export, equal names always are one label."""
     is_export = not isinstance(model, torch.nn.Module)
     merged = is_export or getattr(model, MERGED_FLAG, False)
     classes = Vocabulary(list(names.values()), np.empty((len(names), 0), np.float32), merged)
@@ -19,7 +19,7 @@ def merged_classes(model: Any, names: dict[int, str]) -> Vocabulary | None:
 
 
 def by_label(predictions: Any, classes: Vocabulary, without_nms: bool) -> Any:
-    """The network's output, as if it had a class for each label.
+    """Rewrite the network's output as if it had a class for each label.
 
     Its first tensor has the boxes and scores.
     """

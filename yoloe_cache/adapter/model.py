@@ -18,14 +18,7 @@ from yoloe_cache.adapter.predictor import Call, MaskPredictor, Predictor
 from yoloe_cache.adapter.prompted import PromptedYOLOE
 from yoloe_cache.detection.image_cache import ImageCache
 from yoloe_cache.encoder.vectors import TextVectors
-from yoloe_cache.upstream import (
-    YOLOE,
-    ThreadPoolGuard,
-    hooks,
-    keeping_thread_count,
-    networks,
-    predictors,
-)
+from yoloe_cache.upstream import YOLOE, ThreadPoolGuard, hooks, keeping_thread_count, networks, predictors
 from yoloe_cache.vocabulary.embedder import AnyClasses
 from yoloe_cache.weights import is_out_of_sight, locate_checkpoint
 

@@ -58,7 +58,7 @@ class Predictor(DetectionPredictor):  # type: ignore[misc]
         return self._call is not None or predictors.is_streaming(self)
 
     def serve(self, call: Call, frames: Iterator[Any]) -> Iterator[Any]:
-        """This predictor's stream of results, for that call. It is busy until they end or are dropped."""
+        """Yield this predictor's results for a call. It is busy until they end or are dropped."""
 
         def results() -> Iterator[Any]:
             try:
@@ -173,7 +173,7 @@ class _Frame(NamedTuple):
 def _masks(
     backbone: TorchBackbone, parts: Masks, anchors: Any, boxes: Any, shape: Size
 ) -> tuple[Tensor, list[bool]]:
-    """Whole masks of that shape on the device, and whether each has any pixel."""
+    """Return whole masks of that shape on the device, and whether each has any pixel."""
     if backbone.device.type != "cpu":
         planes = backbone.tensor(parts.prototypes).permute(2, 0, 1).contiguous()
         coefficients = backbone.tensor(parts.coefficients[anchors])

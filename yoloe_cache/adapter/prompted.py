@@ -16,16 +16,9 @@ from cache_core import Cache
 from yoloe_cache.adapter.classes import NetworkClasses, check_not_renamed
 from yoloe_cache.adapter.predictor import Predictor
 from yoloe_cache.encoder.vectors import TextVectors
-from yoloe_cache.fingerprint import Fingerprint
 from yoloe_cache.network import torch_backbone
 from yoloe_cache.network.checkpoint import DEFAULT_IMGSZ
-from yoloe_cache.upstream import (
-    YOLOE,
-    Network,
-    hooks,
-    networks,
-    predictors,
-)
+from yoloe_cache.upstream import YOLOE, Network, hooks, networks, predictors
 from yoloe_cache.vocabulary import npz
 from yoloe_cache.vocabulary.embedder import AnyClasses, Embedder, PromptHead
 from yoloe_cache.vocabulary.names import checked_names
@@ -52,7 +45,7 @@ class PromptedYOLOE(YOLOE):  # type: ignore[misc]
         return dict(super().names)
 
     def get_text_pe(self, texts: Iterable[str]) -> Tensor:
-        """The embeddings of some names, as (1, names, dimensions)."""
+        """Return the names' embeddings, as (1, names, dimensions)."""
         embeddings = self._embedder().texts(checked_names(texts))
         return torch.from_numpy(embeddings)[None].to(next(self.model.parameters()))
 
@@ -131,18 +124,17 @@ class PromptedYOLOE(YOLOE):  # type: ignore[misc]
 
     def _identify(self, state_of_file: str | None = None) -> None:
         """Fingerprint the weights as they are now, which is before any fusing or casting."""
-
-        def compute() -> str:
-            return " ".join(networks.fingerprint_of(self.model))
-
-        digests = self._vectors.digests
-        text = digests.remember("checkpoint", state_of_file, compute) if state_of_file else compute()
-        self._fingerprint = Fingerprint(*text.split())
+        if state_of_file:
+            self._fingerprint = networks.remembered_fingerprint(
+                self.model, self._vectors.digests, state_of_file
+            )
+        else:
+            self._fingerprint = networks.fingerprint_of(self.model)
         if self.ckpt_path:
             self._vectors.checkpoint_folders.append(Path(self.ckpt_path).absolute().parent)
 
     def _embedder(self) -> Embedder:
-        """For the network as it is now, since anybody may move, cast or edit it."""
+        """Build an embedder for the network as it is now, since anybody may move, cast or edit it."""
         network = self._network()
         head = PromptHead(
             name=networks.npz_model_name(self),
@@ -161,7 +153,7 @@ class PromptedYOLOE(YOLOE):  # type: ignore[misc]
         return Embedder(self._vectors, head)
 
     def _raw_vectors(self, network: Network, texts: Sequence[str]) -> NDArray[np.float32]:
-        """For the networks that trainers and validators build."""
+        """Return the encoder's vectors for a network that a trainer or a validator built."""
         width, device = networks.embedding_width(network), next(network.parameters()).device
         return self._vectors.of(texts, networks.encoder_name(network), width, str(device))
 
@@ -214,7 +206,7 @@ class PromptedYOLOE(YOLOE):  # type: ignore[misc]
             )
 
     def _check_can_be(self, labels: Sequence[str]) -> None:
-        """A model whose classes are fixed may be told those very classes."""
+        """Refuse other labels than its own for a model whose classes are fixed."""
         # As in Ultralytics, what follows a slash is a synonym.
         if [n.split("/")[0] for n in labels] != [n.split("/")[0] for n in self.names.values()]:
             self._check_can_change()

@@ -14,7 +14,7 @@ from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 
 def scoring(vocabulary: Vocabulary, validator: type[Any], embed: Callable[[list[str]], Tensor]) -> type[Any]:
-    """A subclass of the validator. `embed` serves those of the data set's classes that have no label."""
+    """Subclass the validator to use the vocabulary. `embed` serves the data set's other classes."""
 
     def get_model(self: Any, *args: Any, **kwargs: Any) -> Network:
         with hooks.embedding_with(lambda _, names: np.zeros((len(names), vocabulary.embeddings.shape[1]))):
@@ -35,7 +35,7 @@ def scoring(vocabulary: Vocabulary, validator: type[Any], embed: Callable[[list[
 def _prompts_for(
     names: list[str], vocabulary: Vocabulary, embed: Callable[[list[str]], Tensor]
 ) -> list[Tensor]:
-    """For each class of a data set, the embeddings of its prompts."""
+    """Return the embeddings of the prompts for each class of a data set."""
     labels = [label.partition("/")[0] for label in vocabulary.labels]  # As the names were cut.
     rows = torch.tensor(vocabulary.embeddings)
     prompts = [rows[vocabulary.label_of_prompt == number] for number in range(len(labels))]

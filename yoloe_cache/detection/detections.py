@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from yoloe_cache.detection.masks import Mask
 from yoloe_cache.media.letterbox import Size
+
+if TYPE_CHECKING:
+    import supervision
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +41,7 @@ class Detections:
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        """The rows of several results for one image, in order."""
+        """Concatenate several results for one image."""
         columns = (
             [getattr(part, name) for part in parts] for name in ("boxes", "scores", "class_ids", "names")
         )
@@ -49,7 +52,7 @@ class Detections:
         return cls(boxes, scores, class_ids, names, parts[0].image_shape, crops, None, is_truncated)
 
     def limited(self, count: int | None) -> Self:
-        """The first few, marked as truncated if there were more."""
+        """Keep the first `count` rows, and mark the result as truncated if there were more."""
         return self if count is None or len(self) <= count else replace(self[:count], is_truncated=True)
 
     def __len__(self) -> int:
@@ -69,10 +72,23 @@ class Detections:
 
     @cached_property
     def masks(self) -> NDArray[np.bool_] | None:
-        """(objects, height, width), or None if masks weren't asked for."""
+        """Whole masks as (objects, height, width), or None if they weren't asked for."""
         if self.mask_crops is None:
             return None
         masks = np.zeros((len(self), *self.image_shape), bool)
         for whole, crop in zip(masks, self.mask_crops, strict=True):
             whole[crop.region] = crop.pixels
         return masks
+
+    def to_supervision(self) -> "supervision.Detections":
+        """Return a copy for supervision's annotators, zones and trackers. It needs that package."""
+        import supervision
+
+        return supervision.Detections(
+            xyxy=self.boxes.copy(),
+            mask=replace(self).masks,  # Not the array that this object keeps.
+            confidence=self.scores.copy(),
+            class_id=self.class_ids.copy(),
+            tracker_id=None if self.track_ids is None else self.track_ids.copy(),
+            data={"class_name": self.names.astype(str)},
+        )

@@ -1,5 +1,6 @@
 """`Detector`: classes and an image in, `Detections` out, on any runtime."""
 
+import io
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -20,8 +21,10 @@ from yoloe_cache.detection.masks import masks_in_boxes
 from yoloe_cache.detection.settings import Settings
 from yoloe_cache.detection.tiling import detect_in_tiles
 from yoloe_cache.encoder.vectors import TextVectors
+from yoloe_cache.media import mistakes
 from yoloe_cache.media.letterbox import Size, boxes_in_image, input_size, letterbox
-from yoloe_cache.media.pictures import Picture
+from yoloe_cache.media.pictures import Picture, UnreadableImageError
+from yoloe_cache.media.stills.headers import is_image_file
 from yoloe_cache.media.streams import batches, read_ahead
 from yoloe_cache.network.backbone import Features, to_numpy
 from yoloe_cache.network.identity import ModelIdentity
@@ -62,6 +65,10 @@ class Detector:
         nms: False uses YOLOE-26's branch that needs no NMS.
         budget: Byte limits for the embeddings.
         image_budget: Byte limits for the images.
+
+    Attributes:
+        identity: Which weights and encoder these are, by content.
+        model: The opened network, for this package's own jobs.
     """
 
     def __init__(
@@ -80,25 +87,18 @@ class Detector:
         vectors = TextVectors(encoder, cache, budget)
         without_nms = None if nms is None else not nms
         self.model = open_model(model, runtime, device, without_nms, vectors.location, vectors.digests)
-        self.identity = ModelIdentity(model, encoder and vectors.source, vectors.location)
+        encoder = str(vectors.source) if vectors.source else None  # As an absolute path.
+        self.identity = ModelIdentity(model, encoder, vectors.location)
         vectors.checkpoint_folders.append(self.model.path.absolute().parent)
         if self.model.path.is_dir() and encoder is None:
             vectors.use_export(self.model.path)
         self._embedder = Embedder(vectors, self.model.head)
         self._backbone = self.model.backbone
         self.image_cache = ImageCache(vectors.location, image_budget) if cache_images else None
-        options: dict[str, Any] = {
-            "device": device,
-            "nms": nms,
-            "budget": budget,
-            "image_budget": image_budget,
-        }
-        options |= {
-            "encoder": encoder and vectors.source,
-            "cache": vectors.location,
-            "cache_images": cache_images,
-        }
-        self._reopen = partial(type(self), self.model.path.absolute(), runtime, **options)
+        arguments = self.model.path.absolute(), runtime, encoder, vectors.location, cache_images
+        self._reopen = partial(
+            type(self), *arguments, device=device, nms=nms, budget=budget, image_budget=image_budget
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reopen, ()
@@ -110,7 +110,7 @@ class Detector:
 
     @property
     def runtime(self) -> str:
-        """The one in use, which is never "auto"."""
+        """The runtime in use, which is never "auto"."""
         return self._backbone.runtime
 
     @property
@@ -137,7 +137,7 @@ class Detector:
         """Find the classes in one image.
 
         Args:
-            image: A path, a PIL image, or a BGR array as OpenCV reads it.
+            image: A path, a file's bytes, an open binary file, a PIL image, or a BGR array as OpenCV reads it.
             classes: Names; labels with their prompts, as in {"vehicle": ["car", "van"], "logo": {"image":
                 "shop.jpg", "boxes": [[left, top, right, bottom]]}}; what `read_classes`,
                 `load_prompt_embeddings` or `vocabulary` returns; or the path of an NPZ file. By default
@@ -150,13 +150,16 @@ class Detector:
     def stream(
         self, images: Iterable[Any], classes: AnyClasses | None = None, *args: Any, **settings: Any
     ) -> Iterator[Detections]:
-        """`detect` for each image, in order. It reads a few images ahead, and batches them on a GPU."""
-        if isinstance(images, str | os.PathLike) or (isinstance(images, np.ndarray) and images.ndim < 4):
+        """Detect in each image, in order. It reads a few images ahead, and batches them on a GPU."""
+        _check_is_image(images)
+        is_file = isinstance(images, str | os.PathLike | bytes | bytearray | memoryview | io.IOBase)
+        if is_file or (isinstance(images, np.ndarray) and images.ndim < 4):
             raise TypeError("stream takes a list of images. For one image, use detect.")
         return self._stream(images, self._request(classes, Settings(*args, **settings)))
 
     def read(self, image: Any) -> Picture:
         """Load an image ahead of its turn. A file that the image cache has seen is not decoded."""
+        _check_is_image(image)
         picture = image if isinstance(image, Picture) else Picture(image)
         if self.image_cache and picture.frame is None:
             self.image_cache.identify(picture)
@@ -221,3 +224,10 @@ class Detector:
         kept = anchors[: len(detections)], detections.boxes
         crops = list(masks_in_boxes(backbone, parts, *kept, shape)) if parts else []
         return replace(detections, mask_crops=crops)[np.flatnonzero([not crop.is_empty for crop in crops])]
+
+
+def _check_is_image(given: Any) -> None:
+    """Refuse a path or an address of another kind, before a long video is read into memory."""
+    kind = mistakes.kind_of(given) if isinstance(given, str | os.PathLike) else None
+    if kind and kind != mistakes.IMAGE and not is_image_file(given):
+        raise UnreadableImageError(mistakes.without_password(given), mistakes.mistaken_for("an image", kind))

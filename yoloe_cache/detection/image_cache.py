@@ -26,7 +26,7 @@ def _features(size: tuple[int, int], levels: int, arrays: list[Array]) -> Featur
 
 
 class FeaturesCodec(Codec[Features]):
-    """In float32: float16 would move logits by 0.03."""
+    """Stores features in float32, because float16 would move logits by 0.03."""
 
     latest_size = 0
 
@@ -55,7 +55,7 @@ class ImageCache(Cache[Features]):
         super().__init__(IMAGES, self._features_codec, location, budget=budget, write_behind=True)
 
     def identify(self, picture: Picture) -> str:
-        """The digest of its pixels. A file whose bytes were seen isn't decoded for it, or for its shape."""
+        """Return the pixels' digest. A file whose bytes were seen isn't decoded for it, or for its shape."""
         if picture.file_bytes is not None and "digest" not in vars(picture):
             key = make_key(DECODER, blake3(picture.file_bytes).digest())
             (facts,) = self._files.get_or_compute_many(
@@ -74,7 +74,7 @@ class ImageCache(Cache[Features]):
         is_rectangular: bool,
         masks: bool,
     ) -> list[Features]:
-        """For each digest of pixels. `network_input` gets the places of those that miss."""
+        """Return the features for each digest of pixels. `network_input` gets the places of those that miss."""
         # Stored keys spell full precision as False.
         settings = repr((list(size), is_rectangular, backbone.lowered_precision or False))
         keys = [make_key(backbone.identity, settings, digest) for digest in digests]
@@ -96,7 +96,7 @@ class ImageCache(Cache[Features]):
         self._files.flush()
 
     def warn_unless_it_holds(self, count: int) -> None:
-        """Judging by the latest image."""
+        """Warn if `count` images of the latest one's size would exceed the budget."""
         if (needed := count * self._features_codec.latest_size) > (capacity := self.capacity):
             warnings.warn(
                 f"These images need about {needed / MB:,.0f} MB, and the image cache's budget is "
@@ -105,7 +105,7 @@ class ImageCache(Cache[Features]):
             )
 
     def _any_of(self, keys: list[str], other_keys: list[str]) -> dict[str, Features]:
-        """The value of each key or else of its other key, with only the hits counted."""
+        """Look up each key or else its other key, and count only the hits."""
         found: dict[str, Features] = {}
         for choices in (keys, other_keys):
             wanted = {choice: key for choice, key in zip(choices, keys, strict=True) if key not in found}

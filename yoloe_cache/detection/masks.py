@@ -34,7 +34,7 @@ class Mask(NamedTuple):
 
     @classmethod
     def within(cls, whole: NDArray[np.bool_]) -> Self:
-        """The part of an image's mask that has pixels."""
+        """Cut a whole image's mask down to the part that has pixels."""
         left, top, width, height = cv2.boundingRect(whole.view(np.uint8))
         return cls.of(left, top, whole[top : top + height, left : left + width])
 
@@ -64,7 +64,7 @@ class Mask(NamedTuple):
 def masks_in_boxes(
     backbone: Backbone, masks: Masks, anchors: NDArray[np.intp], boxes: NDArray[np.float32], shape: Size
 ) -> Iterator[Mask]:
-    """For an image of that shape, in whose pixels the boxes are. They equal stock's `retina_masks`."""
+    """Yield each box's mask in an image of that shape. They equal Ultralytics' `retina_masks`."""
     height, width, _ = masks.prototypes.shape
     down, across = _interpolation((height, width), shape)
     corners = np.ceil(boxes).clip(0, shape[::-1] * 2).astype(int).tolist()
@@ -117,7 +117,7 @@ def _taps(cells: int, span: Span, pixels: int, factor: int) -> _Taps:
 
 
 def _bilinear(count: int, new_count: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The two neighbours of each new place, and their weights: both (2, new_count)."""
+    """Return the two neighbours of each new place, and their weights, both as (2, new_count)."""
     places = ((np.arange(new_count) + 0.5) * count / new_count - 0.5).clip(0, count - 1)
     before, share = places.astype(np.intp), places % 1
     return np.array([before, np.minimum(before + 1, count - 1)]), np.array([1 - share, share])

@@ -30,7 +30,7 @@ class Rules(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """Best first."""
+    """Anchors that may be reported, with the best first."""
 
     anchors: NDArray[np.intp]
     scores: NDArray[np.float32]
@@ -41,7 +41,7 @@ class Candidates(NamedTuple):
 
 
 def candidates(backbone: Backbone, features: Features, vocabulary: Vocabulary, rules: Rules) -> Candidates:
-    """What passes the lowest threshold and the class filter."""
+    """Return the anchors that pass the lowest threshold and the class filter."""
     floor = logit_floor(lowest := float(np.min(rules.conf)))
     parts = []
     for first_anchor, block in _logits(backbone, features, vocabulary):
@@ -61,7 +61,7 @@ def candidates(backbone: Backbone, features: Features, vocabulary: Vocabulary, r
 
 
 def suppressed(backbone: Backbone, features: Features, found: Candidates, rules: Rules) -> Candidates:
-    """What is left after NMS, each label's threshold and `max_det`."""
+    """Apply NMS, each label's threshold and `max_det`."""
     if not backbone.without_nms:
         found = found.take(slice(MAX_CANDIDATES))
         groups = None if rules.agnostic_nms else found.labels
@@ -74,7 +74,7 @@ def suppressed(backbone: Backbone, features: Features, found: Candidates, rules:
 def nms(
     boxes: NDArray[np.float32], scores: NDArray[np.float32], iou: float, groups: NDArray[Any] | None = None
 ) -> NDArray[np.intp]:
-    """The rows that survive, in order. A box suppresses only those of its own group.
+    """Return the rows that survive, in order. A box suppresses only those of its own group.
 
     Groups are taken one by one. Shifting their boxes apart, as is usual, would round them in float32.
     """
@@ -91,12 +91,12 @@ def nms(
 
 
 def logit_floor(conf: float) -> float:
-    """A little low, so that the exact test on the score decides."""
+    """Return a logit a little below that of `conf`, so that the exact test on the score decides."""
     return math.log(conf / (1 - conf)) - 0.01 if 0 < conf < 0.999 else -math.inf
 
 
 def _logits(backbone: Backbone, features: Features, vocabulary: Vocabulary) -> Iterator[tuple[int, Array]]:
-    """Blocks of (anchors, prompts), each with the number of its first anchor."""
+    """Yield blocks of (anchors, prompts), each with the number of its first anchor."""
     first_anchor, rows = 0, max(BLOCK_LOGITS // len(vocabulary.prompt_names), 64)
     for level, (weight, bias) in zip(features.levels, backbone.classifiers(vocabulary), strict=True):
         for start in range(0, len(level), rows):

@@ -63,11 +63,11 @@ class Settings:
 
     @property
     def limit(self) -> int:
-        """For one pass of the network."""
+        """The most objects that one pass of the network may give."""
         return int(self.max_det or DEFAULT_MAX_DET)
 
     def rules(self, vocabulary: Vocabulary) -> Rules:
-        """They let one object more than the limit pass, which shows that there are too many."""
+        """Return rules that let one object more than the limit pass, which shows that there are too many."""
         own = {**vocabulary.thresholds, **(self.class_conf or {})}
         if unknown := sorted(own.keys() - set(vocabulary.labels)) if own else []:
             raise ValueError(f"{quoted(unknown)}: given a threshold, but not among the classes.")

@@ -27,7 +27,7 @@ Boxes = NDArray[np.float32]  # (boxes, 4): left, top, right and bottom.
 def detect_in_tiles(
     picture: Picture, settings: Settings, detect: Callable[[Iterable[Picture]], Iterable[Detections]]
 ) -> Detections:
-    """`detect` gives the objects in each picture, in order."""
+    """Merge the objects of the tiles and of the whole picture. `detect` finds those of each, in order."""
     assert settings.tile
     grid = tile_grid(picture.shape, settings.tile, settings.overlap)
     (whole,) = detect([picture])
@@ -35,16 +35,60 @@ def detect_in_tiles(
         return whole
     views = zip(detect(picture.crop(*tile) for tile in grid.tolist()), grid, strict=True)
     parts = [_moved(found, tile, picture.shape) for found, tile in views]
-    small = _stitched(parts, grid, picture.shape, settings.agnostic_nms)
-    # Some tile has seen all of any smaller object, and in more detail.
-    sides = whole.boxes[:, 2:] - whole.boxes[:, :2]
-    large = whole[sides.max(1) > settings.tile * settings.overlap]
-    found = _without_pieces(small, _unseen_by_tiles(large, small, settings.agnostic_nms), settings.tile**2)
+    small = _stitched(parts, grid, settings.agnostic_nms)
+    large = whole[is_large(whole.boxes, settings.tile, settings.overlap)]
+    found = Detections.join([small.found, _unseen_by_tiles(large, small, settings.agnostic_nms)])
+    rows = np.arange(len(found))
+    found = found[
+        _wholes(found, rows[: len(small.found)], small.tiles, small.is_open, settings.tile**2) == rows
+    ]
     return found[np.argsort(-found.scores, kind="stable")].limited(settings.max_det)
 
 
+def absorb_pieces(found: Detections, grid: NDArray[np.int64]) -> Detections:
+    """Give each piece's score to its whole object, and drop it. It serves boxes whose tiles are unknown."""
+    lines = (np.unique(side) for side in grid.T)
+    nearest = [one[np.abs(found.boxes[:, side, None] - one).argmin(1)] for side, one in enumerate(lines)]
+    cut = np.flatnonzero(_cut_sides(found.boxes, np.column_stack(nearest), grid).any(1))
+    unknown_tiles, tile_area = np.zeros((len(cut), 4), np.float32), int((grid[0, 2:] - grid[0, :2]).prod())
+    wholes = _wholes(found, cut, unknown_tiles, np.zeros(len(cut), bool), tile_area)
+    scores = found.scores.copy()
+    np.maximum.at(scores, wholes, found.scores)
+    return replace(found, scores=scores)[wholes == np.arange(len(found))]
+
+
+def is_large(boxes: Boxes, tile: int, overlap: float) -> NDArray[np.bool_]:
+    """Tell which of the whole image's boxes count. Some tile has seen all of any other, in more detail."""
+    return np.asarray((boxes[:, 2:] - boxes[:, :2]).max(1) > tile * overlap)
+
+
+def is_sliver(boxes: Boxes, tiles: NDArray[np.intp] | int, grid: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Tell which boxes are cut by a seam, while the tile beyond it sees them with room to spare.
+
+    The boxes are in pixels of the image. `tiles` has the row of the grid that each was found in.
+    """
+    own, margin = np.broadcast_to(grid[tiles], boxes.shape), _margin(grid)
+    is_cut, slivers = _cut_sides(boxes, own, grid), np.zeros(len(boxes), bool)
+    for axis in (0, 1):
+        starts, ends = np.unique(grid[:, axis]), np.unique(grid[:, axis + 2])
+        place = np.searchsorted(starts, own[:, axis])
+        previous_end, next_start = ends[place - 1], starts[(place + 1) % len(starts)]
+        slivers |= is_cut[:, axis] & (boxes[:, axis + 2] < previous_end - margin)
+        slivers |= is_cut[:, axis + 2] & (boxes[:, axis] > next_start + margin)
+    return slivers
+
+
+def _cut_sides(boxes: Boxes, tiles: NDArray[np.int64], grid: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Tell which sides of each box lie on a seam: a side of its tile beyond which the image goes on."""
+    return np.asarray((np.abs(boxes - tiles) <= _margin(grid)) & (tiles != [0, 0, *grid[-1, 2:]]))
+
+
+def _margin(grid: NDArray[np.int64]) -> float:
+    return float(EDGE * (grid[0, 2:] - grid[0, :2]).max())
+
+
 def tile_grid(shape: Size, size: int, overlap: float) -> NDArray[np.int64]:
-    """(tiles, 4).
+    """Return each tile's left, top, right and bottom.
 
     They are spread evenly and are all of one shape, so neighbours share at least the overlap.
     """
@@ -84,8 +128,8 @@ class _Objects(NamedTuple):
     is_open: NDArray[np.bool_]  # Whether it goes on beyond a seam, where no tile found the rest.
 
 
-def _stitched(parts: Sequence[Detections], grid: NDArray[np.int64], shape: Size, agnostic: bool) -> _Objects:
-    views = _views(parts, grid, shape)
+def _stitched(parts: Sequence[Detections], grid: NDArray[np.int64], agnostic: bool) -> _Objects:
+    views = _views(parts, grid)
     found, groups = views.found, list(_groups(views, grid, agnostic))
     objects, tiles, is_open = [found[:0]], np.zeros((len(groups), 4), np.float32), np.zeros(len(groups), bool)
     for number, rows in enumerate(groups):
@@ -100,24 +144,15 @@ def _stitched(parts: Sequence[Detections], grid: NDArray[np.int64], shape: Size,
     return _Objects(Detections.join(objects), tiles, is_open)
 
 
-def _views(parts: Sequence[Detections], grid: NDArray[np.int64], shape: Size) -> _Views:
-    """Without the slivers: boxes cut by a seam, which the tile beyond it sees with room to spare."""
+def _views(parts: Sequence[Detections], grid: NDArray[np.int64]) -> _Views:
     found = Detections.join(parts)
     tiles = np.repeat(np.arange(len(grid)), [len(part) for part in parts])
-    margin, own, boxes = EDGE * (grid[0, 2:] - grid[0, :2]).max(), grid[tiles], found.boxes
-    is_cut = (np.abs(boxes - own) <= margin) & (own != [0, 0, shape[1], shape[0]])
-    is_sliver = np.zeros(len(found), bool)
-    for axis in (0, 1):
-        starts, ends = np.unique(grid[:, axis]), np.unique(grid[:, axis + 2])
-        place = np.searchsorted(starts, own[:, axis])
-        previous_end, next_start = ends[place - 1], starts[(place + 1) % len(starts)]
-        is_sliver |= is_cut[:, axis] & (boxes[:, axis + 2] < previous_end - margin)
-        is_sliver |= is_cut[:, axis + 2] & (boxes[:, axis] > next_start + margin)
-    return _Views(found[~is_sliver], tiles[~is_sliver], is_cut[~is_sliver])
+    kept = ~is_sliver(found.boxes, tiles, grid)
+    return _Views(found[kept], tiles[kept], _cut_sides(found.boxes[kept], grid[tiles[kept]], grid))
 
 
 def _groups(views: _Views, grid: NDArray[np.int64], agnostic: bool) -> Iterator[list[int]]:
-    """Rows that show one object. A tile has told its own objects apart, so no group has two of them."""
+    """Yield the rows that show one object. A tile has told its objects apart, so no group has two of its."""
     group_of = [[row] for row in range(len(views.tiles))]
     for _, one, other in sorted(_matches(views, grid, agnostic), reverse=True):
         rows = group_of[one] + group_of[other]
@@ -128,7 +163,7 @@ def _groups(views: _Views, grid: NDArray[np.int64], agnostic: bool) -> Iterator[
 
 
 def _matches(views: _Views, grid: NDArray[np.int64], agnostic: bool) -> Iterator[tuple[float, int, int]]:
-    """Pairs of rows whose boxes agree where both tiles can see, with their overlap there."""
+    """Yield the pairs of rows whose boxes agree where both tiles can see, with their overlap there."""
     found, used = views.found, np.unique(views.tiles)
     rows_of = dict(
         zip(used, np.split(np.arange(len(found)), np.searchsorted(views.tiles, used[1:])), strict=False)
@@ -145,14 +180,14 @@ def _matches(views: _Views, grid: NDArray[np.int64], agnostic: bool) -> Iterator
 
 
 def _union(pieces: Detections) -> Detections:
-    """It takes the class and score of the piece that is both large and sure."""
+    """Join pieces into one object, with the class and score of the piece that is both large and sure."""
     box = np.hstack([pieces.boxes[:, :2].min(0), pieces.boxes[:, 2:].max(0)])
     best = pieces[int((_areas(pieces.boxes) * pieces.scores).argmax())]
     return replace(best, boxes=box[None], mask_crops=pieces.mask_crops and [Mask.union(pieces.mask_crops)])
 
 
 def _unseen_by_tiles(large: Detections, small: _Objects, agnostic: bool) -> Detections:
-    """The whole image's objects, less those that one tile had in view and found too."""
+    """Drop those of the whole image's objects that one tile had in view and found too."""
     found = small.found
     is_in_view = _intersections(small.tiles, large.boxes) > IN_VIEW * _areas(large.boxes)
     is_same_class = found.class_ids[:, None] == large.class_ids
@@ -161,39 +196,31 @@ def _unseen_by_tiles(large: Detections, small: _Objects, agnostic: bool) -> Dete
     return large[~(is_in_view & (_iou(found.boxes, large.boxes) > needed)).any(0)]
 
 
-def _without_pieces(small: _Objects, large: Detections, tile_area: int) -> Detections:
-    """A tile that sees part of an object may take it for a whole one, and not even reach the seam."""
-    found = Detections.join([small.found, large])
-    areas, is_kept = _areas(found.boxes), np.arange(len(found)) >= len(small.found)
-    for row in np.lexsort((-areas[: len(small.found)], small.is_open)):
-        is_covering = is_kept & (
-            _intersections(found.boxes[[row]], found.boxes)[0] > SAME_OBJECT * areas[row]
-        )
-        if is_covering.any() and not small.is_open[row]:  # An open piece often looks like another class.
-            visible = _intersections(small.tiles[[row]], found.boxes)[0]
+def _wholes(
+    found: Detections, suspects: NDArray[np.intp], tiles: Boxes, is_open: NDArray[np.bool_], tile_area: int
+) -> NDArray[np.intp]:
+    """Return for each row that of the object of which it is a piece, or else its own.
+
+    A tile that sees part of an object may take it for a whole one, and not even reach the seam. Only the
+    `suspects` can be pieces, and `tiles` and `is_open` describe them as in `_Objects`.
+    """
+    areas, wholes, is_kept = _areas(found.boxes), np.arange(len(found)), np.ones(len(found), bool)
+    is_kept[suspects] = False
+    for n in np.lexsort((-areas[suspects], is_open)):
+        row = suspects[n]
+        shared = _intersections(found.boxes[[row]], found.boxes)[0]
+        is_covering = is_kept & (shared > SAME_OBJECT * areas[row])
+        if is_covering.any() and not is_open[n]:  # An open piece often looks like another class.
+            visible = _intersections(tiles[[n]], found.boxes)[0]
             is_covering &= (found.class_ids == found.class_ids[row]) & (visible <= IN_VIEW * areas)
             is_covering &= areas[row] > MIN_PIECE * np.where(
                 visible > 0, visible, np.minimum(areas, tile_area)
             )
-        is_kept[row] = not is_covering.any()
-    return found[is_kept]
-
-
-def absorb_pieces(found: Detections, grid: NDArray[np.int64]) -> Detections:
-    """For boxes whose tiles are unknown. One that ends on a seam gives its score to a box that covers it."""
-    boxes, scores, areas = found.boxes, found.scores.copy(), _areas(found.boxes)
-    margin, is_cut = EDGE * (grid[0, 2:] - grid[0, :2]).max(), np.zeros(len(found), bool)
-    for side, border in enumerate((0, 0, *found.image_shape[::-1])):
-        is_cut |= (np.abs(boxes[:, side, None] - np.setdiff1d(grid[:, side], border)) <= margin).any(1)
-    is_kept, visible = ~is_cut, np.minimum(areas, _areas(grid[:1].astype(np.float32)))
-    for row in sorted(np.flatnonzero(is_cut), key=lambda row: -areas[row]):
-        shared = _intersections(boxes[[row]], boxes)[0]
-        shared *= is_kept & (found.class_ids == found.class_ids[row]) & (areas[row] > MIN_PIECE * visible)
-        if shared[whole := shared.argmax()] > SAME_OBJECT * areas[row]:
-            scores[whole] = max(scores[whole], scores[row])
+        if is_covering.any():
+            wholes[row] = (shared * is_covering).argmax()
         else:
             is_kept[row] = True
-    return replace(found, scores=scores)[is_kept]
+    return wholes
 
 
 def _areas(boxes: Boxes) -> NDArray[np.float32]:

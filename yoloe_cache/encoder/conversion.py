@@ -24,7 +24,7 @@ TOLERANCE = 1e-5
 
 
 def converted_encoder(digest: str) -> Encoder | None:
-    """The copy that was converted earlier, if it is there and sound."""
+    """Load the copy that was converted earlier, if it is there and sound."""
     with suppress(OSError, SafetensorError, ValueError, KeyError, TypeError):
         return Encoder(TextTower.load(_converted_path(digest)))
     return None

@@ -19,7 +19,7 @@ class Encoder:
         self._blocks: dict[str, RunBlocks] = {}
 
     def encode(self, names: Sequence[str], engine: str) -> Floats:
-        """A unit vector for each name. `engine` is "onnx", "openvino" or a torch device."""
+        """Return a unit vector for each name. `engine` is "onnx", "openvino" or a torch device."""
         if not isinstance(tower := self.model, TextTower):
             return tower(names)  # On torch's CPU, since a trace may have its device baked in.
         prompts = tokenizer(self._merges).unpadded(names, tower.context_length)

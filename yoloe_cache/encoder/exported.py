@@ -1,6 +1,5 @@
 """The text encoder in an export's folder: which one it is and, if asked for, all that runs it."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from cache_core.files import replacing
 from yoloe_cache.encoder.encoders import Encoder
 from yoloe_cache.encoder.tokens import MERGES_FILE, installed_merges
 from yoloe_cache.encoder.tower import TextTower
-from yoloe_cache.messages import quoted
+from yoloe_cache.messages import DamagedExportError, later_format, quoted
 
 FORMAT_VERSION = 1
 RECORD = "encoder.json"
@@ -28,7 +27,7 @@ class ExportedEncoder:
     files: dict[str, str]  # The SHA-256 of each. Empty for an export without the encoder.
 
     @classmethod
-    def write(cls, folder: Path, digest: str | None, tower: TextTower | None) -> None:
+    def write(cls, folder: Path, digest: str | None, tower: TextTower | None, digests: Digests) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         files = {}
         if tower:
@@ -36,7 +35,7 @@ class ExportedEncoder:
             tower.save(folder / WEIGHTS)
             shutil.copyfile(installed_merges(), folder / MERGES)
             shutil.copymode(folder / MERGES, folder / WEIGHTS)  # safetensors lets only the owner read.
-            files = {name: _sha256(folder / name) for name in FILES}
+            files = {name: digests.of_file(folder / name) for name in FILES}
         checksum = cls(folder, digest, files)._checksum()
         record = {"format": FORMAT_VERSION, "digest": digest, "files": files, "checksum": checksum}
         with replacing(folder / RECORD) as draft:
@@ -52,12 +51,9 @@ class ExportedEncoder:
                 if exported._checksum() != record["checksum"]:
                     raise ValueError("wrong checksum")
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
-            raise _damaged(folder / RECORD) from error
+            raise DamagedExportError(folder / RECORD) from error
         if version != FORMAT_VERSION:
-            raise ValueError(
-                f"{folder / RECORD} has format {version}, and this release reads {FORMAT_VERSION}. "
-                "Upgrade yoloe-cache."
-            )
+            raise ValueError(f"{folder / RECORD} {later_format(version, FORMAT_VERSION)}")
         exported._verify(digests)
         return exported
 
@@ -76,21 +72,12 @@ class ExportedEncoder:
         )
 
     def _verify(self, digests: Digests) -> None:
-        """Their vectors are cached under the original's digest, so other files would change answers."""
+        """Refuse edited files, whose vectors would be cached under the original encoder's digest."""
         for name in FILES if self.files else ():
             path = self.folder / name
             if not path.is_file() or digests.of_file(path) != self.files.get(name):
-                raise _damaged(path)
+                raise DamagedExportError(path)
 
     def _checksum(self) -> str:
-        """Ties the digest to the files, so that neither is edited alone."""
+        """Tie the digest to the files, so that neither is edited alone."""
         return make_key(json.dumps([self.digest, self.files], sort_keys=True))
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _damaged(path: Path) -> ValueError:
-    return ValueError(f"{path} is missing, damaged or edited. Export the model again.")

@@ -47,7 +47,9 @@ class DefaultEncoder:
         path = weights.find(self._file, *also_in)
         return self._of_file(path) if path else None
 
-    def remembered(self) -> IdentifiedEncoder | None:
+    def known(self, also_in: Sequence[Path]) -> IdentifiedEncoder | None:
+        if present := self.present(also_in):
+            return present
         seen = self._seen.keys()
         if len(seen) > 1:
             raise UnidentifiedEncoderError(

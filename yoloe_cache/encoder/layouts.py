@@ -102,7 +102,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def text_weights(model: SourceModel) -> dict[str, NDArray[Any]]:
-    """The tower's tensors. Only a probe can tell that they are complete."""
+    """Collect the tower's tensors. Only a probe can tell that they are complete."""
     # TorchScript's optimiser would fuse operators out of sight.
     with torch.jit.optimized_execution(False), _Recorder() as seen:  # type: ignore[attr-defined]
         model(["one", "two"])
@@ -138,5 +138,5 @@ def _block_layers(stages: Sequence[_Stage]) -> Iterator[tuple[str, list[_Affine]
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
-    """Always a copy: freezing merges equal constants, and safetensors refuses tensors that share memory."""
+    """Join tensors into a copy: freezing merges equal constants, and safetensors refuses shared memory."""
     return torch.cat([part.detach().to_dense() for part in parts]).contiguous()

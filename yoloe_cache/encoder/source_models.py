@@ -15,7 +15,7 @@ with needing_full_install("Loading a text encoder that has not been converted"):
     import torch
     from torch import Tensor
 
-    from yoloe_cache.runtimes.precision import full_cpu_precision
+    from yoloe_cache.runtimes.precision import full_precision
 
 BATCH = 80
 
@@ -27,7 +27,7 @@ class SourceModel:
 
     def __call__(self, names: Sequence[str]) -> NDArray[np.float32]:
         batches = (names[start : start + BATCH] for start in range(0, len(names), BATCH))
-        with torch.inference_mode(), full_cpu_precision():
+        with torch.inference_mode(), full_precision():
             return torch.cat([self.forward(self.tokenize(batch)).float() for batch in batches]).numpy()
 
 

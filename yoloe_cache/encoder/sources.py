@@ -114,7 +114,7 @@ def _cached_release(config: dict[str, Any]) -> str:
 
 
 def parse_source(encoder: str | os.PathLike[str]) -> Source:
-    """The meaning of an `encoder=` argument."""
+    """Interpret an `encoder=` argument."""
     path = user_path(encoder).absolute()
     if path.is_file():
         return EncoderFile(path)

@@ -46,7 +46,7 @@ class Tokenizer:
         return [row + [0] * (CONTEXT_LENGTH - len(row)) for row in rows]
 
     def unpadded(self, names: Sequence[str], context_length: int) -> list[list[int]]:
-        """Each name's tokens up to the first end token, which is where CLIP reads its result."""
+        """Return each name's tokens up to the first end token, which is where CLIP reads its result."""
         rows = (self._framed(name, context_length) for name in names)
         return [row[: row.index(END) + 1] for row in rows]
 
@@ -69,7 +69,7 @@ def _ranks(merges: Path) -> dict[bytes, int]:
 
 
 def installed_merges() -> Path:
-    """The vocabulary file in open_clip's package, which takes seconds to import."""
+    """Find open_clip's vocabulary file without importing the package, which takes seconds."""
     with needing_full_install("Encoding a class name"):
         package = find_spec("open_clip")
         if package is None or package.origin is None:

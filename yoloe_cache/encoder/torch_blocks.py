@@ -1,7 +1,6 @@
 """A text tower's blocks on a torch device."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from yoloe_cache.encoder.tower import NORM_EPSILON, Floats, TextTower
-from yoloe_cache.runtimes.precision import COARSE_MODES
+from yoloe_cache.runtimes.precision import full_precision
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -29,30 +28,22 @@ class TorchBlocks:
 
     @torch.inference_mode()
     def __call__(self, nodes: Floats, ancestors: NDArray[np.bool_], ends: list[int]) -> Floats:
-        x = torch.from_numpy(nodes).to(self._device, _exact_dtype(self._device))
+        x = torch.from_numpy(nodes).to(self._device)
         mask = torch.from_numpy(ancestors).to(self._device)
-        # The caller's autocast would put coarse vectors in the cache for everyone.
-        with torch.autocast(self._device.type, enabled=False):
+        with full_precision(self._device.type, ["matmul"]):
             for block in self._blocks:
                 x = self._block(block, x, mask, ends if block is self._blocks[-1] else slice(None))
-        return x.float().cpu().numpy()
+        return x.cpu().numpy()
 
     def _block(self, block: Mapping[str, Tensor], x: Tensor, mask: Tensor, rows: list[int] | slice) -> Tensor:
         def linear(x: Tensor, name: str) -> Tensor:
-            return F.linear(x, block[name + "weight"].to(x), block[name + "bias"].to(x))
+            return F.linear(x, block[name + "weight"], block[name + "bias"])
 
         def norm(x: Tensor, name: str) -> Tensor:
-            weight, bias = block[name + "weight"].to(x), block[name + "bias"].to(x)
-            return F.layer_norm(x, x.shape[-1:], weight, bias, NORM_EPSILON)
+            return F.layer_norm(x, x.shape[-1:], block[name + "weight"], block[name + "bias"], NORM_EPSILON)
 
         qkv = linear(norm(x, "ln_1."), "attn.in_proj_")
         query, key, value = qkv.view(1, len(x), 3, self._heads, -1).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(query[:, :, rows], key, value, mask[rows])
         x = x[rows] + linear(attended[0].transpose(0, 1).flatten(1), "attn.out_proj.")
         return x + linear(self._activation(linear(norm(x, "ln_2."), "mlp.c_fc.")), "mlp.c_proj.")
-
-
-def _exact_dtype(device: torch.device) -> torch.dtype:
-    """A process may have traded fp32's precision for speed, but its vectors will serve other processes."""
-    backend: Any = {"cpu": torch.backends.mkldnn, "cuda": torch.backends.cuda}.get(device.type)
-    return torch.float64 if backend and backend.matmul.fp32_precision in COARSE_MODES else torch.float32

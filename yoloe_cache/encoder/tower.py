@@ -65,7 +65,7 @@ class TextTower:
         return int(self.weights["token_embedding.weight"].shape[1])
 
     def blocks(self) -> list[dict[str, Floats]]:
-        """Each block's weights. Those that are in fp32 already stay memory-mapped."""
+        """Return each block's weights. Those that are in fp32 already stay memory-mapped."""
         count = sum(name.endswith(".ln_1.weight") for name in self.weights)
         return [
             {name.removeprefix(block): self._fp32(name) for name in self.weights if name.startswith(block)}
@@ -73,7 +73,7 @@ class TextTower:
         ]
 
     def encode(self, prompts: Sequence[Sequence[int]], run_blocks: RunBlocks) -> Floats:
-        """Unit vectors for unpadded token sequences that finish with the end token."""
+        """Return unit vectors for unpadded token sequences that finish with the end token."""
         x = np.empty((len(prompts), self.width), np.float32)
         for tree in prefix_trees(prompts):
             tokens = self.weights["token_embedding.weight"][[token for _, token in tree.nodes]]

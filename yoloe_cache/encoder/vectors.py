@@ -38,7 +38,7 @@ class _OtherEncoderArrived(Exception):
 
 
 class TextVectors:
-    """They are kept before the checkpoint's own layer, so they serve every checkpoint and every runtime."""
+    """Caches texts' vectors from before the checkpoint's own layer, for every checkpoint and runtime."""
 
     def __init__(
         self, encoder: str | os.PathLike[str] | Source | None, cache: Location, budget: Budget | None
@@ -55,7 +55,7 @@ class TextVectors:
         self._loading = ForkSafeLock()
 
     def changed(self, encoder: str | os.PathLike[str] | None, cache: Location, budget: Budget | None) -> Self:
-        """One with these settings where they are given, and with ours otherwise."""
+        """Return a copy with these settings where they are given, and with ours otherwise."""
         location = self.location if cache is None else cache
         other = type(self)(encoder or self.source, location, budget or self._budget)
         if cache is None and budget is None:  # The very object, or a cache in memory would be lost.
@@ -70,7 +70,7 @@ class TextVectors:
         return type(self), arguments, {"checkpoint_folders": self.checkpoint_folders, "_export": self._export}
 
     def of(self, texts: Sequence[str], default_encoder: str, width: int, engine: str) -> NDArray[np.float32]:
-        """A row for each text. `engine` runs the encoder: "onnx", "openvino" or a torch device."""
+        """Return a row for each text. `engine` runs the encoder: "onnx", "openvino" or a torch device."""
         warn_of_overlong(texts, self._export.merges if self._export else None)
         if self._export:
             return self._embed_for_export(texts, self._export, default_encoder, width, engine)
@@ -90,7 +90,7 @@ class TextVectors:
             known = None
             with suppress(UnidentifiedEncoderError):
                 known = self._known(default_encoder)
-            return ExportedEncoder.write(folder, known.digest if known else None, None)
+            return ExportedEncoder.write(folder, known.digest if known else None, None, self.digests)
         identified = self._identify(default_encoder)
         try:
             tower = self._load(identified, default_encoder, "onnx", []).model
@@ -101,7 +101,7 @@ class TextVectors:
                 f"{identified.source} runs only on torch, so it can't be exported. Leave out --with-encoder, "
                 "and give the classes as an NPZ file."
             )
-        return ExportedEncoder.write(folder, identified.digest, tower)
+        return ExportedEncoder.write(folder, identified.digest, tower, self.digests)
 
     def use_export(self, folder: Path) -> None:
         """Use the encoder that `export_encoder` recorded, under its original digest."""
@@ -113,7 +113,7 @@ class TextVectors:
     def _known(self, default: str) -> IdentifiedEncoder | None:
         if self.source:
             return IdentifiedEncoder(self.source.digest(self.digests), self.source)
-        return self._default(default).present(self.checkpoint_folders) or self._default(default).remembered()
+        return self._default(default).known(self.checkpoint_folders)
 
     def _default(self, name: str) -> DefaultEncoder:
         if name not in self._defaults:

@@ -35,7 +35,7 @@ LINKS = ("Sigmoid", "Mul", "Add", "Concat", "Slice", "MaxPool", "Resize")
 
 
 def calibration_photos(sources: Sequence[Source], size: Sequence[int], stride: int) -> list[Pixels]:
-    """Letterboxed, and spread evenly over the sources."""
+    """Return letterboxed pictures that are spread evenly over the sources."""
     wanted = max(min(MAX_PHOTOS, MAX_PHOTO_BYTES // (size[0] * size[1] * 3)), 1)
     count = min(wanted, len(sources))
     photos = []
@@ -51,7 +51,7 @@ def calibration_photos(sources: Sequence[Source], size: Sequence[int], stride: i
 
 
 def quantized(files: Mapping[str, bytes], photos: Sequence[Pixels]) -> dict[str, bytes]:
-    """The graphs among the files of a `Package`, with the same inputs and outputs."""
+    """Return a `Package`'s graphs in 8 bits, with the same inputs and outputs."""
     graphs = {FEATURES_GRAPH: _quantized(files[FEATURES_GRAPH], _inputs(photos))}
     if MASKS_GRAPH in files:
         outputs = map(compile_graph(graphs[FEATURES_GRAPH], thread_count()), _inputs(photos))
@@ -86,7 +86,7 @@ def _quantized(graph: bytes, inputs: Iterator[dict[str, Any]]) -> bytes:
 
 
 def _inner_nodes(graph: onnx.GraphProto) -> list[str]:
-    """The convolutions that have a SiLU, and the links after them.
+    """Name the convolutions that have a SiLU, and the links after them.
 
     That leaves attention, box decoding and the mask coefficients in float32.
     """

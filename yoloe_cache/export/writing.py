@@ -13,6 +13,7 @@ from yoloe_cache.encoder import exported
 from yoloe_cache.encoder.vectors import TextVectors
 from yoloe_cache.media.letterbox import input_size
 from yoloe_cache.media.sources import find_sources
+from yoloe_cache.messages import DamagedExportError
 from yoloe_cache.network import package
 from yoloe_cache.network.loading import open_model
 
@@ -34,7 +35,7 @@ def export(
     imgsz: int | None = None,
     int8_photos: Sequence[str] = (),
 ) -> None:
-    """`int8_photos` are files, folders or globs. With none, the export is float32."""
+    """Write the folder, in int8 if `int8_photos` names files, folders or globs to calibrate with."""
     if package.is_export(model):
         raise ValueError(f"{model} is already an export. Give its checkpoint.")
     folder = user_path(output).resolve()  # Write through a symbolic link rather than replace it.
@@ -61,7 +62,7 @@ def export(
 
 
 def _check_destination(folder: Path) -> None:
-    """It must be new, empty or an earlier export, because it is replaced whole."""
+    """Refuse a folder unless it is new, empty or an earlier export, because it is replaced whole."""
     if not folder.exists():
         return
     if not folder.is_dir():
@@ -80,7 +81,7 @@ def _check_destination(folder: Path) -> None:
         names.add(name)
     if 0 < len(names) < MIN_FILES:
         raise _foreign(folder, min(names))
-    with suppress(FileNotFoundError, package.DamagedExportError):  # That of a later release stays.
+    with suppress(FileNotFoundError, DamagedExportError):  # That of a later release stays.
         package.Manifest.parse((folder / package.MANIFEST).read_bytes(), folder / package.MANIFEST)
 
 

@@ -1,7 +1,10 @@
-"""Files, PIL images and arrays as upright 8-bit BGR pixels, decoded only if somebody needs them."""
+"""Files, uploads, PIL images and arrays as upright 8-bit BGR pixels, decoded only if somebody needs them."""
 
+import inspect
+import io
 import os
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any
@@ -35,7 +38,7 @@ DECODER = " ".join([str(PIXELS_VERSION), cv2.__version__, *map(version, _LOSSY_D
 
 
 class Picture:
-    """An image file, a PIL image, or a BGR array.
+    """An image as a path, a file's bytes, an open binary file, a PIL image, or a BGR array.
 
     `frame` counts the frames that were read before it from the same video, and is None for a still image.
     """
@@ -47,9 +50,13 @@ class Picture:
         self._pixels: Pixels | None = None
         if isinstance(image, str | os.PathLike):
             self.name, path = os.fspath(image), user_path(image)
-            if path.stat().st_size > MAX_FILE_BYTES:
-                raise UnreadableImageError(self.name, f"it is over the limit of {MAX_FILE_BYTES:,} bytes")
+            _check_length(path.stat().st_size, self.name)
             self.file_bytes = path.read_bytes()
+        elif isinstance(image, bytes | bytearray | memoryview):
+            _check_length(memoryview(image).nbytes, self.name)
+            self.file_bytes = bytes(image)
+        elif hasattr(image, "read"):
+            self.file_bytes = _read_upload(image, self.name)
         else:
             self._pixels = _as_pixels(image, self.name)
 
@@ -87,7 +94,7 @@ class Picture:
 
 
 class _Crop(Picture):
-    """Is known by its picture's digest and its place, so a seen one needs no pixels either."""
+    """A part of a picture. Its digest comes from the whole's and its place, so a seen one needs no pixels."""
 
     def __init__(self, whole: Picture, region: tuple[slice, slice]) -> None:
         self._whole, self._region = whole, region
@@ -104,11 +111,33 @@ class _Crop(Picture):
 
 
 def pixel_digest(pixels: NDArray[Any]) -> str:
-    """BLAKE3, because SHA-256 would be a large part of a hit."""
+    """Hash pixels with BLAKE3, because SHA-256 would be a large part of a hit."""
     pixels = np.ascontiguousarray(pixels)
     digest = blake3(f"{pixels.shape} {pixels.dtype.str}\0".encode())
     digest.update(pixels.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
+
+
+def _check_length(length: int, name: str) -> None:
+    if length > MAX_FILE_BYTES:
+        raise UnreadableImageError(name, f"it is over the limit of {MAX_FILE_BYTES:,} bytes")
+
+
+def _read_upload(file: Any, name: str) -> bytes:
+    """Read from the start, as Pillow does, because a file that was just written or checked is at its end."""
+    if inspect.iscoroutinefunction(file.read):
+        raise TypeError("This upload is read asynchronously. Give `await upload.read()` as the image.")
+    if isinstance(file, io.TextIOBase):
+        raise TypeError('This file is open as text. Open an image with the mode "rb".')
+    if isinstance(file, cv2.VideoCapture):
+        raise TypeError("This is a camera or a video, not an image. Give each frame that it reads.")
+    with suppress(AttributeError, OSError):  # A pipe or a request's body can't go back.
+        file.seek(0)
+    data = io.BytesIO()
+    while chunk := file.read(2**20):
+        data.write(chunk)
+        _check_length(data.tell(), name)
+    return data.getvalue()
 
 
 def _decode(data: bytes, name: str) -> Pixels:
@@ -126,5 +155,7 @@ def _as_pixels(image: Any, name: str) -> Pixels:
     from PIL import Image
 
     if not isinstance(image, Image.Image):
-        raise TypeError(f"An image is a path, a PIL image or a BGR array, not {type(image).__name__}.")
+        raise TypeError(
+            f"An image is a path, a PIL image, a BGR array, bytes or a binary file, not {type(image).__name__}."
+        )
     return from_pil(image, name)

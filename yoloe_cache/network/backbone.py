@@ -88,11 +88,11 @@ class Backbone(ABC):
 
     @abstractmethod
     def features(self, images: Array) -> list[Features]:
-        """Of letterboxed images, (images, height, width, 3) in 8-bit BGR. They have no masks yet."""
+        """Run letterboxed images, (images, height, width, 3) in 8-bit BGR. The results have no masks yet."""
 
     @abstractmethod
     def masks(self, pyramid: Sequence[Any]) -> Masks:
-        """A quarter of the network's work, so it is done only for an image that needs it."""
+        """Run the mask branch. It is a quarter of the network's work, so only images that need it do."""
 
     def with_masks(self, features: Features) -> Features:
         if features.masks or not self.has_masks:
@@ -101,10 +101,10 @@ class Backbone(ABC):
 
     @abstractmethod
     def linear(self, rows: Array, weight: Array, bias: Array | None = None) -> Array:
-        """rows @ weight.T + bias, on the runtime's own threads or device. Each may be a numpy array."""
+        """Compute rows @ weight.T + bias on the runtime's threads or device. Each may be a numpy array."""
 
     def classifiers(self, vocabulary: Vocabulary) -> list[Classifier]:
-        """One for each level, remembered while the vocabulary lives."""
+        """Return a classifier for each level. They are remembered while the vocabulary lives."""
         if (known := self._classifiers.get(vocabulary)) is None:
             folded, known, start = self.linear(unit_rows(vocabulary.embeddings), *self._stacked), [], 0
             for projection in self.projections:

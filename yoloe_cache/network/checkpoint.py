@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from yoloe_cache.media.letterbox import input_size
-from yoloe_cache.network.errors import FixedClassesError
+from yoloe_cache.network.errors import NeedsUltralyticsError
 from yoloe_cache.network.torch_backbone import TorchBackbone
 from yoloe_cache.upstream import YOLOE, Network, ThreadPoolGuard, networks
 from yoloe_cache.upstream.split import inference_copy
@@ -30,7 +30,7 @@ class Checkpoint:
         if not networks.is_network(self.network):
             raise ValueError(f"{file} is a {type(self.network).__name__}, not a YOLOE model.")
         if reason := networks.why_classes_are_fixed(self.network):
-            raise FixedClassesError(file, reason)
+            raise NeedsUltralyticsError(f"The classes of {file} can't change: {reason}.")
         self.encoder = networks.encoder_name(self.network)
         self.stride = networks.stride_of(self.network)
         self.imgsz = input_size(model.overrides.get("imgsz") or DEFAULT_IMGSZ, self.stride)
@@ -42,7 +42,7 @@ class Checkpoint:
 
 
 def classes_of(network: Network) -> Vocabulary:
-    """Those that are set on a network. With no embeddings, as in Ultralytics, they match nothing."""
+    """Return the classes set on a network. With no embeddings, as in Ultralytics, they match nothing."""
     names = networks.names_of(network)
     if (embeddings := networks.prompts_of(network)) is None:
         embeddings = torch.zeros(1, len(names), networks.embedding_width(network))

@@ -18,7 +18,7 @@ from yoloe_cache.network.checkpoint import Checkpoint
 from yoloe_cache.network.errors import ConversionError
 from yoloe_cache.network.graph_backbone import GraphBackbone
 from yoloe_cache.network.torch_backbone import TorchBackbone
-from yoloe_cache.runtimes.precision import full_cpu_precision
+from yoloe_cache.runtimes.precision import full_precision
 from yoloe_cache.upstream.networks import fingerprint_of
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
@@ -29,8 +29,8 @@ TOLERANCES = {"scores": 1e-3, "boxes": 0.25, "mask logits": 0.01}  # Boxes in pi
 
 
 def convert(checkpoint: Checkpoint, name: str, without_nms: bool) -> dict[str, bytes]:
-    """The files of a `Package`."""
-    with full_cpu_precision():
+    """Return the files of a `Package` that gives the checkpoint's results."""
+    with full_precision():
         original = checkpoint.backbone("cpu", without_nms)
         try:
             files = _graphs(original, checkpoint.stride)

@@ -18,7 +18,7 @@ NETWORKS = Namespace("networks", FORMAT_VERSION, default_hot_bytes=0, default_di
 
 
 def keeps_conversion(digest: str, without_nms: bool, location: str) -> bool:
-    """Whether the cache has it, or takes writes for a later process."""
+    """Tell whether the cache has this conversion, or would keep it for a later process."""
     if location == MEMORY:
         return False
     cache, probe = Cache(NETWORKS, BytesCodec(), location), make_key("probe", uuid4().hex)
@@ -33,7 +33,7 @@ def keeps_conversion(digest: str, without_nms: bool, location: str) -> bool:
 def converted(
     load: Callable[[], "Checkpoint"], digest: str, name: str, without_nms: bool, location: str
 ) -> Package:
-    """`digest` is that of the checkpoint's file. A failure is remembered until a library changes."""
+    """Convert the checkpoint with that file digest, once. A failure is remembered until a library changes."""
     cache, root = Cache(NETWORKS, BytesCodec(), location), _root(digest, without_nms)
     fresh: dict[str, bytes] = {}
 

@@ -14,7 +14,7 @@ from yoloe_cache.runtimes.sessions import Session
 
 
 def graph_input(image: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """(1, 3, height, width), RGB from 0 to 1."""
+    """Turn a BGR image into (1, 3, height, width), in RGB from 0 to 1."""
     return np.divide(image.transpose(2, 0, 1)[None, ::-1], np.float32(255), dtype=np.float32, order="C")
 
 
@@ -22,11 +22,8 @@ class GraphBackbone(Backbone):
     def __init__(self, package: Package, runtime: str) -> None:
         manifest = package.manifest
         super().__init__(package.projections, MASKS_GRAPH in manifest.files, manifest.without_nms)
-        self.runtime, self._identity, self._levels = (
-            runtime,
-            manifest.identity_on(runtime),
-            range(manifest.levels),
-        )
+        self.runtime, self._levels = runtime, range(manifest.levels)
+        self._identity = manifest.identity_on(runtime)
         self._features = Session(runtime, partial(package.read, FEATURES_GRAPH))
         self._masks = Session(runtime, partial(package.read, MASKS_GRAPH))
 

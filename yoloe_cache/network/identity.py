@@ -3,6 +3,7 @@
 import os
 import pickle
 import zipfile
+from collections import OrderedDict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,7 @@ from cache_core.files import user_path
 from cache_core.stores.locations import Location, resolve_location
 from yoloe_cache import weights
 from yoloe_cache.encoder.identity import DefaultEncoder
-from yoloe_cache.fingerprint import Fingerprint
-
-USUAL_ENCODER = "mobileclip:blt"  # What Ultralytics uses for a checkpoint that names none.
+from yoloe_cache.fingerprint import USUAL_ENCODER, Fingerprint
 
 
 class ModelIdentity:
@@ -27,7 +26,7 @@ class ModelIdentity:
         encoder: str | os.PathLike[str] | None = None,
         cache: Location = None,
     ) -> None:
-        self.path = weights.locate_checkpoint(model) or user_path(model).absolute()
+        self.path = (weights.locate_checkpoint(model) or user_path(model)).absolute()
         self.name = Path(model).name or self.path.name
         self._encoder, self._location = encoder, resolve_location(cache)
         self._digests = Digests(self._location)
@@ -42,13 +41,13 @@ class ModelIdentity:
             facts["encoder"] = content_digest(user_path(self._encoder), self._digests) or str(self._encoder)
         elif has_texts and self.default_encoder:
             default = DefaultEncoder(self.default_encoder, self._location, self._digests)
-            known = default.present([self.path.absolute().parent]) or default.remembered()
+            known = default.known([self.path.parent])
             facts |= {"encoder": known and known.digest, "default_encoder": self.default_encoder}
         return {name: value for name, value in facts.items() if value}
 
     @cached_property
     def default_encoder(self) -> str | None:
-        """Return the encoder that the checkpoint names. An export has none, because it holds its own."""
+        """Return the encoder that the checkpoint names. An export or a model with fixed classes has none."""
         if self.path.suffix.lower() != ".pt" or not self.path.is_file():
             return None
         return _named_encoder(self.path)
@@ -73,6 +72,9 @@ def _named_encoder(checkpoint: Path) -> str | None:
             (name,) = (one for one in archive.namelist() if one.endswith("/data.pkl"))
             saved = _InertUnpickler(archive.open(name)).load()
         network = saved.get("ema") or saved["model"] if isinstance(saved, dict) else saved
+        *_, head = network.state["_modules"]["model"].state["_modules"].values()
+        if head.state.get("is_fused") or "lrpc" in head.state["_modules"]:
+            return None
         return str(network.state.get("text_model", USUAL_ENCODER))
     except Exception:  # A damaged pickle can raise anything, and loading the model will name the fault.
         return None
@@ -93,7 +95,7 @@ class _Inert:
 
 class _InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
-        return _Inert
+        return OrderedDict if (module, name) == ("collections", "OrderedDict") else _Inert
 
     def persistent_load(self, tensor_id: Any) -> None:
         return None

@@ -25,6 +25,6 @@ Matrix = NDArray[np.float32]
 
 
 def linear(rows: Matrix, weight: Matrix, bias: Matrix | None = None) -> Matrix:
-    """rows @ weight.T + bias. It is laid out by columns, in which numpy finds the rows' maxima far faster."""
+    """Compute rows @ weight.T + bias, laid out by columns, in which numpy finds rows' maxima far faster."""
     column = np.zeros((len(weight), 1), np.float32) if bias is None else bias[:, None]
     return _session({"rows": rows, "weight": weight, "bias": column})["product"].T

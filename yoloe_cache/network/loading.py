@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from cache_core.digests import Digests, file_state
 from cache_core.files import user_path
 from yoloe_cache import weights
-from yoloe_cache.fingerprint import Fingerprint
+from yoloe_cache.media import mistakes
 from yoloe_cache.network import identity
 from yoloe_cache.network.backbone import Backbone
 from yoloe_cache.network.conversion_cache import converted, keeps_conversion
@@ -23,7 +23,8 @@ from yoloe_cache.network.graph_backbone import GraphBackbone
 from yoloe_cache.network.linear import linear
 from yoloe_cache.network.package import MANIFEST, Package, is_export
 from yoloe_cache.runtimes.sessions import GRAPH_RUNTIMES, compiler
-from yoloe_cache.vocabulary.embedder import BoxEmbedder, PromptHead
+from yoloe_cache.vocabulary.embedder import PromptHead
+from yoloe_cache.vocabulary.examples import BoxEmbedder
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def open_model(
     location: str,
     digests: Digests,
 ) -> Model:
-    """`without_nms` is None if the user hasn't said."""
+    """Open a checkpoint or an export. `without_nms` is None if the user hasn't said."""
     if runtime not in RUNTIMES:
         raise ValueError(f"The runtime is one of {', '.join(RUNTIMES)}, not {runtime!r}.")
     is_cpu = device is None or str(device).lower() == "cpu"
@@ -69,14 +70,8 @@ def open_model(
             )
         return _exported(path, graph_runtime, without_nms, digests)
     file = weights.locate_checkpoint(name)
-    if file is None and path.is_dir() and not any(path.glob("metadata.yaml")) and not path.suffix:
-        raise ValueError(f"{name} has no {MANIFEST}, so it is not an exported model.")
-    if file is None and not path.exists() and not path.suffix and "://" not in str(name):
-        raise FileNotFoundError(f"The model {name} does not exist.")
     if file is None:
-        raise NeedsUltralyticsError(
-            f"{name} is neither a local .pt file nor a folder from yoloe-cache export."
-        )
+        raise _not_a_checkpoint(name, path)
     load = cache(partial(_load, file, file_state([file])))
     is_converted = runtime in GRAPH_RUNTIMES
     if runtime == "auto" and is_cpu and not (device is None and _torch_has_gpu()):
@@ -91,6 +86,22 @@ def open_model(
                 raise ConversionError(f"{file} can't run on {runtime}: {error}. Use torch.") from error
             warnings.warn(f"{file} runs on torch, because it didn't convert: {error}.", stacklevel=3)
     return _on_torch(file, load, device, bool(without_nms), digests)
+
+
+def _not_a_checkpoint(name: str | os.PathLike[str], path: Path) -> Exception:
+    kind = mistakes.kind_of(name)
+    if kind == mistakes.FOLDER and not (path / "metadata.yaml").exists() and not path.suffix:
+        return ValueError(f"{name} is a folder with no {MANIFEST}, so it is not an exported model.")
+    if kind is None and not path.exists() and not path.suffix:
+        return FileNotFoundError(f"The model {name} does not exist.")
+    # Ultralytics takes a server's address, its own exports, and the YAML file of an architecture.
+    is_architecture = kind == mistakes.CLASS_FILE and (not path.is_file() or b"backbone" in path.read_bytes())
+    if kind is None or kind in (mistakes.ADDRESS, mistakes.FOLDER) or is_architecture:
+        return NeedsUltralyticsError(
+            f"{name} is neither a local .pt file nor a folder from yoloe-cache export."
+        )
+    cause = mistakes.mistaken_for("a checkpoint or an export", kind)
+    return ValueError(f"Can't use {mistakes.without_password(name)} as the model: {cause}.")
 
 
 def _exported(folder: Path, runtime: str, without_nms: bool | None, digests: Digests) -> Model:
@@ -137,15 +148,12 @@ def _on_torch(
 ) -> Model:
     checkpoint = load()
     from yoloe_cache.network import torch_backbone
-    from yoloe_cache.upstream.networks import fingerprint_of
+    from yoloe_cache.upstream.networks import remembered_fingerprint
 
     backbone = checkpoint.backbone(device, without_nms)
-    text = digests.remember(
-        "checkpoint", file_state([file]), lambda: " ".join(fingerprint_of(checkpoint.network))
-    )
     head = PromptHead(
         name=_npz_name(file),
-        fingerprint=Fingerprint(*text.split()),
+        fingerprint=remembered_fingerprint(checkpoint.network, digests, file_state([file])),
         encoder=checkpoint.encoder,
         engine=str(backbone.device),
         text_layer=checkpoint.text_layer,
@@ -180,7 +188,7 @@ def _npz_name(file: Path) -> str:
 
 
 def _torch_has_gpu() -> bool:
-    """Without importing torch, unless it is built for a GPU and the machine has that GPU's driver."""
+    """Look for a GPU. This imports torch only if it is built for one whose driver the machine has."""
     spec = find_spec("torch")
     if spec is None or spec.origin is None:
         return False

@@ -16,6 +16,7 @@ from cache_core import make_key
 from cache_core.digests import Digests
 from cache_core.files import user_path
 from yoloe_cache.fingerprint import Fingerprint
+from yoloe_cache.messages import DamagedExportError, later_format
 from yoloe_cache.network.backbone import Projection
 from yoloe_cache.vocabulary.text_layer import TextLayer
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
@@ -27,11 +28,6 @@ MANIFEST, HEAD, FEATURES_GRAPH, MASKS_GRAPH = (
     "features.onnx",
     "masks.onnx",
 )
-
-
-class DamagedExportError(ValueError):
-    def __init__(self, origin: object) -> None:
-        super().__init__(f"{origin} is missing, damaged or edited. Export the model again.")
 
 
 @dataclass(frozen=True)
@@ -57,16 +53,14 @@ class Manifest:
                 return cls(**fields | {"fingerprint": Fingerprint(*fields["fingerprint"])})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedExportError(origin) from error
-        raise ValueError(
-            f"{origin} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade yoloe-cache."
-        )
+        raise ValueError(f"{origin} {later_format(version, FORMAT_VERSION)}")
 
     @property
     def is_approximate(self) -> bool:
         return self.precision != "float32"
 
     def identity_on(self, runtime: str) -> str:
-        """In 8 bits each runtime rounds in its own way, by far too much to share features."""
+        """Tell int8 features apart by runtime, because each rounds too differently to share them."""
         return make_key(self.identity, runtime) if self.is_approximate else self.identity
 
     def to_bytes(self) -> bytes:

@@ -34,7 +34,7 @@ class TorchBackbone(Backbone):
 
     @cached_property
     def identity(self) -> str:
-        """Of the very copy that runs, so that no edit of the model can go unnoticed."""
+        """It is hashed from the very copy that runs, so that no edit of the model can go unnoticed."""
         kinds = " ".join(type(module).__name__ for module in self._network.modules())
         settings = repr((self._dtype == torch.float16, self.without_nms))
         return make_key(fingerprint_of(self._network).weights, kinds, settings)
@@ -45,7 +45,7 @@ class TorchBackbone(Backbone):
 
     @torch.inference_mode()
     def features(self, images: Array) -> list[Features]:
-        """Also takes the tensor that Ultralytics' predictors prepare."""
+        """Take images, or the tensor that Ultralytics' predictors prepare."""
         if isinstance(images, np.ndarray):
             images = (
                 torch.from_numpy(images).to(self.device).permute(0, 3, 1, 2).flip(1).to(self._dtype) / 255
@@ -73,7 +73,7 @@ class TorchBackbone(Backbone):
 
 @torch.inference_mode()
 def linear(rows: Array, weight: Array, bias: Array | None = None) -> Array:
-    """On the device of `rows`."""
+    """Compute rows @ weight.T + bias on the device of `rows`."""
     rows = torch.as_tensor(rows)
     weight = torch.as_tensor(weight, device=rows.device)
     bias = None if bias is None else torch.as_tensor(bias, device=rows.device)

@@ -1,8 +1,8 @@
 """Keeping a caller's trade of precision for speed out of results that serve other processes."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -35,17 +35,19 @@ def lowered_precision(device_type: str) -> str:
 
 
 @contextmanager
-def full_cpu_precision() -> Iterator[None]:
-    """With AMX, `set_float32_matmul_precision("medium")` rounds a product's factors to bfloat16."""
-    with _lock, torch.autocast("cpu", enabled=False):
-        modes = _coarse_modes("cpu")
-        for name in modes:
-            _OPERATIONS["cpu"][name].fp32_precision = "ieee"
-        try:
-            yield
-        finally:
-            for name, mode in modes.items():
-                _OPERATIONS["cpu"][name].fp32_precision = mode
+def full_precision(
+    device_type: str = "cpu", operations: Sequence[str] = ("conv", "matmul")
+) -> Iterator[None]:
+    """Compute in true float32 within the block, whatever autocast, TF32 or bfloat16 the caller has set."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast(device_type, enabled=False))
+        with _lock:
+            for name, mode in _coarse_modes(device_type).items():
+                if name in operations:
+                    stack.enter_context(_lock)  # Other threads wait only if a setting had to change.
+                    stack.callback(setattr, _OPERATIONS[device_type][name], "fp32_precision", mode)
+                    _OPERATIONS[device_type][name].fp32_precision = "ieee"
+        yield
 
 
 def _coarse_modes(device_type: str) -> dict[str, str]:

@@ -17,7 +17,7 @@ Run = Callable[[Mapping[str, NDArray[Any]]], dict[str, NDArray[Any]]]
 
 
 def compiler(runtime: str) -> Callable[[bytes, int], Run]:
-    """Each runtime's module has `compile_graph(graph, threads)`."""
+    """Import a runtime's `compile_graph(graph, threads)`."""
     module = import_module(f"yoloe_cache.runtimes.{GRAPH_RUNTIMES[runtime]}")
     compile_graph: Callable[[bytes, int], Run] = module.compile_graph
     return compile_graph

@@ -46,7 +46,7 @@ def is_ultralytics_default() -> bool:
 
 @contextmanager
 def importing_ultralytics() -> Iterator[None]:
-    """Undo its setting of the variable, which child processes would inherit and take for the user's."""
+    """Undo Ultralytics' setting of OMP_NUM_THREADS, which child processes would take for the user's."""
     global _is_users
     is_first, was_set = "ultralytics" not in sys.modules, bool(os.environ.get(VARIABLE))
     try:

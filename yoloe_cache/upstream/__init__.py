@@ -34,7 +34,7 @@ Network = Any  # A YOLOEModel: the torch module inside a YOLOE.
 
 
 class ThreadPoolGuard(ForkAware):
-    """Whoever has run torch holds one.
+    """Limits torch to one thread after a fork. Whoever has run torch holds one.
 
     In a forked child OpenMP's threads are gone, and torch would wait for them.
     """
@@ -53,7 +53,7 @@ class ThreadPoolGuard(ForkAware):
 
 @contextmanager
 def keeping_thread_count() -> Iterator[None]:
-    """Choosing a device changes torch's, for the whole process."""
+    """Restore torch's thread count, which choosing a device changes for the whole process."""
     count = torch.get_num_threads()
     try:
         yield

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from ultralytics.nn.autobackend import check_class_names
 from ultralytics.nn.tasks import YOLOEModel
 
-from yoloe_cache.fingerprint import Fingerprint
+from cache_core.digests import Digests
+from yoloe_cache.fingerprint import USUAL_ENCODER, Fingerprint
 from yoloe_cache.upstream import YOLOE, Network
 
 _MASK_PARTS = ("proto", "cv5", "one2one_cv5")
@@ -28,7 +29,7 @@ def embedding_width(network: Network) -> int:
 
 
 def prompts_of(network: Network) -> Tensor | None:
-    """The embeddings that are set on it, as (1, prompts, dimensions)."""
+    """Return the embeddings that are set on the network, as (1, prompts, dimensions)."""
     return getattr(network, "pe", None)
 
 
@@ -37,24 +38,24 @@ def has_prompts(network: Network) -> bool:
 
 
 def replace_prompts(network: Network, embeddings: Tensor) -> None:
-    """Leaves the names as they are."""
+    """Set the network's embeddings, and leave its names as they are."""
     network.pe = embeddings
 
 
 def export_to_working_folder(network: Network, checkpoint: Path) -> None:
-    """Exports land beside the file that a network came from. If it is that one, they no longer do."""
+    """Send exports to the working folder if they would land beside this checkpoint."""
     if getattr(network, "pt_path", None) == str(checkpoint):
         network.pt_path = checkpoint.name
 
 
 def locate_config(network: Network, config: Path) -> None:
-    """Trainers build their network from its YAML file. If that has this name, they find it here."""
+    """Tell trainers where the network's YAML file is, if it has the name of `config`."""
     if Path(network.yaml.get("yaml_file", "")).name == config.name:
         network.yaml["yaml_file"] = str(config)
 
 
 def contrastive_heads(network: Network) -> list[nn.ModuleList]:
-    """For each branch, the modules that compare each level's features with the embeddings."""
+    """Return each branch's modules that compare a level's features with the embeddings."""
     return [heads for name in ("cv4", "one2one_cv4") if (heads := getattr(head_of(network), name, None))]
 
 
@@ -63,7 +64,7 @@ def names_of(network: Network) -> list[str]:
 
 
 def renamed_class(names: list[str]) -> tuple[str, str] | None:
-    """Ultralytics swaps ImageNet ids for words, if the list starts with one. This is the first it would."""
+    """Return the first ImageNet id that Ultralytics would swap for a word, with that word."""
     if not names[0].startswith("n0"):
         return None
     pairs = zip(names, check_class_names(names).values(), strict=True)
@@ -71,7 +72,7 @@ def renamed_class(names: list[str]) -> tuple[str, str] | None:
 
 
 def encoder_name(network: Network) -> str:
-    return str(getattr(network, "text_model", "mobileclip:blt"))
+    return str(getattr(network, "text_model", USUAL_ENCODER))
 
 
 def stride_of(network: Network) -> int:
@@ -87,13 +88,19 @@ def why_classes_are_fixed(network: Network) -> str | None:
 
 
 def npz_model_name(model: YOLOE) -> str:
-    """What Ultralytics writes into an NPZ file, and expects to find there."""
+    """Return the name that Ultralytics writes into an NPZ file, and expects to find there."""
     return str(model._prompt_embedding_model())
 
 
 def text_layer_weights(network: Network) -> list[NDArray[Any]]:
-    """In the order of `TextLayer`. A fused head has none."""
+    """Return the weights that `TextLayer` takes, in its order. A fused head has none."""
     return [weight.detach().float().cpu().numpy() for weight in head_of(network).reprta.parameters()]
+
+
+def remembered_fingerprint(network: Network, digests: Digests, state_of_file: str) -> Fingerprint:
+    """Return the fingerprint of a network that was just loaded, hashing it once for each state of its file."""
+    text = digests.remember("checkpoint", state_of_file, lambda: " ".join(fingerprint_of(network)))
+    return Fingerprint(*text.split())
 
 
 def fingerprint_of(network: Network) -> Fingerprint:

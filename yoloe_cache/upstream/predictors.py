@@ -12,7 +12,7 @@ from ultralytics.models.yolo.yoloe import YOLOEVPDetectPredictor
 from ultralytics.utils.checks import check_imgsz
 from ultralytics.utils.ops import convert_torch2numpy_batch, process_mask_native
 
-from yoloe_cache.runtimes.precision import full_cpu_precision
+from yoloe_cache.runtimes.precision import full_precision
 from yoloe_cache.upstream import YOLOE, Network, keeping_thread_count
 from yoloe_cache.upstream.networks import head_of
 
@@ -39,12 +39,12 @@ def prepare(
 
 
 def parsed_imgsz(imgsz: Any) -> Any:
-    """Ultralytics also takes "640" and "[480, 640]"."""
+    """Parse a size such as "640" or "[480, 640]", which Ultralytics also takes."""
     return check_imgsz(imgsz) if isinstance(imgsz, str) else imgsz
 
 
 def clone(predictor: Any) -> Any:
-    """A predictor on the same network, with no tracks."""
+    """Return a predictor on the same network, with no tracks."""
     other = copy.copy(predictor)
     for name in _TRACKING_STATE:
         vars(other).pop(name, None)
@@ -57,7 +57,7 @@ def is_streaming(predictor: Any) -> bool:
 
 
 def network_of(predictor: Any) -> Network:
-    """Its own fused copy."""
+    """Return the predictor's own fused copy of the network."""
     return predictor.model.model
 
 
@@ -71,23 +71,23 @@ def skip_needless_warmup(predictor: Any, is_split: bool) -> None:
 
 
 def still_image_count(predictor: Any) -> int | None:
-    """None unless the source is files."""
+    """Count the source's images, or return None if it isn't files."""
     return getattr(predictor.dataset, "ni", None)
 
 
 def bgr_images(batch: Any) -> Any:
-    """A tensor source is RGB."""
+    """Return a batch as BGR arrays. A tensor source is RGB."""
     return batch if isinstance(batch, list) else convert_torch2numpy_batch(batch)[..., ::-1]
 
 
 def whole_masks(prototypes: Tensor, coefficients: Tensor, boxes: Tensor, shape: Sequence[int]) -> Tensor:
-    """`prototypes` have their channels first."""
+    """Compute masks as Ultralytics does, from prototypes that have their channels first."""
     masks: Tensor = process_mask_native(prototypes, coefficients, boxes, shape)
     return masks
 
 
 def attach_features(predictor: Any, result: Any, pyramid: Sequence[Any], anchors: NDArray[Any]) -> None:
-    """What re-identification compares."""
+    """Give a result the features that a tracker's re-identification compares."""
     (result.feats,) = predictor.get_obj_feats(pyramid, [torch.from_numpy(anchors)])
 
 
@@ -117,7 +117,7 @@ def relabel_tracks(predictor: Any, labels: Sequence[str]) -> None:
 
 
 def box_embedder(network: Network, size: list[int]) -> Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]:
-    """What `refer_image` computes for boxes of one class."""
+    """Return a function that embeds boxes of one class, as `refer_image` does."""
     device = next(network.parameters()).device
     predictor = YOLOEVPDetectPredictor(overrides={"imgsz": size, "device": device, "rect": False, "batch": 1})
     with keeping_thread_count():
@@ -125,7 +125,7 @@ def box_embedder(network: Network, size: list[int]) -> Callable[[NDArray[Any], N
 
     def embed(image: NDArray[Any], boxes: NDArray[Any]) -> NDArray[Any]:
         predictor.set_prompts({"bboxes": boxes, "cls": [0] * len(boxes)})
-        with torch.inference_mode(), torch.autocast(device.type, enabled=False), full_cpu_precision():
+        with torch.inference_mode(), full_precision(device.type):
             vector: NDArray[Any] = predictor.get_vpe(image)[0, 0].cpu().numpy()
         return vector
 

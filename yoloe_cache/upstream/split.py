@@ -16,7 +16,7 @@ from yoloe_cache.upstream.networks import head_of
 
 
 def inference_copy(network: Network, device: str | int | None, without_nms: bool) -> Network:
-    """Fused, with one branch left, and placed on the device, as a predictor's own copy is."""
+    """Copy the network as a predictor does: fused, with one branch left, and on the device."""
     with keeping_thread_count():
         chosen = select_device(device, verbose=False)
     return AutoBackend(deepcopy(network), chosen, verbose=False, end2end=without_nms).model.eval()
@@ -57,7 +57,7 @@ class Branches(nn.Module):
         self.has_masks = self._branch.get("mask_head") is not None
 
     def boxes(self, pyramid: Sequence[Tensor]) -> Tensor:
-        """(images, anchors, 4): left, top, right and bottom."""
+        """Return (images, anchors, 4): left, top, right and bottom."""
         pairs = zip(self._branch["box_head"], pyramid, strict=True)
         sides = self.head.dfl(torch.cat([branch(x).flatten(2) for branch, x in pairs], 2))
         points, strides = (part.transpose(0, 1) for part in make_anchors(pyramid, self.head.stride, 0.5))
@@ -72,14 +72,14 @@ class Branches(nn.Module):
         return [_by_anchor(layers[1](layers[0](x))) for layers, x in pairs]
 
     def masks(self, pyramid: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The coefficients, and the prototypes with their channels last."""
+        """Return the coefficients, and the prototypes with their channels last."""
         pairs = zip(self._branch["mask_head"], pyramid, strict=True)
         coefficients = torch.cat([_by_anchor(branch(x)) for branch, x in pairs], 1)
         prototypes = self.head.proto(list(pyramid) if isinstance(self.head.proto, Proto26) else pyramid[0])
         return coefficients, prototypes.permute(0, 2, 3, 1).float().contiguous()
 
     def projections(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """Each level's last convolution, batch norm and contrastive head, folded as in `Projection`."""
+        """Fold each level's last convolution, batch norm and contrastive head, as in `Projection`."""
         folded = []
         for (_, _, conv), contrast in zip(
             self._branch["cls_head"], self._branch["contrastive_head"], strict=True
@@ -94,5 +94,5 @@ class Branches(nn.Module):
 
 
 def _by_anchor(maps: Tensor) -> Tensor:
-    """With channels last, as on x86, nothing is copied."""
+    """Give each anchor a row. Maps that have their channels last, as on x86, aren't copied."""
     return maps.permute(0, 2, 3, 1).flatten(1, 2).float().contiguous()

@@ -1,9 +1,10 @@
 """Making a `Vocabulary` from whatever a user gives as classes. All of it is checked here, once."""
 
 import os
+import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from cachetools import LRUCache
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from cache_core.forks import ForkSafeLock
 from yoloe_cache.encoder.vectors import TextVectors
 from yoloe_cache.fingerprint import Fingerprint
+from yoloe_cache.media import mistakes
 from yoloe_cache.media.letterbox import input_size
 from yoloe_cache.vocabulary.examples import BoxEmbedder, embed_examples
 from yoloe_cache.vocabulary.names import checked_names
@@ -19,8 +21,6 @@ from yoloe_cache.vocabulary.npz import PromptEmbeddings, load_prompt_embeddings
 from yoloe_cache.vocabulary.prompts import Classes, Prompts, read_prompts
 from yoloe_cache.vocabulary.text_layer import Linear, TextLayer
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
-
-__all__ = ["AnyClasses", "BoxEmbedder", "Embedder", "PromptHead"]
 
 AnyClasses = Prompts | PromptEmbeddings | Vocabulary | os.PathLike[str]
 
@@ -55,7 +55,7 @@ class Embedder:
     head: PromptHead
 
     def vocabulary(self, classes: AnyClasses, template: str | None = None, imgsz: Any = None) -> Vocabulary:
-        """`imgsz` is the size at which example images are read."""
+        """Check and embed the classes. `imgsz` is the size at which example images are read."""
         is_npz = isinstance(classes, str | os.PathLike) and os.fspath(classes).lower().endswith(".npz")
         if template is not None and (is_npz or isinstance(classes, Vocabulary | PromptEmbeddings)):
             raise ValueError("A template needs prompts that are texts.")
@@ -70,8 +70,8 @@ class Embedder:
             return self.from_saved(classes, "This set of embeddings")
         if isinstance(classes, str | os.PathLike) and is_npz:
             return self.from_saved(load_prompt_embeddings(classes), os.fspath(classes))
-        if isinstance(classes, os.PathLike):
-            raise TypeError(f"{classes} is not an NPZ file. For a class file, give read_classes(path).")
+        if isinstance(classes, str | os.PathLike):
+            _refuse_path(classes)
         labels, prompts = zip(*read_prompts(classes, template), strict=True)
         self.head.check_labels(labels)
         is_text = np.array([isinstance(prompt, str) for prompt in prompts])
@@ -87,7 +87,7 @@ class Embedder:
         return Vocabulary(labels, rows, True, *own).made_with(self.head.fingerprint)
 
     def texts(self, texts: Sequence[str]) -> NDArray[np.float32]:
-        """A class embedding for each."""
+        """Return a class embedding for each text."""
         head = self.head
         vectors = self.vectors.of(texts, head.encoder, head.width, head.engine)
         if len(vectors) > MAX_REMEMBERED:
@@ -106,7 +106,7 @@ class Embedder:
         return np.array([rows[key] for key in keys])
 
     def from_embeddings(self, names: Iterable[str], embeddings: Any, merged: bool = False) -> Vocabulary:
-        """With a copy of the embeddings, which are a tensor or an array of (1, names, dimensions)."""
+        """Copy embeddings, a tensor or an array of (1, names, dimensions), into a vocabulary."""
         self.head.check_labels(names := checked_names(names))
         if hasattr(embeddings, "detach"):
             embeddings = embeddings.detach().float().cpu().numpy()
@@ -134,3 +134,11 @@ class Embedder:
         names, embeddings = list(vocabulary.prompt_names), vocabulary.embeddings[None]
         self.from_embeddings(names, embeddings)  # Others may have put them on the network.
         return PromptEmbeddings(names, embeddings, self.head.name, self.head.fingerprint, vocabulary.merged)
+
+
+def _refuse_path(given: str | os.PathLike[str]) -> NoReturn:
+    kind = mistakes.kind_of(given)
+    if isinstance(given, str) and kind in (None, mistakes.FOLDER):  # A folder is often named for its class.
+        raise TypeError(f"Classes are a list of names. For one class, write [{reprlib.repr(given)}].")
+    cause = mistakes.mistaken_for("a list of names or an NPZ file", kind or mistakes.CLASS_FILE)
+    raise TypeError(f"Can't use {mistakes.without_password(given)} as the classes: {cause}.")

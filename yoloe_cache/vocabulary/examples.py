@@ -23,7 +23,7 @@ def embed_examples(
     size: list[int],
     box_embedder: Callable[[list[int]], BoxEmbedder],
 ) -> NDArray[np.float32]:
-    """One row for each example. `weights` is the network's digest, and `size` its input's."""
+    """Return a row for each example. `weights` is the network's digest, and `size` its input's."""
     keys, by_key = [], {}
     for example in examples:  # Images are read one at a time, and again on a miss, to bound memory.
         picture = _read(example)

@@ -13,7 +13,7 @@ MAX_NAME_CHARACTERS = 10_000
 
 
 def checked_names(names: Iterable[str]) -> list[str]:
-    """The names as a list of plain strings, or an error that says which one is wrong."""
+    """Return the names as a list of plain strings, or raise an error that says which is wrong."""
     if isinstance(names, str):
         raise TypeError(f"Classes are a list of names. For one class, write [{reprlib.repr(names)}].")
     if isinstance(names, bytes | Set | Mapping) or not isinstance(names, Iterable):
@@ -38,7 +38,7 @@ def checked_names(names: Iterable[str]) -> list[str]:
 
 
 def check_distinct(names: list[str]) -> None:
-    """Of two classes with one embedding, only the first is ever detected."""
+    """Refuse repeated names: of two classes with one embedding, only the first is ever detected."""
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"Duplicate class names: {quoted(repeated)}. List each once.")
     spellings: dict[str, str] = {}

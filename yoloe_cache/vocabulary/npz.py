@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yoloe_cache.fingerprint import Fingerprint
+from yoloe_cache.messages import later_format
 from yoloe_cache.vocabulary.names import MAX_CLASSES
 
 ARRAYS = ("embeddings", "names", "model")
@@ -125,6 +126,4 @@ def _parse_comment(comment: bytes) -> tuple[Fingerprint | None, bool]:
             return Fingerprint(str(fields["weights"]), str(fields["detector"])), bool(fields.get("merged"))
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError("its fingerprint is damaged.") from error
-    raise ValueError(
-        f"it has format {version}, and this release reads {COMMENT_VERSION}. Upgrade yoloe-cache."
-    )
+    raise ValueError(f"it {later_format(version, COMMENT_VERSION)}")

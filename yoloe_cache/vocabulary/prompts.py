@@ -53,7 +53,7 @@ class Example:
 
 
 def read_prompts(prompts: Prompts, template: str | None = None) -> list[tuple[str, str | Example]]:
-    """Each prompt with its label, in order."""
+    """Return each prompt with its label, in order."""
     if template is not None and (not isinstance(template, str) or template.count("{}") != 1):
         raise ValueError(f"A template has {{}} once, as in 'a photo of a {{}}'. {template!r} doesn't.")
     pairs: list[tuple[str, str | Example]]

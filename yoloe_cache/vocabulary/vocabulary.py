@@ -21,7 +21,7 @@ def unit_rows(rows: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 class Vocabulary:
-    """Never changes, so a frame that has started keeps its classes. It takes over the array that it is given.
+    """Labels with their embeddings. It never changes, and it takes over the array that it is given.
 
     Args:
         prompt_names: For each prompt, the name of its label.
@@ -69,13 +69,13 @@ class Vocabulary:
         return marked
 
     def by_label(self, scores: NDArray[Any]) -> NDArray[Any]:
-        """From a column for each prompt to a column for each label."""
+        """Turn a column for each prompt into a column for each label, which has its best score."""
         if not self.merged:
             return scores
         return np.maximum.reduceat(scores[:, self._by_label], self._label_starts, axis=1)
 
     def plus(self, other: Self) -> Self:
-        """Labels keep their numbers. A label that is here already gains the prompts that it lacks."""
+        """Add another's labels after these. A label that is here already gains the prompts that it lacks."""
         if self.origin and other.origin and not self.origin.fits(other.origin):
             raise ValueError("These vocabularies were made with different weights.")
         new, own, added = [], unit_rows(self.embeddings), unit_rows(other.embeddings)
@@ -97,7 +97,7 @@ class Vocabulary:
         return type(self)(names, rows, not has_namesakes).made_with(self.origin or other.origin)
 
     def without(self, labels: Iterable[str]) -> Self:
-        """Later labels move up."""
+        """Remove these labels. Later ones move up."""
         unwanted = dict.fromkeys(labels)
         if unknown := [label for label in unwanted if label not in self.labels]:
             raise ValueError(f"{quoted(unknown)}: not among the classes.")

@@ -13,7 +13,7 @@ from tests.support.videos import write_video
 from yoloe_cache import CachedYOLOE, Detector
 from yoloe_cache.bundled import PICTURE
 from yoloe_cache.media.pictures import pixel_digest
-from yoloe_cache.runtimes.precision import full_cpu_precision, lowered_precision
+from yoloe_cache.runtimes.precision import full_precision, lowered_precision
 
 RED = ["red circle"]
 
@@ -66,7 +66,7 @@ def test_each_precision_has_entries_of_its_own():
         for operation in (torch.backends.mkldnn.conv, torch.backends.mkldnn.matmul):
             with rounding(operation, "bf16"):
                 detector.detect(image, RED, imgsz=64)
-                with full_cpu_precision():
+                with full_precision():
                     assert not lowered_precision("cpu")
         detector.detect(image, RED, imgsz=64)
     assert (detector.image_cache.stats.hits, detector.image_cache.stats.misses) == (5, 5)

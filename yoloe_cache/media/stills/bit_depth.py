@@ -18,7 +18,7 @@ class BitDepthWarning(UserWarning):
 
 
 def to_8_bits(image: NDArray[Any], name: str) -> NDArray[np.uint8]:
-    """Without a word for the two ranges that everybody agrees on: all 16 bits, and floats from 0 to 1."""
+    """Scale to 8 bits, with a warning unless the range is all 16 bits or floats from 0 to 1."""
     if image.dtype == np.uint8:
         return image
     if image.dtype.kind not in "buif":

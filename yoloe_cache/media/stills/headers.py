@@ -1,9 +1,11 @@
 """What a file says of itself, before any pixel is decoded."""
 
 import io
+import os
 import warnings
 from typing import IO, Any
 
+from cache_core.files import user_path
 from yoloe_cache.media.stills.limits import UnreadableImageError
 
 JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
@@ -27,6 +29,15 @@ def header_of(file: IO[bytes], name: str) -> Any:
         raise UnreadableImageError(name, f"it is over PIL.Image.MAX_IMAGE_PIXELS ({error})") from error
     except Exception:  # Each plug-in has errors of its own, and Ultralytics patches `open` to try more.
         return None
+
+
+def is_image_file(path: str | os.PathLike[str]) -> bool:
+    """Tell whether a file starts as an image does, whatever its name says."""
+    if not user_path(path).is_file():
+        return False
+    with user_path(path).open("rb") as file:
+        header = header_of(file, os.fspath(path))
+    return bool(header) and header.format != "MPEG"
 
 
 def orientation_of(header: Any, data: bytes) -> int:

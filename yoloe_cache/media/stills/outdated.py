@@ -12,7 +12,7 @@ _READ_AS_EVER = ("JPEG", "MPO", "PNG", "BMP", "PPM", "JPEG2000")  # Unless they 
 
 
 def is_outdated(pixels_version: int, path: str, is_video: bool) -> bool:
-    """Judge by the file's header, so that ordinary photos are not done again."""
+    """Tell whether a file's pixels may differ today. Its header decides, which spares ordinary photos."""
     if pixels_version >= PIXELS_VERSION:
         return False
     if not is_video:

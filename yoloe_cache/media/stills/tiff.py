@@ -82,7 +82,7 @@ def _with_pillow(data: bytes, page: Any, name: str) -> Pixels:
 
 
 def _without_imagecodecs(data: bytes, page: Any, name: str) -> Pixels:
-    """The slim install lacks that large package. OpenCV is right about the commonest deep files."""
+    """Decode the commonest deep files with OpenCV, since the slim install lacks imagecodecs."""
     is_interleaved = page.planarconfig == PLANARCONFIG.CONTIG or page.samplesperpixel == 1
     kind = page.photometric, page.samplesperpixel
     is_common = kind in [(PHOTOMETRIC.MINISBLACK, 1), (PHOTOMETRIC.RGB, 3), (PHOTOMETRIC.RGB, 4)]

@@ -1,6 +1,6 @@
 """Reading the files in which people keep their classes. Needs no torch.
 
-Each format's module turns text into `Entry` values, and `entries.py` checks those and makes `Classes`.
+Each format's module turns text into `ClassEntry` values, and `entries.py` checks those and makes `Classes`.
 """
 
 import json
@@ -12,7 +12,7 @@ from typing import Any
 from cache_core.files import user_path
 from cache_core.texts import MAX_TEXT_BYTES, Text, load_yaml, read_text
 from yoloe_cache.vocabulary.class_files.documents import document_entries
-from yoloe_cache.vocabulary.class_files.entries import ClassFileError, Doubt, Entry, tidy, to_classes
+from yoloe_cache.vocabulary.class_files.entries import ClassEntry, ClassFileError, Doubt, tidy, to_classes
 from yoloe_cache.vocabulary.class_files.json_text import MAX_ANNOTATED_BYTES, load_json
 from yoloe_cache.vocabulary.class_files.lines import line_entries
 from yoloe_cache.vocabulary.class_files.tools import (
@@ -51,7 +51,7 @@ def read_classes(file: str | os.PathLike[str]) -> Classes:
     return classes
 
 
-def _entries(text: str, file: Path, doubts: list[Doubt]) -> list[Entry]:
+def _entries(text: str, file: Path, doubts: list[Doubt]) -> list[ClassEntry]:
     match file.suffix.lower():
         case ".yaml" | ".yml":
             return document_entries(load_yaml(text, file), doubts)

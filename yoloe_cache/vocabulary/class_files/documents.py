@@ -5,9 +5,9 @@ from typing import Any
 
 from cache_core.texts import Text
 from yoloe_cache.vocabulary.class_files.entries import (
+    ClassEntry,
     ClassFileError,
     Doubt,
-    Entry,
     check_count,
     check_uncut,
     is_whole_number,
@@ -34,7 +34,7 @@ SETTING_KEY = re.compile(
 SETTING_VALUE = re.compile(r"(?i)true|false|\S+\.(pt|pth|onnx|engine|ya?ml|json|txt)|\.{0,2}/\S+")
 
 
-def document_entries(document: Any, doubts: list[Doubt]) -> list[Entry]:
+def document_entries(document: Any, doubts: list[Doubt]) -> list[ClassEntry]:
     if isinstance(document, list):
         return _list_entries(document)
     if not isinstance(document, dict):
@@ -49,7 +49,7 @@ def document_entries(document: Any, doubts: list[Doubt]) -> list[Entry]:
     return _map_entries(document, doubts)
 
 
-def _among_settings(settings: dict[str, Any], doubts: list[Doubt], depth: int = 0) -> list[Entry] | None:
+def _among_settings(settings: dict[str, Any], doubts: list[Doubt], depth: int = 0) -> list[ClassEntry] | None:
     """The classes under a key such as `names`, here or in a section. None if the keys are labels."""
     if (key := _key_of_classes(settings, doubts, is_section=depth > 0)) is None:
         sections = [one for one in settings.values() if isinstance(one, dict) and not _describes_label(one)]
@@ -138,33 +138,33 @@ def _is_bare(value: Any) -> bool:
     return isinstance(value, Number) or (isinstance(value, Text) and not value.is_quoted)
 
 
-def _list_entries(items: list[Any]) -> list[Entry]:
+def _list_entries(items: list[Any]) -> list[ClassEntry]:
     check_count(items, items)
     if items and all(isinstance(item, list) and len(item) == 2 for item in items):
         for id_column in (0, 1):
             ids = [item[id_column] for item in items]
             if all(map(is_whole_number, ids)) and starts_counting(ids):
-                return [Entry(item[1 - id_column], item[id_column]) for item in items]
+                return [ClassEntry(item[1 - id_column], item[id_column]) for item in items]
     return [_item_entry(item) for item in without_database_ids(items)]
 
 
-def _item_entry(item: Any, id_: Any = None) -> Entry:
+def _item_entry(item: Any, id_: Any = None) -> ClassEntry:
     if isinstance(item, list) and item:  # YOLO-World's texts of one class, where a blank one is padding.
-        return Entry(item[0], id_, item, is_placeholder=item in ([""], [" "]))
+        return ClassEntry(item[0], id_, item, is_placeholder=item in ([""], [" "]))
     if isinstance(item, dict) and "name" in item:  # Other tools' fields, such as a colour, don't matter.
-        return Entry(item["name"], item.get("id", id_), _prompts(item.get("prompts")), item.get("conf"))
+        return ClassEntry(item["name"], item.get("id", id_), _prompts(item.get("prompts")), item.get("conf"))
     if isinstance(item, dict) and len(item) == 1 and _describes_label(*item.values()):
         entry = _label_entry(*next(iter(item.items())))
         return entry if id_ is None else entry._replace(id=id_)
-    return Entry(item, id_)
+    return ClassEntry(item, id_)
 
 
-def _map_entries(mapping: dict[str, Any], doubts: list[Doubt], key: str | None = None) -> list[Entry]:
+def _map_entries(mapping: dict[str, Any], doubts: list[Doubt], key: str | None = None) -> list[ClassEntry]:
     """`key` is the one that holds the map, if any does."""
     keys, values = list(mapping), list(mapping.values())
     are_values_numbers = all(map(is_whole_number, values))
     if key and are_values_numbers and re.search(r"(?i)(2|_to_)(id|idx|index)$", key):
-        return [Entry(name, id_) for name, id_ in mapping.items()]
+        return [ClassEntry(name, id_) for name, id_ in mapping.items()]
     if keys and all(map(is_whole_number, keys)):
         if key or starts_counting(keys):
             if any(isinstance(value, list) for value in values):
@@ -174,31 +174,31 @@ def _map_entries(mapping: dict[str, Any], doubts: list[Doubt], key: str | None =
             doubts.append((keys, "these numbers are read as labels. For ids, put them under names."))
     elif keys and are_values_numbers:
         if key or starts_counting(values) or all(isinstance(value, Number) for value in values):
-            return [Entry(name, id_) for name, id_ in mapping.items()]
+            return [ClassEntry(name, id_) for name, id_ in mapping.items()]
         if all(map(_is_bare, values)):
             cause = "these numbers may be ids or prompts. Put ids under names, or prompts in quotes."
             raise ClassFileError(keys, cause)
     elif key in ("names", "id2label") and any(map(is_whole_number, keys)):  # One id is mistyped.
-        return [Entry(name, id_) for id_, name in mapping.items()]
+        return [ClassEntry(name, id_) for id_, name in mapping.items()]
     for value in values:
         if value == "":
             check_uncut(value, doubts)
     return [_label_entry(label, value) for label, value in mapping.items()]
 
 
-def _label_entry(label: str, value: Any) -> Entry:
+def _label_entry(label: str, value: Any) -> ClassEntry:
     if _is_bare(value) and value != label and re.fullmatch(r"0?[.,]\d+", value):
         cause = f"{shown(value)} may be a threshold or a prompt. Write {{conf: 0.5}}, or put it in quotes."
         raise ClassFileError(label, cause)
     if not isinstance(value, dict):
-        return Entry(label, None, _prompts(value))
+        return ClassEntry(label, None, _prompts(value))
     if unknown := [field for field in value if field not in LABEL_FIELDS]:
         cause = f"a label may have prompts, conf, id, or an image and boxes, but no {shown(unknown[0])}."
         raise ClassFileError(unknown[0], cause)
     prompts = _prompts(value.get("prompts"))
     if example := {field: one for field, one in value.items() if field in ("image", "boxes")}:
         prompts = [*(prompts or []), example]
-    return Entry(label, value.get("id"), prompts, value.get("conf"))
+    return ClassEntry(label, value.get("id"), prompts, value.get("conf"))
 
 
 def _prompts(value: Any) -> list[Any] | None:

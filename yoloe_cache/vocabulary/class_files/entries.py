@@ -20,7 +20,7 @@ PLACEHOLDER = re.compile(r"(?i:_+(background|ignore)_+|n/a)|\?\?\?|unused \d+|LA
 Doubt = tuple[Any, str]
 
 
-class Entry(NamedTuple):
+class ClassEntry(NamedTuple):
     """One class as it was typed, unchecked."""
 
     label: Any
@@ -60,7 +60,7 @@ def check_count(items: Sized, where: Any) -> None:
         raise ClassFileError(where, f"there are more than {MAX_CLASSES:,} classes, which is the limit.")
 
 
-def to_classes(entries: list[Entry], folder: Path, doubts: list[Doubt]) -> Classes:
+def to_classes(entries: list[ClassEntry], folder: Path, doubts: list[Doubt]) -> Classes:
     """Example images are looked for from `folder`."""
     count = 0
     for entry in entries:  # First, because the other checks are slow by comparison.
@@ -89,7 +89,7 @@ class _Checker:
         placeholders = {id_: name for id_, name in self._placeholders.items() if id_ not in labels}
         return Classes(prompts, list(labels), self._thresholds, placeholders)
 
-    def add(self, entry: Entry, place: int) -> None:
+    def add(self, entry: ClassEntry, place: int) -> None:
         if entry.is_placeholder:
             return
         typed, label = entry.label, self._name(entry.label)
@@ -165,7 +165,7 @@ def check_uncut(typed: Any, doubts: list[Doubt]) -> None:
         doubts.append((typed, cause))
 
 
-def _threshold(entry: Entry) -> float:
+def _threshold(entry: ClassEntry) -> float:
     try:
         if isinstance(entry.conf, str) and 0 <= float(entry.conf) <= 1:
             return float(entry.conf)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from cache_core.texts import Text
-from yoloe_cache.vocabulary.class_files.entries import ClassFileError, Doubt, Entry, check_count
+from yoloe_cache.vocabulary.class_files.entries import ClassEntry, ClassFileError, Doubt, check_count
 from yoloe_cache.vocabulary.class_files.tables import (
     ADD_HEADINGS,
     MAX_TITLE_ROWS,
@@ -22,7 +22,7 @@ ROW_WITH_NUMBER = re.compile(
 )
 
 
-def line_entries(text: str, suffix: str, doubts: list[Doubt]) -> list[Entry]:
+def line_entries(text: str, suffix: str, doubts: list[Doubt]) -> list[ClassEntry]:
     lines = list(islice(_lines(text), MAX_CLASSES + MAX_TITLE_ROWS + 2))
     check_count(lines[MAX_TITLE_ROWS + 1 :], lines[-1:])
     if not lines:
@@ -42,7 +42,7 @@ def line_entries(text: str, suffix: str, doubts: list[Doubt]) -> list[Entry]:
         raise ClassFileError(lines[0], cause)
     _check_no_rows(lines)
     check_no_comments(lines)
-    return [Entry(line) for line in lines]
+    return [ClassEntry(line) for line in lines]
 
 
 def _lines(text: str) -> Iterator[Text]:

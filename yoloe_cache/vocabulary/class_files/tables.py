@@ -8,9 +8,9 @@ from decimal import Decimal
 
 from cache_core.texts import MAX_VALUES, Text
 from yoloe_cache.vocabulary.class_files.entries import (
+    ClassEntry,
     ClassFileError,
     Doubt,
-    Entry,
     is_whole_number,
     shown,
     starts_counting,
@@ -57,7 +57,7 @@ def find_delimiter(lines: list[Text], suffix: str) -> str | None:
     return None
 
 
-def table_entries(text: str, delimiter: str, suffix: str, doubts: list[Doubt]) -> list[Entry]:
+def table_entries(text: str, delimiter: str, suffix: str, doubts: list[Doubt]) -> list[ClassEntry]:
     rows = _rows(text, delimiter)
     if (start := _find_headings(rows, suffix)) is None:
         return _unheaded_entries(rows) if rows else []
@@ -148,7 +148,7 @@ def _width(row: Row) -> int:
     return sum(map(bool, row))
 
 
-def _unheaded_entries(rows: list[Row]) -> list[Entry]:
+def _unheaded_entries(rows: list[Row]) -> list[ClassEntry]:
     rows = [[cell for cell in row if cell] for row in rows]
     check_no_comments([row[0] for row in rows])
     first, second = ([_plain_id(row[n]) if n < len(row) else "" for row in rows] for n in (0, 1))
@@ -169,14 +169,14 @@ def _unheaded_entries(rows: list[Row]) -> list[Entry]:
     return [_entry(row[0], None, row[1:]) for row in rows]
 
 
-def _entry(label: Text, id_: Text | None, prompts: Row) -> Entry:
+def _entry(label: Text, id_: Text | None, prompts: Row) -> ClassEntry:
     for cell in prompts:
         if re.fullmatch(r"[-\d.,% ()\[\]]+|#[0-9a-fA-F]{3,8}", cell):
             raise ClassFileError(cell, f"{shown(cell)} may be an id, a threshold or a prompt. {ADD_HEADINGS}")
-    return Entry(label, id_, list(prompts) or None)
+    return ClassEntry(label, id_, list(prompts) or None)
 
 
-def _headed_entry(row: Row, fields: Fields) -> Entry:
+def _headed_entry(row: Row, fields: Fields) -> ClassEntry:
     """Columns with other headings are left out. Prompts may run on past the last heading."""
     if fields[-1] == "prompts":
         fields = fields + fields[-1:] * (len(row) - len(fields))
@@ -188,7 +188,7 @@ def _headed_entry(row: Row, fields: Fields) -> Entry:
     prompts = [cell for field, cell in cells if field == "prompts"]
     id_ = _plain_id(named.get("id", blank)) if "id" in fields else None
     conf = _plain_fraction(named["conf"]) if "conf" in named else None
-    return Entry(named.get("name", blank), id_, prompts or None, conf)
+    return ClassEntry(named.get("name", blank), id_, prompts or None, conf)
 
 
 def _plain_id(cell: Text) -> Text:

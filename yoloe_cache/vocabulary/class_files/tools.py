@@ -6,7 +6,12 @@ from typing import Any
 from xml.parsers import expat
 
 from cache_core.texts import MAX_DEPTH, MAX_TEXT_BYTES, MAX_VALUES, Text
-from yoloe_cache.vocabulary.class_files.entries import ClassFileError, Entry, check_count, is_whole_number
+from yoloe_cache.vocabulary.class_files.entries import (
+    ClassEntry,
+    ClassFileError,
+    check_count,
+    is_whole_number,
+)
 from yoloe_cache.vocabulary.names import MAX_CLASSES
 
 VOC_LINE = re.compile(r"([^:]+):(?:\d+, ?\d+, ?\d+)?:[^:]*:[^:]*")  # name:colour:parts:actions
@@ -45,12 +50,12 @@ def without_database_ids(items: list[Any]) -> list[Any]:
     return [{field: value for field, value in item.items() if field != "id"} for item in items]
 
 
-def colour_map_entries(lines: list[Text]) -> list[Entry]:
+def colour_map_entries(lines: list[Text]) -> list[ClassEntry]:
     """CVAT's labelmap.txt and label_colors.txt. Empty for any other text."""
     rows = [line for line in lines if not line.startswith("#")]
     for pattern in (VOC_LINE, CAMVID_LINE):
         if all(map(pattern.fullmatch, rows)):
-            return [Entry(Text(pattern.sub(r"\1", row, 1), row.line)) for row in rows]
+            return [ClassEntry(Text(pattern.sub(r"\1", row, 1), row.line)) for row in rows]
     return []
 
 
@@ -58,9 +63,9 @@ def is_pbtxt(text: str) -> bool:
     return bool(re.search(r"(?m)^[ \t]*item\s*(:\s*)?\{", text[:2000]))
 
 
-def pbtxt_entries(text: str) -> list[Entry]:
+def pbtxt_entries(text: str) -> list[ClassEntry]:
     """TensorFlow's label map, whose `name` may be a code such as /m/01g317 beside a `display_name`."""
-    entries: list[Entry] = []
+    entries: list[ClassEntry] = []
     fields: dict[str, Text] = {}
     depth, line = 0, 1
     if text.count("{") > MAX_CLASSES or text.count("\n") + text.count(":") > 2 * MAX_VALUES:
@@ -74,7 +79,7 @@ def pbtxt_entries(text: str) -> list[Entry]:
         elif token["close"] and not depth:
             blank = Text("", line)
             entries.append(
-                Entry(fields.get("display_name") or fields.get("name", blank), fields.get("id", blank))
+                ClassEntry(fields.get("display_name") or fields.get("name", blank), fields.get("id", blank))
             )
             fields = {}
         line += token[0].count("\n")
@@ -94,14 +99,14 @@ def _unquoted(value: Text) -> Text:
         raise ClassFileError(value, "this name has an escape that is not UTF-8.") from error
 
 
-def xml_entries(text: str) -> list[Entry]:
+def xml_entries(text: str) -> list[ClassEntry]:
     """Label Studio's labelling config, or the labels at the top of CVAT's annotations.xml."""
     return _XmlLabels().read(text)
 
 
 class _XmlLabels:
     def __init__(self) -> None:
-        self._entries: list[Entry] = []
+        self._entries: list[ClassEntry] = []
         self._path: list[str] = []
         self._characters: list[str] = []
         self._elements = 0
@@ -110,7 +115,7 @@ class _XmlLabels:
         self._parser.CharacterDataHandler = self._characters.append
         self._parser.EntityDeclHandler = self._refuse_entity
 
-    def read(self, text: str) -> list[Entry]:
+    def read(self, text: str) -> list[ClassEntry]:
         labels, end_of_meta, _ = text[:MAX_TEXT_BYTES].partition("</meta>")  # CVAT's annotations follow.
         if not end_of_meta and len(text) > MAX_TEXT_BYTES:
             raise ClassFileError(
@@ -135,16 +140,16 @@ class _XmlLabels:
             cause = f"this is over the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} elements."
             raise ClassFileError(self._here(), cause)
         if tag == "Label" and "value" in attributes:
-            self._add(Entry(self._here(attributes["value"]), attributes.get("category")))
+            self._add(ClassEntry(self._here(attributes["value"]), attributes.get("category")))
 
     def _end(self, tag: str) -> None:
         if self._path[-3:] == ["labels", "label", "name"]:
-            self._add(Entry(self._here("".join(self._characters))))
+            self._add(ClassEntry(self._here("".join(self._characters))))
         elif self._path[-3:] == ["labels", "label", "parent"] and "".join(self._characters).strip():
             del self._entries[-1:]  # A point of a skeleton.
         self._path.pop()
 
-    def _add(self, entry: Entry) -> None:
+    def _add(self, entry: ClassEntry) -> None:
         self._entries.append(entry)
         check_count(self._entries, entry.label)
 
