@@ -40,7 +40,7 @@ def state_of(path: str) -> str | None:
 def digest_of(path: str) -> str | None:
     if os.path.isfile(path):  # noqa: PTH113 (opening a FIFO would wait for ever)
         with suppress(OSError), Path(path).open("rb") as file:
-            return file_digest(file, blake3).hexdigest()  # type: ignore[arg-type]
+            return file_digest(file, blake3).hexdigest()  # type: ignore[type-var]
     return None
 
 

@@ -70,7 +70,7 @@ class IndexWriter:
         todo = []
         for path, source in zip(found.files, found.sources(), strict=True):
             (state, alike), is_same = known.get(path, ("", [])), path in files.unchanged
-            if placed := next((one for one in alike if _serves(one, path, settings[source.is_video])), None):
+            if placed := next((one for one in alike if _serves(one, path, settings[source.is_video])), []):
                 first = placed[0][1]
                 # The version of the pixels is noted too, so that an old file's header is read only once.
                 if not is_same or first.state != state or first.pixels_version < PIXELS_VERSION:
