@@ -14,7 +14,7 @@ _SETTINGS = frozenset({"config", "generation_config"})
 
 
 class ModelWrapper:
-    """Look an attribute that the wrapper lacks up on the model."""
+    """Passes on to the model whatever the wrapper itself lacks."""
 
     model: upstream.Model
 

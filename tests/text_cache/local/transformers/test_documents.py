@@ -20,7 +20,6 @@ from text_cache import CachedLM
 from text_cache.cli import main
 from text_cache.local.transformers import loading, upstream
 from text_cache.local.transformers.documents import recompute
-from text_cache.local.transformers.documents.selection import select_tokens
 
 SYSTEM, QUESTION = "Be brief.", "What now?"
 A, B, C = (
@@ -170,7 +169,7 @@ def test_fused_attention_is_read_as_eager_attention_reports_it():
 def test_selection_takes_the_phrase_that_late_layers_attend_to_before_one_strong_token():
     attention = torch.ones(2, 1, 30)
     attention[:, :, 8], attention[0, :, 10:17], attention[1, :, 20:27] = 100, 9, 5
-    assert select_tokens(attention, 5).tolist() == [21, 22, 23, 24, 25]
+    assert recompute.select_tokens(attention, 5).tolist() == [21, 22, 23, 24, 25]
 
 
 def test_a_text_is_stored_once_for_every_order_share_and_process_but_not_for_another_salt_or_system():

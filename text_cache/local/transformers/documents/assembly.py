@@ -18,7 +18,7 @@ from torch import Tensor
 from cache_core import make_key
 from text_cache.local.transformers import upstream
 from text_cache.local.transformers.documents.recompute import blend
-from text_cache.local.transformers.documents.rotation import move
+from text_cache.local.transformers.documents.rotation import Rotation, move
 from text_cache.local.transformers.documents.self_check import self_check
 from text_cache.local.transformers.documents.tokens import PartTokenizer
 from text_cache.local.transformers.kv.batch import Batch
@@ -70,6 +70,7 @@ class Assembler:
     _must_move: ClassVar[bool]  # If not, a model whose KV can't move stores a text for each of its places.
     # All texts follow these tokens. Models park spare attention on their first token, so texts share one.
     _opening: list[int]
+    _rotations: list[Rotation | None] | None
 
     def __init__(self, engine: Engine, tokenizer: Any, recompute: float) -> None:
         if isinstance(recompute, bool) or not isinstance(recompute, Real):
@@ -80,9 +81,9 @@ class Assembler:
             raise ValueError(f"{self._title} are text, so CachedLM needs a tokenizer.")
         self._engine, self._share, self._generation_tokenizer = engine, float(recompute), tokenizer
         self._limit = upstream.plain_positions(engine.model)
+        self._tokenizer = PartTokenizer(tokenizer, self._limit)
         with self._session(None) as session:
             self._rotations = self_check(engine, session.support.layers, self._must_move)
-        self._tokenizer = PartTokenizer(tokenizer, self._limit)
 
     def prefill(self, prompt: AssembledPrompt, salt: str | None = None) -> Prefill:
         """Return the logits for the token after the prompt."""

@@ -1,15 +1,15 @@
-"""Computing scattered tokens of a filled cache again, and seeing what they attend to."""
+"""Choosing scattered tokens of a filled cache by what the question attends to, and computing them again."""
 
 import copy
 import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
 from text_cache.local.transformers import upstream
-from text_cache.local.transformers.documents.selection import select_tokens
 from text_cache.local.transformers.kv.attention import recording_weights
 from text_cache.local.transformers.kv.batch import Batch
 from text_cache.local.transformers.kv.engine import Engine
@@ -19,6 +19,7 @@ from text_cache.local.transformers.kv.layers import Unsupported
 MAX_PASS_TOKENS = 256
 # Only the end of a long question picks tokens, which bounds the time and memory that picking takes.
 MAX_QUESTION_TOKENS = 64
+PHRASE_TOKENS = 7
 
 
 class _OverwritingLayer(DynamicLayer):  # type: ignore[misc]
@@ -61,6 +62,15 @@ def blend(
         chosen = moved[select_tokens(attention[..., moved], count)]
     recompute(engine, cache, ids, torch.cat([chosen, new[:-1]]).sort().values)
     return chosen, len(is_placed) - 1
+
+
+def select_tokens(attention: Tensor, count: int) -> Tensor:
+    """Pick `count` ascending indices by the question's attention, which is (layers, queries, tokens)."""
+    # Earlier layers point at the wrong tokens, so they are left out.
+    late = attention[len(attention) // 2 :].sum((0, 1)).clamp_min(torch.finfo(attention.dtype).tiny)
+    # A fact is a phrase. The logarithm keeps one strong token from carrying all its neighbours.
+    scores = F.avg_pool1d(late.log()[None], PHRASE_TOKENS, 1, PHRASE_TOKENS // 2, count_include_pad=False)[0]
+    return scores.topk(count).indices.sort().values
 
 
 def recompute(engine: Engine, cache: Any, ids: Tensor, columns: Tensor) -> None:

@@ -25,7 +25,7 @@ class Rotation(NamedTuple):
         cos, sin, pairs = cos.to(keys.device), sin.to(keys.device), cos.shape[1]
         rotary = keys[..., : 2 * pairs]
         x, y = (rotary[..., ::2], rotary[..., 1::2]) if self.pairs_neighbours else rotary.chunk(2, -1)
-        x[:], y[:] = x * cos - y * sin, y * cos + x * sin
+        x[:], y[:] = (x * cos).addcmul_(y, sin, value=-1), (y * cos).addcmul_(x, sin)
 
 
 def streams_of(cache: Any) -> list[Tensor]:

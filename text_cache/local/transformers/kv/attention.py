@@ -112,7 +112,8 @@ def reusing_prefixes() -> Iterator[None]:
 @contextmanager
 def recording_weights() -> Iterator[list[Tensor]]:
     """Collect each layer's attention weights, as (queries, keys)."""
-    token = _weights.set(weights := [])
+    weights: list[Tensor] = []
+    token = _weights.set(weights)
     try:
         yield weights
     finally:
