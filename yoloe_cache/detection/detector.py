@@ -137,7 +137,7 @@ class Detector:
         """Find the classes in one image.
 
         Args:
-            image: A path, a file's bytes, an open binary file, a PIL image, or a BGR array as OpenCV reads it.
+            image: A path, a file's bytes, an open binary file, a PIL image, or a BGR array from OpenCV.
             classes: Names; labels with their prompts, as in {"vehicle": ["car", "van"], "logo": {"image":
                 "shop.jpg", "boxes": [[left, top, right, bottom]]}}; what `read_classes`,
                 `load_prompt_embeddings` or `vocabulary` returns; or the path of an NPZ file. By default

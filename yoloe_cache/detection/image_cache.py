@@ -74,7 +74,7 @@ class ImageCache(Cache[Features]):
         is_rectangular: bool,
         masks: bool,
     ) -> list[Features]:
-        """Return the features for each digest of pixels. `network_input` gets the places of those that miss."""
+        """Return features for each digest of pixels. `network_input` gets the places of the misses."""
         # Stored keys spell full precision as False.
         settings = repr((list(size), is_rectangular, backbone.lowered_precision or False))
         keys = [make_key(backbone.identity, settings, digest) for digest in digests]

@@ -4,15 +4,17 @@ import os
 import re
 
 from cache_core.files import user_path
-from yoloe_cache.media.kinds import IMAGE_SUFFIXES, NAMED_VIDEO_SUFFIXES, VIDEO_SUFFIXES
+from yoloe_cache.media.kinds import IMAGE_SUFFIXES, NAMED_VIDEO_SUFFIXES, VIDEO_SUFFIXES, looks_like_media
 
 STREAM, ADDRESS, FOLDER, VIDEO = "a live stream", "a web address", "a folder", "a video"
 IMAGE, CLASS_FILE, EMBEDDINGS = "an image", "a class file", "a file of embeddings"
 
 _KIND_OF_SUFFIX = {
-    **dict.fromkeys(VIDEO_SUFFIXES | NAMED_VIDEO_SUFFIXES, VIDEO),
+    **dict.fromkeys(VIDEO_SUFFIXES, VIDEO),
     **dict.fromkeys(IMAGE_SUFFIXES, IMAGE),
-    **dict.fromkeys((".csv", ".json", ".names", ".tsv", ".txt", ".yaml", ".yml"), CLASS_FILE),
+    **dict.fromkeys(
+        (".csv", ".json", ".labels", ".names", ".pbtxt", ".tsv", ".txt", ".xml", ".yaml", ".yml"), CLASS_FILE
+    ),
     ".npz": EMBEDDINGS,
 }
 _REMEDIES = {
@@ -27,11 +29,15 @@ _REMEDIES = {
 
 
 def kind_of(given: str | os.PathLike[str]) -> str | None:
-    """Judge what a path or an address stands for, without opening it."""
+    """Judge what a path or an address stands for, mostly by its name."""
     if scheme := re.match(r"([a-z][a-z0-9+]+):/", os.fspath(given).lower()):  # A Path keeps one slash.
         return STREAM if scheme[1].startswith(("rt", "srt", "tcp", "udp")) else ADDRESS
     path = user_path(given)
-    return FOLDER if os.path.isdir(path) else _KIND_OF_SUFFIX.get(path.suffix.lower())  # noqa: PTH112 (never raises)
+    if os.path.isdir(path):  # noqa: PTH112 (pathlib's raises for a long name)
+        return FOLDER
+    if path.suffix.lower() in NAMED_VIDEO_SUFFIXES and looks_like_media(str(path)):  # .ts is TorchScript too.
+        return VIDEO
+    return _KIND_OF_SUFFIX.get(path.suffix.lower())
 
 
 def mistaken_for(wanted: str, kind: str) -> str:

@@ -156,6 +156,6 @@ def _as_pixels(image: Any, name: str) -> Pixels:
 
     if not isinstance(image, Image.Image):
         raise TypeError(
-            f"An image is a path, a PIL image, a BGR array, bytes or a binary file, not {type(image).__name__}."
+            f"An image is a path, a PIL image, a BGR array, bytes or a file, not {type(image).__name__}."
         )
     return from_pil(image, name)

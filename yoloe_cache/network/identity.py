@@ -1,4 +1,4 @@
-"""Which model a job ran with, told by content and without loading a runtime. Journals and indexes store it."""
+"""Which model a job ran with, told by content and without loading a runtime."""
 
 import os
 import pickle

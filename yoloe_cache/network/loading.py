@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -94,8 +95,10 @@ def _not_a_checkpoint(name: str | os.PathLike[str], path: Path) -> Exception:
         return ValueError(f"{name} is a folder with no {MANIFEST}, so it is not an exported model.")
     if kind is None and not path.exists() and not path.suffix:
         return FileNotFoundError(f"The model {name} does not exist.")
-    # Ultralytics takes a server's address, its own exports, and the YAML file of an architecture.
-    is_architecture = kind == mistakes.CLASS_FILE and (not path.is_file() or b"backbone" in path.read_bytes())
+    # Ultralytics takes a server's address, its own exports, and an architecture in YAML or OpenVINO's XML.
+    is_architecture = kind == mistakes.CLASS_FILE and (
+        not path.is_file() or re.search(rb"backbone\s*:|<net ", path.read_bytes())
+    )
     if kind is None or kind in (mistakes.ADDRESS, mistakes.FOLDER) or is_architecture:
         return NeedsUltralyticsError(
             f"{name} is neither a local .pt file nor a folder from yoloe-cache export."

@@ -98,7 +98,7 @@ def text_layer_weights(network: Network) -> list[NDArray[Any]]:
 
 
 def remembered_fingerprint(network: Network, digests: Digests, state_of_file: str) -> Fingerprint:
-    """Return the fingerprint of a network that was just loaded, hashing it once for each state of its file."""
+    """Return the fingerprint of a freshly loaded network, hashing it once for each state of its file."""
     text = digests.remember("checkpoint", state_of_file, lambda: " ".join(fingerprint_of(network)))
     return Fingerprint(*text.split())
 

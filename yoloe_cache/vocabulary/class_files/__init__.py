@@ -29,7 +29,7 @@ SUFFIXES = (".txt", ".names", ".labels", ".csv", ".tsv", "", ".yaml", ".yml", ".
 
 
 def read_classes(file: str | os.PathLike[str]) -> Classes:
-    """The labels, prompts, ids and thresholds in a class file, for any argument that takes classes.
+    """Read the labels, prompts, ids and thresholds in a class file, for any argument that takes classes.
 
     Raises a ValueError with the file, the line and the cause.
     """

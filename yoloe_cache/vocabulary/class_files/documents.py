@@ -50,7 +50,7 @@ def document_entries(document: Any, doubts: list[Doubt]) -> list[ClassEntry]:
 
 
 def _among_settings(settings: dict[str, Any], doubts: list[Doubt], depth: int = 0) -> list[ClassEntry] | None:
-    """The classes under a key such as `names`, here or in a section. None if the keys are labels."""
+    """Find the classes under a key such as `names`, here or in a section, unless the keys are labels."""
     if (key := _key_of_classes(settings, doubts, is_section=depth > 0)) is None:
         sections = [one for one in settings.values() if isinstance(one, dict) and not _describes_label(one)]
         found = (_among_settings(section, doubts, depth + 1) for section in sections if depth < 3)
@@ -120,7 +120,7 @@ def _has_only_sections(mapping: dict[str, Any]) -> bool:
 
 
 def _is_setting(item: tuple[str, Any]) -> bool:
-    """Whether it can hardly be a label with its prompts."""
+    """Tell whether a value can hardly be a label with its prompts."""
     key, value = item
     if isinstance(value, dict):
         return not _describes_label(value)

@@ -29,7 +29,7 @@ class _Coco(msgspec.Struct):
 
 
 def load_json(text: str, file: Path) -> Any:
-    """Of a large file, only the categories."""
+    """Parse JSON, and keep only the categories of a large file."""
     try:
         wanted = _categories_only(text, file) if len(text) > MAX_TEXT_BYTES else _counted(text)
         return json.loads(wanted, parse_int=Number, parse_float=Number, object_pairs_hook=_mapping)
@@ -40,7 +40,7 @@ def load_json(text: str, file: Path) -> Any:
 
 
 def _counted(text: str) -> str:
-    """Refuses too many classes in a fraction of the time that json takes to build them."""
+    """Refuse too many classes in a fraction of the time that json takes to build them."""
     if text.count(",") >= MAX_CLASSES:
         with suppress(msgspec.DecodeError):  # json will say what is wrong.
             top: Sized = msgspec.json.decode(text, type=list[msgspec.Raw] | dict[str, msgspec.Raw])

@@ -51,7 +51,7 @@ def without_database_ids(items: list[Any]) -> list[Any]:
 
 
 def colour_map_entries(lines: list[Text]) -> list[ClassEntry]:
-    """CVAT's labelmap.txt and label_colors.txt. Empty for any other text."""
+    """Read CVAT's labelmap.txt or label_colors.txt. Any other text gives no classes."""
     rows = [line for line in lines if not line.startswith("#")]
     for pattern in (VOC_LINE, CAMVID_LINE):
         if all(map(pattern.fullmatch, rows)):
@@ -64,7 +64,7 @@ def is_pbtxt(text: str) -> bool:
 
 
 def pbtxt_entries(text: str) -> list[ClassEntry]:
-    """TensorFlow's label map, whose `name` may be a code such as /m/01g317 beside a `display_name`."""
+    """Read TensorFlow's label map, whose `name` may be a code such as /m/01g317 beside a `display_name`."""
     entries: list[ClassEntry] = []
     fields: dict[str, Text] = {}
     depth, line = 0, 1
@@ -100,7 +100,7 @@ def _unquoted(value: Text) -> Text:
 
 
 def xml_entries(text: str) -> list[ClassEntry]:
-    """Label Studio's labelling config, or the labels at the top of CVAT's annotations.xml."""
+    """Read Label Studio's labelling config, or the labels at the top of CVAT's annotations.xml."""
     return _XmlLabels().read(text)
 
 
