@@ -85,8 +85,10 @@ def find_changes(
     arrivals = defaultdict[str, dict[str, str]](dict)
     for path in paths if sought else ():
         may_be_new = path not in known or (known[path].digest and not states[path])
-        if may_be_new and (state := state_of(path)) and _size(state) in sizes and digest(path) in sought:
-            arrivals[digest(path) or ""][path] = state
+        state = state_of(path) if may_be_new else None
+        # Only a file of a known size is hashed, unless some size was not recorded.
+        if state and sizes & {_size(state), ""} and (content := digest(path) or "") in sought:
+            arrivals[content][path] = state
     moves: dict[str, str] = {}
     for content, places in arrivals.items():
         lost = sorted(filter(has_left, sought[content]), key=lambda seen: not is_protected(seen.path))
