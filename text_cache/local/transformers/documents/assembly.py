@@ -18,7 +18,7 @@ from torch import Tensor
 from cache_core import make_key
 from text_cache.local.transformers import upstream
 from text_cache.local.transformers.documents.recompute import blend
-from text_cache.local.transformers.documents.rotation import Rotation, move
+from text_cache.local.transformers.documents.rotation import move
 from text_cache.local.transformers.documents.self_check import self_check
 from text_cache.local.transformers.documents.tokens import PartTokenizer
 from text_cache.local.transformers.kv.batch import Batch
@@ -70,9 +70,8 @@ class Assembler:
     _must_move: ClassVar[bool]  # If not, a model whose KV can't move stores a text for each of its places.
     # All texts follow these tokens. Models park spare attention on their first token, so texts share one.
     _opening: list[int]
-    _rotations: list[Rotation | None] | None
 
-    def __init__(self, engine: Engine, tokenizer: Any, recompute: float) -> None:
+    def __init__(self, engine: Engine, tokenizer: Any, recompute: object) -> None:
         if isinstance(recompute, bool) or not isinstance(recompute, Real):
             raise TypeError(f"`recompute` is a number from 0 to 1, not {type(recompute).__name__}.")
         if not 0 <= float(recompute) <= 1:
