@@ -10,7 +10,7 @@ from tests.support.forks import holding, in_a_fork
 from tests.support.processes import ROOT
 from tests.support.questions import asking, pairs_in, served
 from text_cache import ResponseCache
-from text_cache.responses.entries import EntryCodec
+from text_cache.responses.entries import ResponseCodec
 from text_cache.responses.semantic import index, judge, matcher
 
 STORED, ASKED = "How do I reset my password?", "How can I reset my password?"
@@ -110,6 +110,17 @@ def test_endings_and_grammar_that_change_the_question_in_any_language(responses)
     assert served(responses, both_ways(pairs)) == []
 
 
+def test_negation_direction_and_tense(responses):
+    pairs = [
+        ("Which plants need sunlight?", "Which plants don't need sunlight?"),
+        ("How do I list files that are not tracked?", "How do I list files that are tracked?"),
+        ("How do I convert a string to a list?", "How do I get a string from a list?"),
+        ("Who beat Ali?", "Who was beaten by Ali?"),
+        ("Why do prices rise?", "Why did prices rise?"),
+    ]
+    assert served(responses, both_ways(pairs)) == []
+
+
 SYNONYMS = ("How often should I water a cactus?", "How frequently should I water a cactus?")
 VETOED = ("Why is the cat in the box?", "Why is the cat on the box?")
 
@@ -123,7 +134,8 @@ def test_without_the_nli_model_the_rules_go_on_alone(monkeypatch, tmp_path):
     with pytest.warns(UserWarning, match="rules alone"):
         responses = ResponseCache(semantic=True)
     passed = [(STORED, "Hi, how can i reset my pasword"), VETOED]
-    assert served(responses, [*passed, SYNONYMS]) == passed
+    negated = ("Why is it not on if it is not wet?", "Why is it not on if it is wet?")
+    assert served(responses, [*passed, SYNONYMS, negated]) == passed
     assert served(responses, pairs_in(ROOT / "tests/data/near_misses.tsv", same=False)) == []
 
 
@@ -133,8 +145,8 @@ def test_a_new_process_reads_only_the_entries_since_the_snapshot(monkeypatch):
     for number in range(23):
         writer.put(asking(f"What is {number}+1?"), number)
     writer.report(writer.get(asking("What is 5+1?")))
-    decoded, decode = [], EntryCodec.decode
-    monkeypatch.setattr(EntryCodec, "decode", lambda *given: decoded.append(1) or decode(*given))
+    decoded, decode = [], ResponseCodec.decode
+    monkeypatch.setattr(ResponseCodec, "decode", lambda *given: decoded.append(1) or decode(*given))
     reader = ResponseCache(semantic=True)
     assert len(decoded) == 3
     assert [reader.get(asking(f"Add {number} and 1")).response for number in (0, 22)] == [0, 22]

@@ -26,7 +26,7 @@ class Comparison:
 
     @cached_property
     def is_reworded(self) -> bool:
-        """Whether a long sentence has itself changed. Other words in one frame ask something else."""
+        """Say whether a long sentence has itself changed. Other words in one frame ask something else."""
         opcodes = SequenceMatcher(None, keys(self.first), keys(self.second), False).get_opcodes()
         edits = [(self.first[a:b], self.second[c:d]) for tag, a, b, c, d in opcodes if tag != "equal"]
         ones, others = ({word.key for edit in edits for word in edit[side]} for side in (0, 1))

@@ -34,7 +34,7 @@ class Embedder(Model):
         return np.asarray(vector, np.float32)
 
     def why_unreadable(self, text: str) -> str | None:
-        """Questions that differ only in what the model can't see would get the same vector."""
+        """Say why the model can't see the whole text, if so: the unseen part wouldn't affect the vector."""
         if not text.strip() or text.encode(errors="replace").decode() != text:
             return "unreadable"
         with self._lock:

@@ -26,15 +26,10 @@ REWRITES = [
     ),
     (r"^\s*(yes,|no,(?=.*\b(not|no)\b))", ""),  # Only where the rest says as much.
     (r"^\s*(?:how much|what) is (\d\S* \w+) in\b", r"convert \1 to"),
-    (r"\b(in order|so as) to\b", "to"),
     (r"\b(is it possible|is there (a|any) way|am i able) to\b", "can I"),
-    (r"\bit is possible to\b", "you can"),
     (r"\b(is|are|am) able to\b", "can"),
-    (r"\b(?:at )?what time (?=do)", "when "),
     (r"\b(have|has) to\b", "must"),
     (r"\b(such as|for example|for instance)\b|\be\.g\.", "like"),
-    (r"\bas well as\b", "and"),
-    (r"\bnon-(?=\w)", "not "),
 ]
 
 ONE_AS_A_PRONOUN = (

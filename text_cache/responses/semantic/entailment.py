@@ -1,4 +1,4 @@
-"""Whether two questions entail each other, by a small NLI model."""
+"""Asks a small NLI model whether two questions entail each other."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ NLI_MODEL = "cross-encoder/nli-deberta-v3-xsmall"
 
 
 class Agreement(NamedTuple):
-    """Probabilities, each from the worse of the two directions."""
+    """Each probability comes from the worse of the pair's two directions."""
 
     entailment: float
     contradiction: float
@@ -24,7 +24,7 @@ class EntailmentModel(Model):
         super().__init__(name, self._model.tokenizer)
 
     def agreement(self, one: str, other: str) -> Agreement | None:
-        """None for texts that the model would cut short."""
+        """Score the pair in both directions, or return None if the model would cut it short."""
         # Capitals and the last mark sway the model, and people type them as they like.
         one, other = (text.lower().strip(" ,.?!") + "?" for text in (one, other))
         with self._lock:

@@ -11,7 +11,7 @@ from text_cache.responses.semantic.wording import Role, Word, Wording, keys
 
 
 def refusal(pair: Comparison, is_english: bool) -> str | None:
-    """Why one's answer may not serve the other, if there is a reason."""
+    """Return the reason why one question's answer may not serve the other, if there is one."""
     one, other = pair.one, pair.other
     if one.verbatim != other.verbatim:
         return "quoted text"
@@ -27,8 +27,6 @@ def refusal(pair: Comparison, is_english: bool) -> str | None:
         return "word endings"
     if not is_english:  # Neither these rules nor the NLI model can tell which words matter.
         return "other words"
-    if _negations(pair.first, pair.second) != _negations(pair.second, pair.first):
-        return "negation"
     if _lacks_a_term(pair.only_first, other) or _lacks_a_term(pair.only_second, one):
         return "names and terms"
     if _relations_differ(pair):
@@ -40,7 +38,7 @@ def refusal(pair: Comparison, is_english: bool) -> str | None:
 
 def _figures_differ(pair: Comparison) -> bool:
     ones, others = keys(pair.first, Role.FIGURE), keys(pair.second, Role.FIGURE)
-    if ones != others and pair.is_reworded and not (ones and others):
+    if pair.is_reworded and not (ones and others):
         return bool({*ones, *others} - {"1", "1st"})  # "One" and "first" are often mere words.
     return ones != others
 
@@ -52,7 +50,7 @@ def _capitals_differ(one: Wording, other: Wording) -> bool:
 
 
 def _endings_differ(pair: Comparison) -> bool:
-    """Whether a word has another ending that the words around it don't explain. In any language."""
+    """Say whether a word, in any language, has another ending that its neighbours don't explain."""
     ones, others = ({word.text for word in wording.words} for wording in (pair.one, pair.other))
     has_other_auxiliary = _auxiliaries(pair.one) != _auxiliaries(pair.other)
     for (before, word, after), (other_before, other, other_after) in product(
@@ -73,7 +71,7 @@ def _endings_differ(pair: Comparison) -> bool:
 
 
 def _auxiliaries(wording: Wording) -> set[str]:
-    """Whatever their number, so that "are" doesn't explain a plural."""
+    """Return the auxiliary verbs without their number, so that "are" doesn't explain a plural."""
     return {word.key.replace("does", "do") for word in wording.words if word.text in english.AUXILIARIES}
 
 
@@ -90,15 +88,8 @@ def _share_a_root(one: str, other: str) -> bool:
     return shared_start(one, other) >= max(3, min(len(one), len(other)) - 2)
 
 
-def _negations(words: list[Word], others: list[Word]) -> int:
-    """Counts "unsafe" too, if the other question says "not safe"."""
-    negated = [after.text for word, after in pairwise(others) if word.key == "not"]
-    forms = {prefix + text for text in negated for prefix in ("un", "in", "im", "il", "ir", "dis")}
-    return sum(word.key == "not" or word.text in forms for word in words)
-
-
 def _lacks_a_term(words: list[Word], other: Wording) -> bool:
-    """Africa may stand for African."""
+    """Say whether the other question lacks a name or a term, taking "Africa" for "African"."""
     texts = {word.text for word in other.words}
     return any(
         word.role is Role.EXACT
@@ -117,7 +108,7 @@ def _relations_differ(pair: Comparison) -> bool:
 
 
 def _small_words_differ(pair: Comparison) -> bool:
-    """Whether a small word has given its place to another of its kind."""
+    """Say whether a small word has given its place to another of its kind."""
     ones, others = (Counter(w.key for w in wording.words if w.is_small) for wording in (pair.one, pair.other))
     for (before, word, after), (other_before, other, other_after) in product(
         _places(pair.one.words, ones - others), _places(pair.other.words, others - ones)
@@ -132,7 +123,7 @@ def _small_words_differ(pair: Comparison) -> bool:
 
 
 def _places(words: list[Word], wanted: Counter[str]) -> list[tuple[str, Word, str]]:
-    """Each wanted small word, between the word before it and the next that isn't small."""
+    """Return each wanted small word, with the word before it and the next that isn't small."""
     return [
         (
             words[place - 1].key if place else "",
@@ -145,7 +136,7 @@ def _places(words: list[Word], wanted: Counter[str]) -> list[tuple[str, Word, st
 
 
 def _kinds_differ(pair: Comparison) -> bool:
-    """Whether only one asks for a yes or no, or has a tense or a modal verb."""
+    """Say whether only one asks for a yes or no, or has a tense or a modal verb."""
     if _is_yes_or_no(pair.one) != _is_yes_or_no(pair.other):
         return True
     if pair.left_over or pair.is_reworded:  # Other words may say as much.
@@ -154,7 +145,7 @@ def _kinds_differ(pair: Comparison) -> bool:
 
 
 def _modals(wording: Wording) -> set[str]:
-    """Without those of "where can I" and "why won't it", which say no more than "do"."""
+    """Return the modal verbs, except in "where can I" and "why won't it", where they add nothing."""
     return {
         word.key
         for word, after in pairwise(wording.words)
@@ -171,19 +162,19 @@ def _is_yes_or_no(wording: Wording) -> bool:
 
 
 def _is_past(words: list[Word]) -> bool:
-    """After "is" or "get", a past form is a passive."""
+    """Say whether the words are in the past tense. After "is" or "get", a past form is a passive."""
     is_passive = any(word.key in ("is", "be", "get") and not word.is_past for word in words)
     return any(word.key == "was" or (word.is_past and not is_passive) for word in words)
 
 
 def _voices_differ(one: Wording, other: Wording) -> bool:
-    """Whether one subject acts in one question, and is acted on in the other: "I sued", "I was sued"."""
+    """Say whether one subject acts in one question, and is acted on in the other: "I sued", "I was sued"."""
     (active, passive), (other_active, other_passive) = _voices(one.words), _voices(other.words)
     return bool((active - other_active) & other_passive or (other_active - active) & passive)
 
 
 def _voices(words: list[Word]) -> tuple[set[tuple[str, str]], set[tuple[str, str]]]:
-    """The active and the passive pairs of a word and the next, less the auxiliaries between them."""
+    """Return the active and the passive pairs of subject and verb."""
     voices: tuple[set[tuple[str, str]], set[tuple[str, str]]] = set(), set()
     subject, follows_be = "", False
     for word in words:

@@ -10,7 +10,7 @@ from typing import Any, Self
 from cache_core import BytesCodec, Cache, Namespace
 from cache_core.budget import MB
 from cache_core.forks import ForkAware
-from text_cache.responses.entries import Entry, Question
+from text_cache.responses.entries import Question, ResponseEntry
 from text_cache.responses.semantic.signs import SignTable
 
 SNAPSHOTS = Namespace("question-index", default_hot_bytes=0, default_disk_bytes=256 * MB)
@@ -20,14 +20,14 @@ SHARE_BETWEEN_SNAPSHOTS = 0.05  # A new process reads at most about this share o
 
 
 def delete_snapshots(location: str) -> None:
-    """They hold a trace of each question, even of one whose entry is erased."""
+    """Delete the index's snapshots, which hold a trace of each question, even an erased one."""
     snapshots = Cache(SNAPSHOTS, BytesCodec(), location)
     if keys := snapshots.keys():
         snapshots.delete_many(keys)
 
 
 class QuestionIndex(ForkAware):
-    def __init__(self, cache: Cache[Entry], location: str, dimensions: int) -> None:
+    def __init__(self, cache: Cache[ResponseEntry], location: str, dimensions: int) -> None:
         self._cache, self._location, self._dimensions = cache, location, dimensions
         self._snapshots = Cache(SNAPSHOTS, BytesCodec(), location)
         self._reset()
@@ -56,7 +56,7 @@ class QuestionIndex(ForkAware):
             if self._is_snapshot_due():  # A process that only writes must leave one too.
                 self._catch_up()
 
-    def nearest(self, asked: Question) -> dict[str, Entry]:
+    def nearest(self, asked: Question) -> dict[str, ResponseEntry]:
         with self._lock:
             self._catch_up()
             keys = self._table.nearest(asked, MAX_CANDIDATES)

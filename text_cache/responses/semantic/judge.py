@@ -1,4 +1,4 @@
-"""Whether one question's answer may serve another: typos are mended, then the guards and the model speak."""
+"""Decides whether one question's answer may serve another, by the guards and then the NLI model."""
 
 import warnings
 
@@ -47,13 +47,15 @@ class Judge:
         if pair.has_same_words or is_arithmetic:
             return None
         agreement = self._agreement(pair.one.request, pair.other.request)
+        negations = {wording.keys(words).count("not") for words in (pair.first, pair.second)}
+        has_other_words = bool(pair.left_over) or len(negations) > 1
         if not agreement:
-            return "other words" if pair.left_over else None
+            return "other words" if has_other_words else None
         if agreement.contradiction > MAX_CONTRADICTION:
             return "contradiction"
-        if not pair.left_over and "how" in wording.keys(pair.first):
+        if not has_other_words and "how" in wording.keys(pair.first):
             return None  # The model wants "my" on both sides, but a way to do a thing is anybody's.
-        min_entailment = MIN_ENTAILMENT if pair.left_over else MIN_ENTAILMENT_OF_EQUAL_WORDS
+        min_entailment = MIN_ENTAILMENT if has_other_words else MIN_ENTAILMENT_OF_EQUAL_WORDS
         if agreement.entailment < min_entailment or self._is_substitution(pair, score):
             return "no entailment"
         return None

@@ -1,4 +1,4 @@
-"""The semantic fallback: candidates from the index, and then the judge, the reports and the verifier."""
+"""Finds a stored question that means the same: the index proposes, and the judge and the user refuse."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from typing import Self
 
 from cache_core import BytesCodec, Cache, Namespace, make_key
 from cache_core.budget import MB
-from text_cache.responses.entries import Entry, Question
+from text_cache.responses.entries import Question, ResponseEntry
 from text_cache.responses.requests import KeyedRequest, Unmatchable
 from text_cache.responses.semantic import wording
 from text_cache.responses.semantic.embedder import Embedder
@@ -23,7 +23,7 @@ MAX_SLOW_REFUSALS = 3  # A miss waits for each run of the NLI model.
 class Matcher:
     def __init__(
         self,
-        cache: Cache[Entry],
+        cache: Cache[ResponseEntry],
         location: str,
         model: str,
         threshold: float,
@@ -39,7 +39,7 @@ class Matcher:
         return self  # As its cache is. Without a store, only this index knows the cache's questions.
 
     def question(self, identity: KeyedRequest) -> Question:
-        """Raises `Unmatchable`."""
+        """Embed the request's last user text, or raise `Unmatchable` if only an exact hit is safe."""
         scope, text = identity.split()
         if len(text) > MAX_CHARACTERS:
             raise Unmatchable("too long")
@@ -51,8 +51,8 @@ class Matcher:
     def add(self, key: str, question: Question) -> None:
         self._index.add(key, question)
 
-    def candidates(self, asked: Question) -> Iterator[tuple[str, Entry, float, str | None]]:
-        """Key, entry, score and any reason to refuse, for each entry over the threshold, best first."""
+    def candidates(self, asked: Question) -> Iterator[tuple[str, ResponseEntry, float, str | None]]:
+        """Yield the key, entry, score and any refusal of each entry over the threshold, best first."""
         scored = [
             (*self._scored(asked, entry.question), key, entry, entry.question.text)
             for key, entry in self._index.nearest(asked).items()
@@ -71,7 +71,7 @@ class Matcher:
         self._reports.put_many(dict.fromkeys(pair_keys, b"\1"))
 
     def _scored(self, asked: Question, stored: Question) -> tuple[float, tuple[str, str]]:
-        """The similarity and the texts, less their typos: one typo can move a vector a long way."""
+        """Return the similarity and the texts with typos mended, since a typo can move a vector far."""
         texts = self._judge.without_typos(asked.text, stored.text)
         one, other = (
             question.vector if text == question.text else self._embedder.embed(wording.read(text).text)
@@ -90,7 +90,7 @@ class Matcher:
 
 
 def _pair_keys(texts: tuple[str, str], mended: tuple[str, str]) -> list[str]:
-    """One of the texts outlasts a change of the guards, and one of their words a slight rewording."""
+    """Key a report by its texts, which outlast a change of rules, and by their words, for rewordings."""
 
     def essence(read: wording.Wording) -> str:
         return make_key(read.verbatim, *(word.key.casefold() for word in read.words if not word.is_small))

@@ -9,7 +9,7 @@ from text_cache.local.transformers import upstream
 
 
 class Model(ForkAware):
-    """Safe in threads and forks. A pickle loads it again by name."""
+    """A model that threads and forks can share, and that a pickle loads again by name."""
 
     def __init__(self, name: str, tokenizer: Any) -> None:
         self._name, self._tokenizer = name, tokenizer
@@ -30,6 +30,6 @@ class Model(ForkAware):
             upstream.leave_thread_pool()
 
     def _knows(self, word: str) -> bool:
-        """Whether the word is whole in the vocabulary."""
+        """Say whether the word is whole in the vocabulary."""
         with self._lock:
             return len(self._tokenizer.tokenize(word)) == 1

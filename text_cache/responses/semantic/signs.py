@@ -12,7 +12,7 @@ from text_cache.responses.entries import Question
 
 
 class SignTable:
-    """A column for each key: a hash of its scope, and then its signs. The caller holds a lock."""
+    """The table has a column for each key: its scope's hash, then its signs. Callers must lock it."""
 
     _keys: list[str]
     _columns: dict[str, int]
@@ -42,7 +42,7 @@ class SignTable:
             self._set(keys, np.ascontiguousarray(self._table[:, [self._columns[key] for key in keys]]))
 
     def nearest(self, question: Question, count: int) -> list[str]:
-        """Within the question's scope."""
+        """Return the keys of the nearest questions in the same scope."""
         (scopes, *rows), (scope, *words) = self._table[:, : len(self)], _columns_of([question])[:, 0]
         distances = np.zeros(len(self), np.uint16)
         for row, word in zip(rows, words, strict=True):

@@ -24,7 +24,7 @@ class Speller:
     is_word: Callable[[str], bool]  # A larger vocabulary, which has some frequent typos too.
 
     def agreed(self, one: str, other: str, is_english: bool) -> tuple[str, str]:
-        """Both texts, with each one's typos spelled as the other has them."""
+        """Return both texts, with each one's typos spelled as the other has them."""
         ones, others = (set(filter(str.isalpha, _WORD.findall(text.lower()))) for text in (one, other))
         fixes: dict[str, str] = {}
         for pair in product(sorted(ones - others), sorted(others - ones)):
@@ -55,12 +55,12 @@ class Speller:
 
 
 def shared_start(one: str, other: str) -> int:
-    """How many first letters are equal."""
+    """Count the first letters that two words share."""
     return sum(1 for _ in takewhile(bool, map(str.__eq__, one, other)))
 
 
 def _slip(typed: str, meant: str) -> tuple[str | None, int]:
-    """The one slip that turns `meant` into `typed`, if there is one, and its place."""
+    """Return the one slip that turns `meant` into `typed`, if there is one, and its place."""
     place = shared_start(typed, meant)
     got, wanted = typed[place:], meant[place:]
     if got[1:] == wanted or got == wanted[1:]:
