@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint stress ship oldest
+.PHONY: demo test quick lint stress ship oldest
 
 demo: .venv/installed
 	$(BIN)/yoloe-cache demo
 
 test: .venv/installed-dev
 	$(BIN)/pytest
+
+quick: .venv/installed-dev
+	$(BIN)/pytest -m "not slow"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -40,7 +40,7 @@ class Cache(ForkAware, Generic[V]):
         cache: A folder, "memory://" or "redis://…". By default `PROMPT_CACHE_URL`, or else the
             user's cache folder.
         budget: Byte limits. The least recently used entries go first.
-        ttl: Seconds that an entry lives, or None for no limit.
+        ttl: Seconds that an entry lives, or 0 or None for no limit.
         sliding: Whether a hit or a touch starts the `ttl` again.
         write_behind: Whether `put` may return before the store has the value. Reads see it at once, and
             `flush` and exit wait for it. A worker process may be ended at any time, so there `put` waits.
@@ -248,7 +248,7 @@ class Cache(ForkAware, Generic[V]):
         return entry if entry and entry.is_live(now) else None
 
     def _put(self, values: Mapping[str, V], ttl: float | None = None) -> dict[str, V]:
-        ttl = ttl or self._ttl
+        ttl = self._ttl if ttl is None else ttl
         expires = time.time() + ttl if ttl else None
         if any(value is None for value in values.values()):
             raise TypeError("None can't be a value, because it means a miss.")

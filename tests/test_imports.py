@@ -9,6 +9,24 @@ import pytest
 from tests.support.processes import ROOT
 
 PACKAGES = ("cache_core", "text_cache", "yoloe_cache")
+# From the top down, as in docs/architecture.md.
+LAYERS = {
+    "yoloe_cache": [
+        "cli",
+        "search export",
+        "labelling",
+        "adapter",
+        "detection",
+        "network",
+        "vocabulary",
+        "encoder",
+        "weights",
+        "upstream",
+        "runtimes media",
+        "bundled fingerprint messages",
+    ],
+    "text_cache": ["cli", "server", "responses", "local"],
+}
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
     for package in PACKAGES
@@ -41,3 +59,13 @@ def test_there_is_no_import_circle(depth):
 def test_the_two_sides_share_only_the_core():
     for module, others in IMPORTS.items():
         assert {other.split(".")[0] for other in others} <= {module.split(".")[0], "cache_core"}, module
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_each_folder_uses_only_those_under_it(package):
+    height = {name: -line for line, names in enumerate(LAYERS[package]) for name in names.split()}
+    parts = {module: module.split(".")[1] for module in FILES if module.startswith(f"{package}.")}
+    assert set(parts.values()) == set(height)
+    for module, part in parts.items():
+        upward = [other for other in IMPORTS[module] & parts.keys() if height[parts[other]] > height[part]]
+        assert not upward, module

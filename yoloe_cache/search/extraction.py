@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from yoloe_cache.detection.detector import IMAGES_AHEAD, Detector
 from yoloe_cache.detection.settings import Settings
-from yoloe_cache.detection.tiling import EDGE, tile_grid
+from yoloe_cache.detection.tiling import is_large, is_sliver, tile_grid
 from yoloe_cache.media.changes import digest_of, state_of
 from yoloe_cache.media.frames import Fault, Frame, read_frames
 from yoloe_cache.media.kinds import Clip
@@ -130,21 +130,8 @@ class Extractor:
                 yield self._chooser(self._backbone, features, batch[0].shape)
 
     def _with_tiles(self, whole: Objects, picture: Picture, grid: NDArray[np.int64]) -> Objects:
-        # As in `detect`: some tile has seen all of any smaller object, and in more detail.
-        sides = whole.boxes[:, 2:] - whole.boxes[:, :2]
-        parts = [whole.take(sides.max(1) > (self._recipe.tile or 0) * self._recipe.overlap)]
-        clear = _clear_of_seams(grid, picture.shape)
-        views = self._objects(picture.crop(*tile) for tile in grid.tolist())
-        for number, objects in enumerate(views):
+        parts = [whole.take(is_large(whole.boxes, self._recipe.tile or 0, self._recipe.overlap))]
+        for number, objects in enumerate(self._objects(picture.crop(*tile) for tile in grid.tolist())):
             boxes = objects.boxes + np.tile(grid[number, :2], 2).astype(np.float32)
-            is_inside = (boxes[:, None, :2] >= clear[:, :2]) & (boxes[:, None, 2:] <= clear[:, 2:])
-            fits = is_inside[..., 0] & is_inside[..., 1]
-            # A box on a seam goes if another tile sees it with room to spare.
-            parts.append(objects._replace(boxes=boxes).take(fits[:, number] | ~fits.any(1)))
+            parts.append(objects._replace(boxes=boxes).take(~is_sliver(boxes, number, grid)))
         return Objects.join(parts, picture.shape)
-
-
-def _clear_of_seams(grid: NDArray[np.int64], shape: Size) -> NDArray[np.float64]:
-    """Return each tile, less a margin on those sides where the image goes on."""
-    margins = EDGE * (grid[0, 2:] - grid[0, :2]).max() * np.array([1, 1, -1, -1])
-    return np.asarray(grid + margins * (grid != [0, 0, shape[1], shape[0]]))
