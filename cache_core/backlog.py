@@ -10,7 +10,7 @@ from typing import Generic
 from cache_core import forks
 from cache_core.budget import MB
 from cache_core.codecs import V
-from cache_core.forks import ForkAware
+from cache_core.forks import ResetOnFork
 from cache_core.hot import HotValue
 
 MAX_BYTES = 256 * MB
@@ -23,7 +23,7 @@ MAX_LINGERS = 20
 Change = HotValue[V] | float | None
 
 
-class Backlog(ForkAware, Generic[V]):
+class Backlog(ResetOnFork, Generic[V]):
     """Writes, uses and counts, kept in order of use so that the store evicts in that order too.
 
     A writer thread lives only while there is work. It is no daemon, so the interpreter waits for it at exit.
@@ -31,8 +31,7 @@ class Backlog(ForkAware, Generic[V]):
 
     def __init__(self, write: Callable[[dict[str, Change[V]], Counter[str]], None]) -> None:
         self._write = write
-        self._reset()
-        self.watch_forks()
+        super().__init__()  # In a forked child it starts empty, because the parent writes what was pending.
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
@@ -42,10 +41,6 @@ class Backlog(ForkAware, Generic[V]):
         self._counts: Counter[str] = Counter()
         self._bytes = 0
         self._scheduled = False
-
-    def after_fork(self, in_child: bool) -> None:
-        if in_child:  # The parent writes what was pending.
-            self._reset()
 
     @property
     def must_drain(self) -> bool:

@@ -34,7 +34,7 @@ class Codec(ABC, Generic[V]):
 
 
 class BytesCodec(Codec[bytes]):
-    """Bytes as they are."""
+    """Stores bytes unchanged."""
 
     def encode(self, value: bytes) -> bytes:
         return value

@@ -142,10 +142,8 @@ class Program(click.Group):
                     f"Warning: {one_line(message)}", file=sys.stderr
                 )
                 return super().invoke(ctx)
-        except BrokenPipeError:  # click ends quietly, as a command before `head` should.
-            raise
-        except click.exceptions.NoArgsIsHelpError:
-            raise
+        except (BrokenPipeError, click.exceptions.NoArgsIsHelpError):
+            raise  # click ends quietly before `head`, and prints the help of a bare group.
         except click.UsageError as error:
             raise click.UsageError(error.format_message()) from error  # Without a context it prints no usage.
         except (ValueError, OSError) as error:

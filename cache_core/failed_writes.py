@@ -63,8 +63,9 @@ class Outdated(ForkAware):
                 if self._marks.get(key) is token:
                     del self._marks[key]
 
-    def delete_soon(self) -> None:
-        """Delete the keys now if the store allows, or else later."""
+    def give_up(self, keys: Iterable[str]) -> None:
+        """Hide what the store holds under these keys, and delete it now if the store allows, or later."""
+        self.mark(keys)
         if not self._try_deleting():
             self.delete_later()
 

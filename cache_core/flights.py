@@ -1,13 +1,13 @@
 """Single flight: of the threads that miss a key, one computes it and the others wait."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Generic
 
 from cache_core.codecs import V
-from cache_core.forks import ForkAware
+from cache_core.forks import ResetOnFork
 
 
 @dataclass
@@ -20,26 +20,17 @@ class Flight(Generic[V]):
     thread: int = field(default_factory=threading.get_ident)
 
 
-class Flights(ForkAware, Generic[V]):
-    def __init__(self) -> None:
-        self._reset()
-        self.watch_forks()
-
+class Flights(ResetOnFork, Generic[V]):
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._by_key: dict[str, Flight[V]] = {}
 
-    def after_fork(self, in_child: bool) -> None:
-        if in_child:
-            self._reset()
-
     @contextmanager
-    def claim(self, keys: Iterable[str]) -> Iterator[tuple[Flight[V], dict[str, Flight[V]]]]:
+    def claim(self, keys: list[str]) -> Iterator[tuple[Flight[V], dict[str, Flight[V]]]]:
         """Yield a flight for the keys that nobody is computing, and the flights of the others.
 
         Wait for the others only after the block, or two threads could wait for each other.
         """
-        keys = list(keys)
         with self._lock:
             others = {key: self._by_key[key] for key in keys if key in self._by_key}
             own = Flight[V]([key for key in keys if key not in others])

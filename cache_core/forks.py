@@ -13,7 +13,7 @@ _first_pid = os.getpid()
 
 
 class ForkAware:
-    """Told of every fork, once `watch_forks` has been called."""
+    """An instance is told of every fork, once it has called `watch_forks`."""
 
     def watch_forks(self) -> None:
         with _lock:
@@ -24,6 +24,21 @@ class ForkAware:
 
     def after_fork(self, in_child: bool) -> None:
         """Recover from a fork, in both processes. In the child, all other threads are gone."""
+
+
+class ResetOnFork(ForkAware):
+    """A forked child starts with the fresh state that `_reset` makes."""
+
+    def __init__(self) -> None:
+        self._reset()
+        self.watch_forks()
+
+    def _reset(self) -> None:
+        raise NotImplementedError
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            self._reset()
 
 
 class ForkSafeLock(ForkAware):
@@ -65,7 +80,7 @@ class ForkSafeLock(ForkAware):
 
 
 class ForkSafeRLock(ForkSafeLock):
-    """The reentrant form."""
+    """The thread that holds this lock may take it again."""
 
     def _new_lock(self) -> "threading.RLock":
         return threading.RLock()

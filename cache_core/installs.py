@@ -7,7 +7,7 @@ SLIM = "yoloe-cache-slim"
 
 
 class MissingPackageError(ModuleNotFoundError, ValueError):
-    """Also a ValueError, which commands report in one line."""
+    """This is a ValueError too, so that commands report it in one line."""
 
 
 @contextmanager

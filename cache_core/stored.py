@@ -47,7 +47,7 @@ class StoredTier(Generic[V]):
                     entries[key] = HotValue(value, self._codec.size(value), record.expires)
                 except Exception as error:  # A codec may raise anything.
                     self._report(f"A damaged {self._namespace.kind} entry is dropped: {error}")
-                    self._give_up([key])
+                    self._outdated.give_up([key])
         return entries
 
     def flush(self) -> None:
@@ -109,7 +109,7 @@ class StoredTier(Generic[V]):
                 size += len(data)
             except Exception as error:  # One bad value must not cost the rest of the batch.
                 self._report(f"A {self._namespace.kind} entry can't be stored: {error}")
-                self._give_up([key])
+                self._outdated.give_up([key])
         self._commit(records, counts)
 
     def _commit(self, records: dict[str, Record], counts: Counter[str]) -> None:
@@ -122,12 +122,7 @@ class StoredTier(Generic[V]):
                 self.counts["evictions"] += evictions
             return
         if written:
-            self._give_up(written)
-
-    def _give_up(self, keys: list[str]) -> None:
-        """Mark whatever the store holds under these keys as no longer their value."""
-        self._outdated.mark(keys)
-        self._outdated.delete_soon()
+            self._outdated.give_up(written)
 
     def _checksum(self, key: str, data: bytes | memoryview) -> bytes:
         # Covers the key too, so that a damaged index can't hand out another entry's sound value.

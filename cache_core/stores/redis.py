@@ -137,7 +137,8 @@ class RedisStore(Store):
             listed = _listed(client, kind, f"{kind}:")
             strays = {key.removeprefix(VALUES) for key in found} - listed
             removed = self._remove(client, kind, strays | _without_value(client, listed))
-            return removed + self._settle(client, kind, [], {}, _shrinking(max_bytes), expire_all=True)[1]
+            limit: Change = {} if max_bytes is None else {"max_bytes": str(max_bytes)}
+            return removed + self._settle(client, kind, [], {}, limit, expire_all=True)[1]
 
     def clear(self, kind: str) -> int:
         removed = self.prune(kind, 0)
@@ -182,10 +183,6 @@ def _entry_prefix(namespace: Namespace) -> str:
 
 def _ledger(kind: str, part: str) -> str:
     return f"{PREFIX}{{{kind}}}:{part}"  # The braces keep all parts in one slot of a cluster.
-
-
-def _shrinking(max_bytes: int | None) -> Change:
-    return {} if max_bytes is None else {"max_bytes": str(max_bytes)}
 
 
 def _step(entry: str, record: Record, largest: int) -> tuple[tuple[Any, ...], Change]:

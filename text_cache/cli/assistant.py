@@ -16,7 +16,7 @@ from jinja2 import TemplateError
 from cache_core import Budget
 from text_cache.local.transformers import upstream
 from text_cache.local.transformers.documents.assembly import AssembledPrompt, Assembler
-from text_cache.local.transformers.documents.schema import Choice, Schema
+from text_cache.local.transformers.documents.schema import Schema
 from text_cache.local.transformers.kv.engine import Usage
 from text_cache.local.transformers.kv.runs import shared_length
 from text_cache.local.transformers.lm import CachedLM
@@ -104,43 +104,23 @@ class Assistant:
         self.lm.cache.flush()  # So that whatever follows the report finds it stored.
         return Answer("", done.cached_tokens, done.computed_tokens, time.perf_counter() - start)
 
-    def answer(
-        self, messages: list[Message], show: Callable[[str], None], max_new_tokens: int, temperature: float
-    ) -> Answer:
+    def answer(self, messages: list[Message], **decoding: Any) -> Answer:
         ids = torch.tensor([self.render(messages)], device=self.lm.model.device)
-        if context := upstream.context_length(self.lm.model):
-            max_new_tokens = max(min(max_new_tokens, context - ids.shape[1]), 1)
-        generate = partial(self.lm.generate, ids, attention_mask=torch.ones_like(ids))
-        return self._timed(generate, show, max_new_tokens, temperature)
+        context = upstream.context_length(self.lm.model)
+        room = max(context - ids.shape[1], 1) if context else sys.maxsize
+        return self._timed(
+            partial(self.lm.generate, ids, attention_mask=torch.ones_like(ids)), room, **decoding
+        )
 
-    def answer_with_modules(
-        self, text: str, choice: Choice, recompute: float, show: Callable[[str], None], **decoding: Any
-    ) -> Answer:
-        modules = self.lm.modules(choice.schema, recompute)
-        prompt = modules.prompt(text, choice.use, choice.slots)
-        return self._assembled(modules, prompt, show, **decoding)
-
-    def answer_with_documents(
-        self, question: str, texts: list[str], recompute: float, show: Callable[[str], None], **decoding: Any
-    ) -> Answer:
-        documents = self.lm.documents(self.system or "", recompute=recompute)
-        return self._assembled(documents, documents.prompt(question, texts), show, **decoding)
-
-    def _assembled(
-        self,
-        source: Assembler,
-        prompt: AssembledPrompt,
-        show: Callable[[str], None],
-        max_new_tokens: int,
-        temperature: float,
-    ) -> Answer:
+    def answer_from(self, source: Assembler, prompt: AssembledPrompt, **decoding: Any) -> Answer:
+        """Answer a prompt that is made of documents or modules."""
         room = upstream.plain_positions(self.lm.model) - len(prompt) + 1
-        generate = partial(source.generate, prompt)
-        return self._timed(generate, show, min(max_new_tokens, room), temperature)
+        return self._timed(partial(source.generate, prompt), room, **decoding)
 
     def _timed(
         self,
         generate: Callable[..., Any],
+        room: int,
         show: Callable[[str], None],
         max_new_tokens: int,
         temperature: float,
@@ -152,7 +132,7 @@ class Assistant:
             salt=self.salt,
             on_usage=usages.append,
             streamer=streamer,
-            max_new_tokens=max_new_tokens,
+            max_new_tokens=min(max_new_tokens, room),
             do_sample=temperature > 0,
             num_beams=1,
             **({"temperature": max(temperature, 1e-4)} if temperature else {}),

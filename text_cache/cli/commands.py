@@ -64,20 +64,24 @@ def generate(
     prompt = sys.stdin.read() if prompt == "-" else prompt
     if not prompt.strip():
         raise ValueError("The prompt is empty. Give some text.")
-    show = _hide if as_json else _show
+    decoding["show"] = _hide if as_json else _show
     texts = read_documents(documents, schema)
     has_share = click.get_current_context().get_parameter_source("recompute") != ParameterSource.DEFAULT
     if has_share and not (texts or schema):
         raise click.UsageError("--recompute needs a --document or a --schema.")
     if schema:
-        choice = read_choice(read_schema(schema, options), use, slots)
-        answer = options.load().answer_with_modules(prompt, choice, recompute, show, **decoding)
+        names, values = read_choice(loaded := read_schema(schema, options), use, slots)
+        assistant = options.load()
+        modules = assistant.lm.modules(loaded, recompute)
+        answer = assistant.answer_from(modules, modules.prompt(prompt, names, values), **decoding)
     elif use or slots:
         raise click.UsageError("--use and --slot need a --schema.")
     elif texts:
-        answer = options.load().answer_with_documents(prompt, texts, recompute, show, **decoding)
+        assistant = options.load()
+        source = assistant.lm.documents(assistant.system or "", recompute=recompute)
+        answer = assistant.answer_from(source, source.prompt(prompt, texts), **decoding)
     else:
-        answer = options.load().answer([{"role": "user", "content": prompt}], show, **decoding)
+        answer = options.load().answer([{"role": "user", "content": prompt}], **decoding)
     _finish(answer, as_json)
 
 
@@ -99,7 +103,7 @@ def chat(options: ModelOptions, as_json: bool, **decoding: Any) -> None:
             continue
         asked = [*history, {"role": "user", "content": line.strip()}]
         try:
-            answer = assistant.answer(asked, _hide if as_json else _show, **decoding)
+            answer = assistant.answer(asked, show=_hide if as_json else _show, **decoding)
         except ValueError as error:
             if not sys.stdin.isatty():
                 raise

@@ -1,5 +1,6 @@
 """The options that choose a language model and its texts, and loading what they name."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from cache_core.console import cache_option, option_group, size_option
 from cache_core.installs import needing_full_install
 from cache_core.stores.locations import resolve_location
 from cache_core.texts import read_text
-from text_cache.local.transformers.documents.schema import Choice, Schema, select
+from text_cache.local.transformers.documents.schema import Schema, select
 
 if TYPE_CHECKING:
     from text_cache.cli.assistant import Assistant
@@ -81,7 +82,7 @@ def read_schema(file: Path, options: ModelOptions) -> Schema:
     return Schema.load(file)
 
 
-def read_choice(schema: Schema, use: tuple[str, ...], slots: tuple[str, ...]) -> Choice:
+def read_choice(schema: Schema, use: Sequence[str], slots: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """Check --use and --slot now, so that a mistake doesn't wait for the model to load."""
     if not (names := [name for listed in use for name in listed.split(",") if name.strip()]):
         raise click.UsageError(f"Name the modules to use, such as --use {schema.names[0]}.")
@@ -91,7 +92,7 @@ def read_choice(schema: Schema, use: tuple[str, ...], slots: tuple[str, ...]) ->
         if not has_value or name in values:
             raise click.UsageError(f"Give each --slot once, as NAME=VALUE, not as {slot!r}.")
         values[name] = value
-    return Choice(schema, *select(schema, names, values))
+    return select(schema, names, values)
 
 
 def read_documents(files: tuple[Path, ...], schema: Path | None) -> list[str]:

@@ -1,4 +1,4 @@
-"""The way of a request that the caller's own function answers."""
+"""Replays a request, or else has the caller's own function answer it and stores the result."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass

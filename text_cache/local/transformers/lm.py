@@ -48,7 +48,7 @@ class CachedLM(ModelWrapper):
         cache: A folder, "memory://" or "redis://…". Stored KV reveals the prompt, so the default is
             memory unless `PROMPT_CACHE_URL` is set.
         budget: Byte limits. By default a tenth of the device's memory, and 4 GB on disk.
-        ttl: Seconds that an unused prefix is kept, or None for no limit.
+        ttl: Seconds that an unused prefix is kept, or 0 or None for no limit.
     """
 
     def __init__(

@@ -64,7 +64,7 @@ def caching_client(inner: Any, settings: Settings) -> Any:
 
 
 def _kind_of(client: object) -> tuple[Any, bool] | None:
-    """An HTTP client's package, and whether it is async."""
+    """Return an HTTP client's package, and whether the client is async."""
     for http in filter(None, map(sys.modules.get, ("httpx2", "httpx"))):
         if isinstance(client, http.Client | http.AsyncClient):
             return http, isinstance(client, http.AsyncClient)

@@ -143,8 +143,9 @@ class Exchange(ABC):
         return KeyedRequest(body, self._endpoint, self.settings.salt, self.headers.sample, ignored)
 
     def replay(self, hits: list[Hit]) -> Reply:
-        for hit in hits if self.settings.on_hit else ():
-            self.settings.on_hit(hit)  # type: ignore[misc]
+        if on_hit := self.settings.on_hit:
+            for hit in hits:
+                on_hit(hit)
         details = [hit._details for hit in hits if hit._details]
         status = details[0].status if details else 200
         stored_at = min((one.stored_at for one in details), default=None)

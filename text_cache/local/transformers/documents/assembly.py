@@ -46,12 +46,6 @@ class AssembledPrompt:
         return self.input_ids.shape[1]
 
 
-@dataclass(frozen=True)
-class Warmed:
-    cached_tokens: int
-    computed_tokens: int
-
-
 class Stored(NamedTuple):
     path: PrefixMatch
     cached_tokens: int
@@ -155,14 +149,14 @@ class Assembler:
         input_ids = torch.tensor([ids + question], device=self._engine.model.device)
         return AssembledPrompt(input_ids, columns, self._tokenizer)
 
-    def _warm(self, texts: Iterable[list[int]], salt: str | None) -> Warmed:
+    def _warm(self, texts: Iterable[list[int]], salt: str | None) -> Usage:
         cached = total = 0
         with self._session(salt) as session:
             for text in texts:
                 cached += self._stored(session, torch.tensor(self._opening + text)).cached_tokens
                 total += len(self._opening) + len(text)
         self._engine.cache.count({"computed_tokens": total - cached, **_bypass_counts(session)})
-        return Warmed(cached, total - cached)
+        return Usage(cached, total - cached)
 
     @contextmanager
     def _assembled(self, session: Session, prompt: AssembledPrompt, rows: int) -> Iterator[tuple[Any, int]]:
@@ -192,16 +186,13 @@ class Assembler:
             is_cached[chosen] = False
             cached = int(is_cached.sum())
             yield layers.cache_in(workspace, done, len(prompt)), cached
-        self._count(session, prompt, cached, stored)
-
-    def _count(self, session: Session, prompt: AssembledPrompt, cached: int, parts: Iterable[Stored]) -> None:
         counts = {
             "cached_tokens": cached,
             "computed_tokens": len(prompt) - cached,
             f"{self._kind}_prompts": 1,
             **_bypass_counts(session),
         }
-        is_hot = cached > 0 and not any(part.path.from_store for part in parts)
+        is_hot = cached > 0 and not any(part.path.from_store for part in stored)
         self._engine.cache.count({"hits" if cached else "misses": 1, **counts}, hot_hits=is_hot)
 
     def _stored_once(self, session: Session, ids: Tensor, texts: list[Tensor]) -> list[Stored]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from text_cache.local.transformers.documents.assembly import AssembledPrompt, Assembler, Piece, Warmed
-from text_cache.local.transformers.kv.engine import Engine
+from text_cache.local.transformers.documents.assembly import AssembledPrompt, Assembler, Piece
+from text_cache.local.transformers.kv.engine import Engine, Usage
 
 
 class Documents(Assembler):
@@ -36,7 +36,7 @@ class Documents(Assembler):
             self._check_length(length, f"With document {len(documents):,}, the prompt")
         return self._prompt(documents, [*asked, *self._closing])
 
-    def warm(self, texts: Iterable[str], salt: str | None = None) -> Warmed:
+    def warm(self, texts: Iterable[str], salt: str | None = None) -> Usage:
         """Compute and store each text that isn't cached. They are read one at a time."""
         return self._warm(self._tokenized(texts), salt)
 

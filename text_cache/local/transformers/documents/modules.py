@@ -6,10 +6,10 @@ The schema is that of "Prompt Cache" (Gim et al., MLSys 2024).
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from text_cache.local.transformers.documents.assembly import AssembledPrompt, Assembler, Piece, Warmed
+from text_cache.local.transformers.documents.assembly import AssembledPrompt, Assembler, Piece
 from text_cache.local.transformers.documents.schema import Module, Schema, Slot, modules_of, select
 from text_cache.local.transformers.documents.tokens import SEPARATOR
-from text_cache.local.transformers.kv.engine import Engine
+from text_cache.local.transformers.kv.engine import Engine, Usage
 
 
 class Blank(NamedTuple):
@@ -45,7 +45,7 @@ class PromptModules(Assembler):
         ]
         return self._prompt(texts, [*self._between, *asked, *self._closing])
 
-    def warm(self, salt: str | None = None) -> Warmed:
+    def warm(self, salt: str | None = None) -> Usage:
         """Compute and store each module that isn't cached."""
         return self._warm(map(self._own_tokens, self._parts), salt)
 

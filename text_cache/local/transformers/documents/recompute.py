@@ -51,9 +51,7 @@ def blend(
     # Exact tokens gain nothing, so their share goes to the others.
     count = math.ceil(round(share * (len(placed) - exact.start), 6))
     chosen = moved[:count]
-    if (
-        not len(chosen) and len(placed) == end
-    ):  # Only the question is left, and the caller's pass computes it.
+    if not len(chosen) and len(placed) == end:  # The caller's pass computes what is left: the question.
         return chosen, end
     if 0 < count < len(moved):
         asking = min(MAX_QUESTION_TOKENS, len(is_placed) - end)

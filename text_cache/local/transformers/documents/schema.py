@@ -59,14 +59,6 @@ class Schema:
         return list(self._modules)
 
 
-class Choice(NamedTuple):
-    """What one prompt takes from a schema."""
-
-    schema: Schema
-    use: list[str]
-    slots: dict[str, str]
-
-
 def modules_of(schema: Schema) -> list[Module]:
     return list(schema._modules.values())
 

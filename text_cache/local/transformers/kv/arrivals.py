@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Self
 
-from cache_core.forks import ForkAware
+from cache_core.forks import ResetOnFork
 from text_cache.local.transformers.kv.runs import Tokens, shared_length
 
 # Waiting must save this many tokens, and this share of those that are waited for. Otherwise prompts with
@@ -27,20 +27,12 @@ class Arrival:
     done: threading.Event = field(default_factory=threading.Event)
 
 
-class Arrivals(ForkAware):
+class Arrivals(ResetOnFork):
     """The requests whose prompts are not stored yet, oldest first."""
-
-    def __init__(self) -> None:
-        self._reset()
-        self.watch_forks()
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._pending: list[Arrival] = []
-
-    def after_fork(self, in_child: bool) -> None:
-        if in_child:
-            self._reset()
 
     def __reduce__(self) -> tuple[type[Self], tuple[()]]:
         return type(self), ()

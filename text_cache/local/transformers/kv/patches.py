@@ -34,7 +34,7 @@ def is_safe_hook(hook: Any) -> bool:
 
 
 def is_stock_forward(module: nn.Module, forward: Any) -> bool:
-    """Whether a `forward` that was set on an instance computes what its class's does."""
+    """Tell whether a `forward` that was set on an instance computes what its class's does."""
     if inspect.ismethod(forward):
         return forward.__self__ is module and forward.__func__ is type(module).forward
     if is_quicker_forward(module, forward) or upstream.is_compiled_wrapper(module, forward):
@@ -44,7 +44,7 @@ def is_stock_forward(module: nn.Module, forward: Any) -> bool:
 
 
 def has_patched_method(kind: type) -> bool:
-    """Whether a class's own namespace has a method that its author didn't put there."""
+    """Tell whether a class's own namespace has a method that its author didn't put there."""
     family = {base.__name__ for base in kind.__mro__}
     for name, member in vars(kind).items():
         method = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
@@ -62,7 +62,7 @@ def has_patched_method(kind: type) -> bool:
 
 
 def has_patched_function(namespace: Mapping[str, Any]) -> bool:
-    """Whether a library's file has a foreign function, as when `apply_rotary_pos_emb` is replaced."""
+    """Tell whether a library's file has a foreign function, such as a new `apply_rotary_pos_emb`."""
     functions = (value for value in namespace.values() if inspect.isfunction(value) or type(value) is partial)
     return not all(map(is_from_library, functions))
 

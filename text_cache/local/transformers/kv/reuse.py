@@ -41,7 +41,7 @@ class Reuse:
 
     @property
     def has_more_to_store(self) -> bool:
-        """Whether `store` would add to `store_before_answer`. An answer's last token has no KV."""
+        """Tell whether `store` would add to `store_before_answer`. An answer's last token has no KV."""
         return int(self.cache.get_seq_length()) > self._batch.columns
 
     def count(self) -> None:

@@ -5,7 +5,6 @@ one shape share a tensor, so that a run is moved with one copy rather than two f
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -46,8 +45,7 @@ class Layout:
         return f"{[stream[:3] for stream in self.groups]} {self.places}"
 
 
-@dataclass
-class Held:
+class Held(NamedTuple):
     """What the first row of a workspace holds, from its first column."""
 
     root: str
