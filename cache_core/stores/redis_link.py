@@ -13,7 +13,7 @@ from redis.exceptions import RedisClusterException
 from redis.retry import Retry
 from redis.sentinel import MasterNotFoundError
 
-from cache_core.forks import ForkAware
+from cache_core.forks import ResetOnFork
 from cache_core.stores.base import NewerFormatError, StoreError
 from cache_core.stores.locations import shown
 from cache_core.stores.redis_address import parse_address
@@ -32,14 +32,13 @@ def link_to(url: str) -> "Link":
     return _links.get(url) or _links.setdefault(url, Link(url))
 
 
-class Link(ForkAware):
+class Link(ResetOnFork):
     """After a failure every call fails at once, until a thread of its own has reached the server again."""
 
     def __init__(self, url: str) -> None:
         self._url = url
         self._address = parse_address(url)
-        self._reset()
-        self.watch_forks()
+        super().__init__()
 
     def _reset(self) -> None:
         self._lock = threading.RLock()

@@ -14,7 +14,7 @@ from cache_core.files import user_path
 from cache_core.installs import needing_extra
 from cache_core.stores.locations import MEMORY, Location, resolve_location
 from text_cache.responses import misses, recordings
-from text_cache.responses.calling import Caller, why_bypassed
+from text_cache.responses.calling import Caller
 from text_cache.responses.calls import Call, StoreIf, checked_tags
 from text_cache.responses.catalog import (
     Selection,
@@ -167,9 +167,8 @@ class ResponseCache:
             return call(request)
 
         keyed = partial(Call.of, request, salt, endpoint, sample, tags, ttl)
-        reason = why_bypassed(request, bypass, replayable)
         caller = Caller(self._store, self._pending, store_if or self._store_if, Blocking())
-        return run_blocking(caller.get_or_call(request, keyed, reason, blocking, refresh))
+        return run_blocking(caller.get_or_call(request, keyed, blocking, bypass, refresh, replayable))
 
     async def aget_or_call(
         self,
@@ -188,9 +187,8 @@ class ResponseCache:
     ) -> Any:
         """Do as `get_or_call`, with an async `call`. A loop's tasks with equal requests make one call."""
         keyed = partial(Call.of, request, salt, endpoint, sample, tags, ttl)
-        reason = why_bypassed(request, bypass, replayable)
         caller = Caller(self._store, self._pending, store_if or self._store_if, Awaiting())
-        return await caller.get_or_call(request, keyed, reason, call, refresh)
+        return await caller.get_or_call(request, keyed, call, bypass, refresh, replayable)
 
     def report(self, hit: Hit) -> None:
         """Never serve this wrong hit again. An exact one is deleted; a semantic one keeps its question."""

@@ -15,12 +15,6 @@ from text_cache.responses.usage import sent_counts, usage_of
 from text_cache.responses.waiting import Waiter
 
 
-def why_bypassed(request: Any, bypass: bool, replayable: bool) -> str | None:
-    if bypass:
-        return "asked"
-    return None if replayable or not isinstance(request, Mapping) else why_not_replayable(request)
-
-
 @dataclass(frozen=True)
 class Caller:
     store: ResponseStore
@@ -32,11 +26,14 @@ class Caller:
         self,
         request: Any,
         make_call: Callable[[], Call],
-        bypass: str | None,
         call: Callable[[Any], Awaitable[Any]],
+        is_bypassed: bool,
         refresh: bool,
+        replayable: bool,
     ) -> Any:
         store, waiter = self.store, self.waiter
+        is_judged = not replayable and isinstance(request, Mapping)
+        bypass = "asked" if is_bypassed else why_not_replayable(request) if is_judged else None
         if bypass and not store.is_offline:
             store.count_bypass(bypass)
             return await call(request)

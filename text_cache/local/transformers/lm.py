@@ -246,10 +246,8 @@ class CachedLM(ModelWrapper):
     def _count_bypass(self, reason: Unsupported, ids: Any, mask: Any) -> Usage:
         rows, tokens = 1, 0
         if isinstance(ids, Tensor) and ids.ndim == 2:
-            rows, tokens = (
-                len(ids),
-                ids.numel() if mask is None else int(torch.as_tensor(mask).count_nonzero()),
-            )
+            rows = len(ids)
+            tokens = ids.numel() if mask is None else int(torch.as_tensor(mask).count_nonzero())
         self.cache.count({"misses": rows, "computed_tokens": tokens, "bypasses": 1, f"bypass: {reason}": 1})
         return Usage(0, tokens)
 

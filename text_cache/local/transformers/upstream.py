@@ -60,7 +60,7 @@ def forward_parameters(model: Model) -> frozenset[str]:
 
 
 def generate_resumes(model: Model) -> bool:
-    """Whether `generate` skips what a given cache covers. If not, it silently feeds those tokens twice."""
+    """Tell whether `generate` skips what a given cache covers, rather than feeding those tokens twice."""
     return HAS_UNIFIED_CACHE or {CACHE, "attention_mask"} <= forward_parameters(model)
 
 
@@ -85,7 +85,7 @@ def settings_of(config: Any) -> str:
 
 
 def precision() -> str:
-    """Whether float32 products may be rounded more coarsely, as TF32 does."""
+    """Name the modes, such as TF32, in which float32 products may now be rounded more coarsely."""
     backends: Any = torch.backends
     modes = {backends.cuda.matmul.fp32_precision, backends.mkldnn.matmul.fp32_precision}
     return " ".join(sorted(modes - {"none", "ieee"}))
@@ -101,7 +101,7 @@ def has_onednn() -> bool:
 
 
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` on oneDNN's kernels, which torch otherwise keeps for compiled models. It has no gradient."""
+    """Compute `F.linear`, with no gradient, on the oneDNN kernels that torch keeps for compiled models."""
     product: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
     return product
 
@@ -129,13 +129,13 @@ def hooks_ever_registered() -> int:
 
 
 def attention_functions(model: Model) -> tuple[list[dict[str, Any]], Any]:
-    """The registries of attention functions, and the model's entry in them, if it has one."""
+    """Return the registries of attention functions, and the model's entry in them, if it has one."""
     known = ALL_ATTENTION_FUNCTIONS
     return [known._global_mapping, known._local_mapping], known.get(text_config(model)._attn_implementation)
 
 
 def forward_inside(module: nn.Module, forward: Any) -> Any:
-    """What `forward` calls, if it only compiles that or moves its tensors between devices. Otherwise None."""
+    """Return what `forward` calls if it only compiles that or moves its tensors, and otherwise None."""
     function = forward.func if isinstance(forward, partial) else forward
     file = getattr(function, "__globals__", {}).get("__name__")
     if file == "accelerate.hooks" and _only_moves_tensors(vars(module).get("_hf_hook")):
@@ -251,7 +251,7 @@ def _ropes(model: Model) -> list[dict[str, Any]]:
 
 
 def rope_threshold(model: Model) -> int | None:
-    """The length at which rotary frequencies change, for every position at once."""
+    """Return the length at which rotary frequencies change, for every position at once."""
     thresholds = [
         rope["original_max_position_embeddings"]
         if rope["rope_type"] == "longrope"
@@ -268,7 +268,7 @@ def buffers_that_follow_length(model: Model) -> tuple[str, ...]:
 
 
 def context_length(model: Model) -> int | None:
-    """The most tokens that a model takes, or None if it has no fixed limit."""
+    """Return the most tokens that a model takes, or None if it has no fixed limit."""
     stated = getattr(text_config(model), "max_position_embeddings", None)
     if not stated or stated < 0 or any("dynamic" in rope["rope_type"] for rope in _ropes(model)):
         return None
@@ -281,7 +281,7 @@ def context_length(model: Model) -> int | None:
 
 
 def plain_positions(model: Model) -> int:
-    """The length up to which no context, window, chunk or change of frequencies comes into play."""
+    """Return the length up to which no context, window, chunk or change of frequencies comes into play."""
     config = text_config(model)
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     window = getattr(config, "sliding_window", None) if slides else None
@@ -291,7 +291,7 @@ def plain_positions(model: Model) -> int:
 
 
 def changes_with_length(model: Model) -> bool:
-    """Whether a window, a chunk or a change of frequencies comes into play within the context."""
+    """Tell whether a window, a chunk or a change of frequencies comes into play within the context."""
     return plain_positions(model) < (context_length(model) or 2**30)
 
 

@@ -39,16 +39,12 @@ class EmbeddingExchange(Exchange):
         return {call.request.key: call for call in self._calls}
 
     @property
-    def _sent(self) -> list[Call]:
-        if not self._is_reduced:
-            return self._calls
+    def _missing(self) -> list[Call]:
         return [call for key, call in self._distinct.items() if key not in (self._found or ())]
 
     @property
     def missed_call(self) -> Call:
-        return next(
-            (call for key, call in self._distinct.items() if key not in (self._found or ())), self.call
-        )
+        return next(iter(self._missing), self.call)
 
     def look_up(self) -> list[Hit] | None:
         found = zip(self._distinct, self.store.get_many(list(self._distinct.values())), strict=True)
@@ -63,13 +59,13 @@ class EmbeddingExchange(Exchange):
         self._is_reduced = bool(self._found) or len(self._distinct) < len(self._calls)
         if not self._is_reduced:
             return None
-        return self.body | {"input": [call.request.fields["input"] for call in self._sent]}
+        return self.body | {"input": [call.request.fields["input"] for call in self._missing]}
 
     def rewriting_was_refused(self, original_was_taken: bool) -> None:
         self._is_reduced = False
 
     def finish_body(self, content: bytes) -> bytes | None:
-        sent = self._sent
+        sent = self._missing if self._is_reduced else self._calls
         try:
             body = json.loads(content)
             singles = _split(body, [len(call.request.fields["input"]) for call in sent])

@@ -79,20 +79,18 @@ class RequestHeaders:
 
     def origin(self, salt: str | None, is_shared: bool) -> Origin:
         account = [self.credential] * (not is_shared) + [self._keyed.get(n, "") for n in ACCOUNT_HEADERS]
-        account += [self._address] * (self._address != self._public_address())
-        parts = {"salt": salt, "endpoint": self._public_address(), "credential": "".join(account) or None}
-        headers = {f"header {name}": value for name, value in self._public_headers().items()}
-        recording_endpoint = json.dumps([self._public_address(), list(self._public_headers().items())])
-        return Origin(described(parts | headers, self.sample), recording_endpoint)
+        address = self._public_address()
+        account += [self._address] * (self._address != address)
+        parts = {"salt": salt, "endpoint": address, "credential": "".join(account) or None}
+        public = [(name, value) for name, value in self._keyed.items() if name not in ACCOUNT_HEADERS]
+        headers = {f"header {name}": value for name, value in public}
+        return Origin(described(parts | headers, self.sample), json.dumps([address, public]))
 
     def _public_address(self) -> str:
         url = self._url
         for name in _CREDENTIAL_PARAMETERS if url.query else ():
             url = url.copy_remove_param(name) if name in url.params else url
         return self._address if url is self._url else str(url)
-
-    def _public_headers(self) -> dict[str, str]:
-        return {name: value for name, value in self._keyed.items() if name not in ACCOUNT_HEADERS}
 
 
 def for_decoded_body(headers: Any) -> list[tuple[bytes, bytes]]:

@@ -1,4 +1,4 @@
-"""The way of a request: join an equal one, replay, or ask the provider and store its answer."""
+"""A request joins an equal one, is replayed, or goes to the provider and has its answer stored."""
 
 import json
 import warnings
