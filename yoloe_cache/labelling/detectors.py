@@ -54,9 +54,8 @@ class LazyDetector:
     def like(cls, detector: "Detector") -> Self:
         """Return the arguments that open the same detector again, as pickling it would."""
         reopen = detector.__reduce__()[0]
-        (path, runtime), encoder = reopen.args, reopen.keywords["encoder"]
-        model = bundled.MODEL_NAME if detector.identity.name == bundled.MODEL_NAME else path
-        return cls(model, runtime, **reopen.keywords | {"encoder": encoder and str(encoder)})
+        model = bundled.MODEL_NAME if detector.identity.name == bundled.MODEL_NAME else reopen.args[0]
+        return cls(model, *reopen.args[1:], **reopen.keywords)
 
     def open(self, track: bool = False) -> AnyDetector:
         """Load the model. Tracking, and models that a `Detector` can't run, go through Ultralytics."""

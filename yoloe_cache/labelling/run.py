@@ -157,7 +157,7 @@ class _Run:
     def detect(self, sources: list[Source], masks: bool, with_frames: bool) -> Generator[Outcome, None, None]:
         # Not a generator itself, so that a model that can't load is refused before any output changes.
         if not sources:
-            return (nothing for nothing in ())
+            return (nothing for nothing in list[Outcome]())
         labeller = self._labeller  # For a cluster too: it leaves the classes and the network in the cache.
         if self.ray:
             return label_on_cluster(self.ray, sources, self.request, masks, with_frames)
