@@ -12,25 +12,20 @@ from cache_core import Budget
 from cache_core.console import ModelCommand, help_section, json_option, size_option
 from yoloe_cache.cli.classes import ClassOptions, class_options, embeddings_option
 from yoloe_cache.cli.detector import DetectorOptions, detector_options, lookup_summary
-from yoloe_cache.cli.media import exclude_option, media_options, ray_option
-from yoloe_cache.cli.thresholds import class_conf_option, overlap_option, tile_option
-from yoloe_cache.labelling.formats import FORMATS
+from yoloe_cache.cli.options import (
+    class_conf_option,
+    exclude_option,
+    format_option,
+    media_options,
+    overlap_option,
+    ray_option,
+    save_dir_option,
+    tile_option,
+)
 from yoloe_cache.media.kinds import Clip
 
 if TYPE_CHECKING:
     from yoloe_cache.labelling.run import Report
-
-save_dir_option = click.option(
-    "--save-dir", type=click.Path(file_okay=False, path_type=Path), help="Where outputs go."
-)
-format_option = click.option(
-    "--format",
-    "formats",
-    type=click.Choice(list(FORMATS)),
-    metavar="NAME",
-    multiple=True,
-    help=f"One of {', '.join(FORMATS)}. Repeatable. [default: images]",
-)
 
 
 @click.command(cls=ModelCommand)

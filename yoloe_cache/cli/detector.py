@@ -54,7 +54,7 @@ class DetectorOptions:
 
 
 class CommandDetector(LazyDetector):
-    """Also changes settings of the whole process, which a command may do and a library may not."""
+    """Opens a detector and sets process-wide options, which a command may do and a library may not."""
 
     def prepare(self) -> None:
         from PIL import Image

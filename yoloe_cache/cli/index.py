@@ -11,8 +11,7 @@ from click.core import ParameterSource
 from cache_core.console import ModelCommand, option_group
 from yoloe_cache.cli.classes import ClassOptions, class_options, embeddings_option
 from yoloe_cache.cli.detector import RUNTIME_OPTIONS, DetectorOptions
-from yoloe_cache.cli.media import exclude_option, media_options, ray_option
-from yoloe_cache.cli.thresholds import overlap_option, tile_option
+from yoloe_cache.cli.options import exclude_option, media_options, overlap_option, ray_option, tile_option
 from yoloe_cache.media.kinds import Clip
 
 if TYPE_CHECKING:

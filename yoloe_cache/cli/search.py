@@ -12,9 +12,8 @@ import click
 
 from cache_core.console import ModelCommand, json_option, one_line, print_result, printable
 from yoloe_cache.cli.classes import ClassOptions, classes_file_option, embeddings_option, template_option
-from yoloe_cache.cli.detect import format_option, save_dir_option
 from yoloe_cache.cli.index import IndexOptions, index_options
-from yoloe_cache.cli.thresholds import class_conf_option
+from yoloe_cache.cli.options import class_conf_option, format_option, save_dir_option
 from yoloe_cache.labelling.formats import FORMATS
 from yoloe_cache.media.kinds import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 

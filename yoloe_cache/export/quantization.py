@@ -114,7 +114,7 @@ def _inner_nodes(graph: onnx.GraphProto) -> list[str]:
 
 @contextmanager
 def _without_advice() -> Iterator[None]:
-    """The quantizer tells the root logger that graphs should be preprocessed, which ours don't need."""
+    """Hide the quantizer's logged advice to preprocess graphs, which ours don't need."""
 
     def is_wanted(record: logging.LogRecord) -> bool:
         return "pre-processing" not in record.getMessage()

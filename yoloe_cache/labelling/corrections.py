@@ -26,7 +26,7 @@ LIKENESS_SIDE, LIKENESS_LEVELS = 64, 12  # Saving again moves a small copy's pix
 
 
 class Corrections:
-    """Once an edit is in the journal it belongs to its source, and its file can be moved or written again."""
+    """Keeps people's edits in the journal by source, so that label files can be moved or written again."""
 
     def __init__(self, journal: Journal, names: Mapping[int, str]) -> None:
         self._journal, self._names = journal, names

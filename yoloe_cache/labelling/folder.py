@@ -139,9 +139,8 @@ class OutputFolder:
             draft.write_bytes(old)
             self.late_edits.add(entry)
             return file._replace(digests=former.digests, settings=former.settings or file.settings), ""
-        return file._replace(digests=label_digest(new)), "" if old is None or old == new else label_digest(
-            old
-        )
+        replaced = "" if old is None or old == new else label_digest(old)
+        return file._replace(digests=label_digest(new)), replaced
 
     def has(self, file: File) -> bool:
         return os.path.exists(f"{self.path}/{file.name}")  # noqa: PTH110 (a Path would double the time)

@@ -12,18 +12,18 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "images": Format(("images",), "pictures.PictureWriter", uses_masks=True),
-    "yolo": Format(("yolo",), "yolo.YoloWriter"),
-    "yolo-seg": Format(("yolo-seg",), "yolo.YoloPolygonWriter", uses_masks=True, needs_masks=True),
-    "yolo-flat": Format(("yolo-flat",), "yolo.FlatYoloWriter"),
+    "images": Format(("images",), "pictures:PictureWriter", uses_masks=True),
+    "yolo": Format(("yolo",), "yolo:YoloWriter"),
+    "yolo-seg": Format(("yolo-seg",), "yolo:YoloPolygonWriter", uses_masks=True, needs_masks=True),
+    "yolo-flat": Format(("yolo-flat",), "yolo:FlatYoloWriter"),
     "yolo-seg-flat": Format(
-        ("yolo-seg-flat",), "yolo.FlatYoloPolygonWriter", uses_masks=True, needs_masks=True
+        ("yolo-seg-flat",), "yolo:FlatYoloPolygonWriter", uses_masks=True, needs_masks=True
     ),
-    "coco": Format(("coco.json", "coco_train.json", "coco_val.json"), "coco.CocoWriter", uses_masks=True),
-    "cvat": Format(("cvat",), "coco.CvatWriter", uses_masks=True),
-    "voc": Format(("voc",), "voc.VocWriter"),
-    "csv": Format(("detections.csv",), "table.TableWriter"),
-    "html": Format(("index.html", "review"), "page.PageWriter"),
+    "coco": Format(("coco.json", "coco_train.json", "coco_val.json"), "coco:CocoWriter", uses_masks=True),
+    "cvat": Format(("cvat",), "coco:CvatWriter", uses_masks=True),
+    "voc": Format(("voc",), "voc:VocWriter"),
+    "csv": Format(("detections.csv",), "table:TableWriter"),
+    "html": Format(("index.html", "review"), "page:PageWriter"),
 }
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,8 +27,11 @@ def take_inventory(
 ) -> Inventory:
     """Name this run's sources. With `keeps_root`, those under an earlier run's root are named from there."""
     known = {entry.path: entry for entry in earlier}
+    changes = find_changes(known, found.files, lambda path: is_corrected(known[path]))
     with journal.transaction():
-        followed = _followed(journal, known, found.files, is_corrected)
+        for path, state in changes.unchanged.items():
+            _note_state(journal, known[path], state)
+    followed = {known[old]: new for old, new in changes.moves.items()}
     present = [*followed, *(entry for path, entry in known.items() if path in found.files and entry.name)]
     roots = {
         root for root in set(map(_root, present)) if keeps_root and Path(found.root).is_relative_to(root)
@@ -57,19 +60,6 @@ def take_inventory(
                 journal.outdate(entry)
             entries[entry.source(source.path)] = entry
     return Inventory(entries, others, gone)
-
-
-def _followed(
-    journal: Journal,
-    known: dict[str, SourceEntry],
-    paths: Collection[str],
-    is_corrected: Callable[[SourceEntry], bool],
-) -> dict[SourceEntry, str]:
-    """Find the entries whose content has left its path for another of `paths`."""
-    changes = find_changes(known, paths, lambda path: is_corrected(known[path]))
-    for path, state in changes.unchanged.items():
-        _note_state(journal, known[path], state)
-    return {known[old]: new for old, new in changes.moves.items()}
 
 
 def _move(

@@ -227,12 +227,7 @@ class Job:
 
     def finish(self) -> None:
         """Remove the outputs of sources that are gone, and write the files about all that are left."""
-        journal, folder, outputs, places = (
-            self._journal,
-            self._folder,
-            self._outputs,
-            places_of(self._goal.formats),
-        )
+        journal, folder, outputs = self._journal, self._folder, self._outputs
         for entry in self._gone:
             self._remove_outputs(entry)
         everyone = self._everyone()
@@ -242,7 +237,7 @@ class Job:
             covered = [(source, entry) for source, entry in everyone if outputs.has(entry, name)]
             outputs.finish(name, covered, len(earlier - {entry for _, entry in covered}), bool(self.todo))
         if len(self._fitting) < len(self._setups) or any(file.run == 0 for file in journal.files_of(None)):
-            entries = [None, *folder.entries.values(), *self._gone]
+            entries, places = [None, *folder.entries.values(), *self._gone], places_of(self._goal.formats)
             files = (file for entry in entries for file in folder.labels_of(entry, places))
             if doubtful := sum(file.settings not in self._fitting for file in files):
                 warnings.warn(

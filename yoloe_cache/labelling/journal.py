@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from yoloe_cache.labelling.records import Detection, Record
-from yoloe_cache.media.own_files import FORMER_RECORD, JOURNAL
+from yoloe_cache.media.own_files import JOURNAL, read_former_record
 from yoloe_cache.media.sources import Source
 
 FORMAT_VERSION = 2
@@ -152,7 +152,7 @@ class Journal:
         if version < FORMAT_VERSION:
             db.executescript(f"BEGIN; {'' if version else _SCHEMA} {_VERSION_2}")
             if not version:
-                self._read_former_record()
+                self._import_former_record()
             db.execute("COMMIT")
         self.run: int = db.execute("SELECT coalesce(max(run), 0) + 1 FROM files").fetchone()[0]
 
@@ -161,17 +161,13 @@ class Journal:
             return ValueError(f"Another run is writing to {self.folder}. Wait, or choose another folder.")
         return ValueError(f"The journal {self._file} can't be used: {error}.")
 
-    def _read_former_record(self) -> None:
-        """Import the list that preceded the journal: a line of JSON for each file, with any source."""
+    def _import_former_record(self) -> None:
         ids: dict[str, int] = {}
-        with suppress(FileNotFoundError), (self.folder / FORMER_RECORD).open("rb") as lines:
-            for line in lines:
-                with suppress(ValueError):  # A killed run may have left half a line.
-                    fields = json.loads(line)
-                    name, path = fields if isinstance(fields, list) else (fields, None)
-                    if path and path not in ids:
-                        ids[path] = self.add(path).id
-                    self.put_file(File(str(name), ids.get(path or ""), None, "", 0))
+        with suppress(FileNotFoundError):
+            for name, path in read_former_record(self.folder):
+                if path and path not in ids:
+                    ids[path] = self.add(path).id
+                self.put_file(File(name, ids.get(path or ""), None, "", 0))
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

@@ -37,7 +37,7 @@ def content_of(journal: Journal, name: str) -> bytes | None:
 
 
 def is_edit(file: File, content: bytes) -> bool:
-    """Digest a label file without regard to line endings, which Git and file transfers change."""
+    """Tell whether a label file was edited. Line endings don't count, because Git changes them."""
     return all(label_digest(one) not in file.digests for one in (content, content.replace(b"\r\n", b"\n")))
 
 

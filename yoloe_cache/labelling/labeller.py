@@ -48,7 +48,7 @@ class Labeller:
             cache.flush()
 
     def _read(self, path: str) -> Picture:
-        """An image with too many tiles is refused here, where that skips it and doesn't end the job."""
+        """Read an image, and refuse one with too many tiles here, where that doesn't end the job."""
         picture, settings = self.model.read(path), self._settings
         if settings.tile:
             tile_grid(picture.shape, settings.tile, settings.overlap)

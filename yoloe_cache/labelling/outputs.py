@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any, Self
 
 from cache_core import make_key
@@ -67,7 +67,10 @@ class Outputs:
     def __init__(self, journal: Journal, folder: OutputFolder, corrections: Corrections, goal: Goal) -> None:
         self._journal, self._folder, self._corrections, self.goal = journal, folder, corrections, goal
         dataset = Dataset(goal.setup.names, goal.setup.provenance, goal.split, goal.placeholders)
-        self._writers = {name: _writer_class(name)(folder, dataset) for name in goal.formats}
+        self._writers: dict[str, Writer] = {
+            name: resolve_name(f"yoloe_cache.labelling.writers.{FORMATS[name].writer}")(folder, dataset)
+            for name in goal.formats
+        }
         self.per_source = [n for n, one in self._writers.items() if type(one).source is not Writer.source]
 
     def has(self, entry: SourceEntry, name: str) -> bool:
@@ -155,9 +158,3 @@ def _blaming_the_source() -> Iterator[None]:
         raise UnwritableError(
             f"{error.filename or 'its output'} can't be written: {error.strerror}"
         ) from error
-
-
-def _writer_class(format_name: str) -> type[Writer]:
-    module, _, name = FORMATS[format_name].writer.partition(".")
-    found: type[Writer] = getattr(import_module(f"yoloe_cache.labelling.writers.{module}"), name)
-    return found

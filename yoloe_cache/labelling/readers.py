@@ -159,15 +159,12 @@ def _listing(names: Mapping[int, str]) -> str:
 
 
 def _number(word: str) -> float:
+    # Label files have no thousands separators, so a comma is a decimal one. 1,000 could be either.
+    may_be_thousands = "," in word and re.fullmatch(r"[1-9]\d{0,2},\d{3}", word.strip())
     with suppress(ValueError):
-        # Label files have no thousands separators, so a comma is a decimal one. 1,000 could be either.
-        if math.isfinite(number := float(word.replace(",", "."))) and not _may_be_thousands(word):
+        if math.isfinite(number := float(word.replace(",", "."))) and not may_be_thousands:
             return number
     raise ValueError(f"{word.strip()[:40]!r} is not a plain number, such as 0.25 or 1200.")
-
-
-def _may_be_thousands(word: str) -> bool:
-    return bool(re.fullmatch(r"[1-9]\d{0,2},\d{3}", word.strip()))
 
 
 def _clipped(points: Sequence[float], size: Size) -> list[float]:

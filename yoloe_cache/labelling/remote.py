@@ -31,9 +31,8 @@ def label_on_cluster(
 ) -> Generator[Outcome, None, None]:
     lazy = replace(request.detector, cache=resolve_location(request.detector.cache))
     gpus = int(lazy.device is not None and str(lazy.device).lower() != "cpu")
-    with closing(
-        spread(address, sources, partial(_start, request, lazy, masks, with_frames), gpus)
-    ) as results:
+    start = partial(_start, request, lazy, masks, with_frames)
+    with closing(spread(address, sources, start, gpus)) as results:
         for source, own in groupby(results, lambda result: result.source):
             yield from _with_frames(source, own, request.clip)
 

@@ -25,7 +25,7 @@ from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 @dataclass
 class Request:
-    """The constructor reads and checks the classes, and loads no model."""
+    """Holds a job's classes and settings. It reads and checks the classes, and loads no model."""
 
     detector: LazyDetector
     wanted: AnyClasses | None  # None stands for the model's own classes.

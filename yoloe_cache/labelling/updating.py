@@ -1,19 +1,26 @@
 """Bringing formats up to date with new corrections and names, from the journal and with no model."""
 
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from yoloe_cache.detection.detections import Detections
 from yoloe_cache.labelling.corrections import Corrections
 from yoloe_cache.labelling.folder import OutputFolder, places_of
 from yoloe_cache.labelling.inventory import is_unchanged
 from yoloe_cache.labelling.journal import Journal, Setup, SourceEntry, Whole
 from yoloe_cache.labelling.label_files import place_of
+from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.outputs import Goal, Outputs, UnwritableError
-from yoloe_cache.labelling.replay import replay
-from yoloe_cache.media.frames import Fault
+from yoloe_cache.labelling.records import Record
+from yoloe_cache.media.frames import Fault, Frame, read_frames
+from yoloe_cache.media.kinds import Clip
+from yoloe_cache.media.pictures import Picture
 from yoloe_cache.media.sources import Source
 
 
@@ -64,20 +71,49 @@ class Updater:
         """Write the outdated sources' files in one format, from their records."""
         journal = self._journal
         for source, entry in everyone if name in outputs.per_source else ():
-            if (
-                name not in entry.outdated
-                or outputs.has(entry, name)
-                or entry.id in self._corrections.problems
-            ):
+            if name not in entry.outdated or outputs.has(entry, name):
                 continue
-            if not entry.settings or not is_unchanged(journal, entry):
+            if (
+                entry.id in self._corrections.problems
+                or not entry.settings
+                or not is_unchanged(journal, entry)
+            ):
                 continue
             with suppress(UnwritableError):  # It stays outdated, and the run that names it reports the cause.
                 with outputs.writing(source, [name]) as write:
-                    for one in replay(journal, source, entry, self._setups[entry.settings].provenance):
+                    for one in _replay(journal, source, entry, self._setups[entry.settings].provenance):
                         if isinstance(one, Fault):
                             raise UnwritableError(one.cause)
                         write(self._corrections.applied_to_frame(entry, one))
                 outputs.remove_stale(entry, [name])
                 entry.formats[name] = outputs.goal.split
                 journal.put(entry)
+
+
+def _replay(
+    journal: Journal, source: Source, entry: SourceEntry, provenance: Mapping[str, Any]
+) -> Iterator[Labelled | Fault]:
+    """Yield a source's frames with the labels that the journal remembers."""
+    records = {record.number: record for record in journal.records(entry, source)}
+    clip = Clip(**{name: provenance[name] for name in ("stride", "start", "end") if name in provenance})
+    for frame in read_frames([source], Picture, clip):
+        if isinstance(frame, Fault):
+            yield frame
+        elif frame.number in records:
+            yield _labelled(frame, records[frame.number])
+
+
+def _labelled(frame: Frame, record: Record) -> Labelled:
+    rows = record.detections
+    tracks = [one.track for one in rows if one.track is not None]
+    found = Detections(
+        np.array([one.box for one in rows], np.float32).reshape(-1, 4),
+        np.array([one.confidence for one in rows], np.float32),
+        np.array([one.id for one in rows], np.int64),
+        np.array([one.name for one in rows], object),
+        (record.height, record.width),
+        track_ids=np.array(tracks, np.int64) if tracks else None,
+    )
+    labelled = Labelled(frame, found)
+    vars(labelled)["record"] = record  # It has the polygons, whose masks are gone.
+    return labelled

@@ -36,7 +36,7 @@ def count_frames(source: Source, clip: Clip = WHOLE) -> int:
 def read_frames(
     sources: Iterable[Source], read: Callable[[str], Picture], clip: Clip = WHOLE
 ) -> Iterator[Frame | Fault]:
-    """The same sources and clip always give the same frames, in the same order."""
+    """Yield each source's frames, or its fault. The same sources and clip always give the same frames."""
     for source in sources:
         try:
             yield from _video(source, clip) if source.is_video else [Frame(source, read(source.path))]

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
@@ -47,7 +47,7 @@ class OwnFiles:
 def _what_was_written(folder: Path) -> Callable[[str], bool]:
     try:
         journal = folder / JOURNAL
-        names = _journal_names(journal) if journal.is_file() else _former_names(folder / FORMER_RECORD)
+        names = _journal_names(journal) if journal.is_file() else dict(read_former_record(folder))
     except (OSError, sqlite3.Error):  # With no list, whatever lies where a format writes counts as ours.
         return lambda name: name.partition("/")[0] in FORMAT_FOLDERS
     return names.__contains__
@@ -73,10 +73,11 @@ def _names(db: sqlite3.Connection) -> set[str]:
     return {os.fsdecode(name) for (name,) in db.execute("SELECT name FROM files")}
 
 
-def _former_names(record: Path) -> set[str]:
-    names = set()
-    for line in record.read_bytes().splitlines():
-        with suppress(ValueError):  # A killed run may have left half a line.
-            fields = json.loads(line)
-            names.add(str(fields[0] if isinstance(fields, list) else fields))
-    return names
+def read_former_record(folder: Path) -> Iterator[tuple[str, str | None]]:
+    """Yield each file's name and its source, if known, from the JSON lines that preceded the journal."""
+    with (folder / FORMER_RECORD).open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError):  # A killed run may have left half a line.
+                fields = json.loads(line)
+                name, source = fields if isinstance(fields, list) else (fields, None)
+                yield str(name), source

@@ -28,9 +28,14 @@ from yoloe_cache.search.segments import FrameRun
 MAX_OBJECTS = 4096
 
 
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, Integral) or value < 1:
+        raise ValueError(f"{name} is a whole number from 1 up, not {value!r}.")
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """All that decides which objects are kept, but for the weights."""
+    """These settings, with the weights, decide which of an image's objects are kept."""
 
     objects: int = 64
     classes: str = ""  # A digest of those that the user named.
@@ -44,8 +49,7 @@ class Recipe:
     def __post_init__(self) -> None:
         if not isinstance(self.objects, Integral) or not 1 <= self.objects <= MAX_OBJECTS:
             raise ValueError(f"objects is a whole number from 1 to {MAX_OBJECTS:,}, not {self.objects!r}.")
-        if not isinstance(self.stride, Integral) or self.stride < 1:
-            raise ValueError(f"stride is a whole number from 1 up, not {self.stride!r}.")
+        check_count("stride", self.stride)
         Settings(**self.views)
         if self.imgsz is not None:
             input_size(self.imgsz, 1)

@@ -16,7 +16,7 @@ _SEGMENTS = "segments-" + "[0-9a-f]" * 16
 
 
 class DamagedIndexWarning(UserWarning):
-    pass
+    """A part of an index can't be read, and the rest is still used."""
 
 
 class DamagedManifestError(ValueError):

@@ -6,8 +6,7 @@ from contextlib import closing, suppress
 from dataclasses import asdict, fields, replace
 from functools import partial
 from itertools import islice
-from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from yoloe_cache.media.kinds import Clip
 from yoloe_cache.media.sources import Source, search
 from yoloe_cache.network.backbone import Classifier, to_numpy
 from yoloe_cache.search import verifying
-from yoloe_cache.search.extraction import Extracted, Extractor, Recipe
+from yoloe_cache.search.extraction import Extracted, Extractor, Recipe, check_count
 from yoloe_cache.search.folder import DamagedManifestError, IndexFolder, Manifest
 from yoloe_cache.search.objects import ObjectChooser, broad_names
 from yoloe_cache.search.ranking import Match, Ranking
@@ -119,15 +118,14 @@ class PhotoIndex:
             settings: `conf`, `class_conf`, `iou` and `max_det`; with `verify`, also `masks`.
         """
         if top is not None:
-            _check_count("top", top)
+            check_count("top", top)
         if settings.get("masks") and not verify:
             raise ValueError("An index has no masks. Verify the matches to get them.")
         detector, vocabulary, ranking = self._prepared(classes, template, settings, verify)
         if verify:
             shortlist = ranking.best_first(top and verifying.SHORTLIST_FACTOR * top)
-            matches = verifying.verified(
-                verifying.detected_again(shortlist, detector, vocabulary, settings), top
-            )
+            pairs = verifying.detected_again(shortlist, detector, vocabulary, settings)
+            matches = verifying.verified(pairs, top)
         else:
             limit, best = settings.get("max_det"), islice(ranking.best_first(top), top)
             matches = [replace(match, detections=match.detections.limited(limit)) for match in best]
@@ -138,7 +136,7 @@ class PhotoIndex:
         self, classes: AnyClasses, sample: int = 200, *, template: str | None = None, **settings: Any
     ) -> Recall:
         """Run the detector on a sample of the indexed images, and count those that a search finds too."""
-        _check_count("sample", sample)
+        check_count("sample", sample)
         detector, vocabulary, ranking = self._prepared(classes, template, settings, verify=True)
         conf = np.broadcast_to(Settings(**settings).rules(vocabulary).conf, len(vocabulary.labels))
         thresholds = dict(zip(vocabulary.ids.tolist(), conf.tolist(), strict=True))
@@ -246,19 +244,6 @@ class PhotoIndex:
         return spread(ray, todo, partial(_start_worker, self._opener(True), chooser, recipe), gpus)
 
 
-class Facts(NamedTuple):
-    vocabulary: Vocabulary
-    model: str
-    has_masks: bool
-    root: str
-
-
-def facts_of(index: PhotoIndex, classes: AnyClasses, template: str | None, verify: bool) -> Facts:
-    """Return what the writers of label files need to know. It is no part of the public interface."""
-    detector, vocabulary, _ = index._prepared(classes, template, {}, verify)
-    return Facts(vocabulary, str(detector.model.path), detector.has_masks, index._manifest().root)
-
-
 def _start_worker(open_detector: partial[Detector], chooser: ObjectChooser, recipe: Recipe) -> Extractor:
     device = worker_device(open_detector.keywords.get("device"))
     return Extractor(open_detector(device=device), chooser, recipe)
@@ -301,8 +286,3 @@ def _counted(
             yield outcome
         if progress:
             progress(done, total)
-
-
-def _check_count(name: str, value: object) -> None:
-    if not isinstance(value, Integral) or value < 1:
-        raise ValueError(f"{name} is a whole number from 1 up, not {value!r}.")

@@ -22,7 +22,7 @@ ANCHOR_PENALTIES = 0.0, 0.5, 1.0
 
 
 class Objects(NamedTuple):
-    """Of one image, a row each."""
+    """The objects that are kept of one image, with a row for each."""
 
     shape: Size
     boxes: NDArray[np.float32]  # In pixels of the image.

@@ -44,7 +44,7 @@ class _Merged(Exception):
 
 
 class Ranking:
-    """One segment is mapped at a time. Beyond that, it keeps a few bytes for each frame that matches."""
+    """Ranks an index's frames, holding only one segment and a few bytes for each match in memory."""
 
     def __init__(self, folder: IndexFolder, manifest: Manifest, query: Query) -> None:
         self._folder, self._manifest, self._query = folder, manifest, query

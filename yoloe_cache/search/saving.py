@@ -16,7 +16,7 @@ from yoloe_cache.labelling.outputs import Goal
 from yoloe_cache.labelling.request import Request
 from yoloe_cache.media.frames import Fault
 from yoloe_cache.media.sources import Found, Source, common_root
-from yoloe_cache.search.index import PhotoIndex, facts_of
+from yoloe_cache.search.index import PhotoIndex
 from yoloe_cache.search.ranking import Match
 from yoloe_cache.search.verifying import frame_of
 from yoloe_cache.vocabulary.embedder import AnyClasses
@@ -43,9 +43,9 @@ def save_search(
     formats, kind = checked_formats(formats), {"search": "verified" if verify else "approximate"}
     request = Request(LazyDetector(**index._options), classes, template, settings | kind)
     assert request.wanted is not None
-    facts = facts_of(index, request.wanted, template, verify)
-    request.detector = replace(request.detector, model=facts.model)
-    goal = Goal.of(*request.setup(facts.vocabulary, facts.has_masks), formats)
+    detector, vocabulary, _ = index._prepared(request.wanted, template, {}, verify)
+    request.detector = replace(request.detector, model=str(detector.model.path))
+    goal = Goal.of(*request.setup(vocabulary, detector.has_masks), formats)
     goal = replace(goal, masks=goal.masks and verify)
     with Journal(user_path(save_dir)) as journal:
         setups = journal.setups().values()
@@ -53,11 +53,11 @@ def save_search(
             not setups and any(journal.entries())
         ):
             raise ValueError(f"{save_dir} holds the outputs of detect. Choose another folder.")
-        matches = index.search(facts.vocabulary, top, verify=verify, masks=goal.masks, **settings)
+        matches = index.search(vocabulary, top, verify=verify, masks=goal.masks, **settings)
         by_path = defaultdict[str, list[Match]](list)
         for match in matches:
             by_path[match.path].append(match)
-        root = common_root([*filter(None, [facts.root]), *map(os.path.dirname, by_path)] or ["/"])
+        root = common_root([*filter(None, [index._manifest().root]), *map(os.path.dirname, by_path)] or ["/"])
         policy = Policy(keeps_root=False, keeps_others=False)
         job = Job(journal, Found(root, {path: path for path in by_path}), goal, policy, request.inputs)
         for outcome in job.write(one for source in job.todo for one in _frames(source, by_path[source.path])):

@@ -22,7 +22,7 @@ INSTANT = 1e-3  # Seconds.
 
 
 class Recall(NamedTuple):
-    """Numbers of images."""
+    """These counts of images compare a search with `detect`."""
 
     sampled: int
     detected: int  # Those in which `detect` finds something.

@@ -25,7 +25,7 @@ Placed = list[tuple[Segment, FrameRun]]  # One source's entries, in order.
 
 @dataclass
 class Update:
-    """These numbers of files say what a run did."""
+    """An indexing run reports how many files it treated in each way."""
 
     indexed: int = 0
     unchanged: int = 0
@@ -35,7 +35,7 @@ class Update:
 
 
 class IndexWriter:
-    """This changes an index whose folder the caller has locked."""
+    """Adds, moves and drops an index's photos. The caller must have locked its folder."""
 
     def __init__(self, folder: IndexFolder, manifest: Manifest, levels: int) -> None:
         self._folder, self._manifest, self._levels = folder, manifest, levels
@@ -56,7 +56,7 @@ class IndexWriter:
         self._drop_duplicates()
 
     def follow(self, found: Found, recipe: Recipe, update: Update) -> list[Source]:
-        """Take in changed, moved, deleted and left-out files. Returns the sources that need the network."""
+        """Take in changed, moved, deleted and left-out files. Return the sources that need the network."""
         whole = {path: placed for path, placed in self._by_path.items() if _is_whole(placed)}
         by_digest = defaultdict[str, list[Placed]](list)
         for placed in whole.values():

@@ -54,7 +54,7 @@ def write(frames, formats=FORMATS):
     with Journal(Path("out")) as journal:
         folder = OutputFolder(journal)
         for name in formats:
-            module, _, kind = FORMATS[name].writer.partition(".")
+            module, _, kind = FORMATS[name].writer.partition(":")
             writers = import_module(f"yoloe_cache.labelling.writers.{module}")
             writer = getattr(writers, kind)(folder, Dataset(NAMES))
             for one in frames:

@@ -12,13 +12,12 @@ from yoloe_cache.labelling.folder import OutputFolder
 from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Record
 from yoloe_cache.labelling.splits import name_digest
+from yoloe_cache.labelling.writers.file_names import DIGEST_LENGTH, READABLE_LENGTH
 from yoloe_cache.labelling.writers.pictures import encoded
 from yoloe_cache.media.stills.headers import PNG_START, header_of, is_whole_jpeg
 
 JPEG_SUFFIXES = {".jpg", ".jpeg"}
 LOSSLESS_SUFFIXES = {".bmp", ".jp2", ".png", ".tif", ".tiff"}
-MAX_READABLE_LENGTH = 50  # At 4 bytes a character, a name still fits in a file system's 255.
-DIGEST_LENGTH = 12
 SAMPLES_PER_PIXEL = 277  # A TIFF tag.
 OPENCV_COMPRESSIONS = ("raw", "packbits", "jpeg", "tiff_lzw", "tiff_deflate", "tiff_adobe_deflate")
 
@@ -32,7 +31,7 @@ def nested_stem(record: Record) -> str:
 def flat_stem(record: Record) -> str:
     """Give a frame a unique name with no folders. Only the added parts hold "--", so none can clash."""
     stem = record.source.stem
-    word = re.sub(r"[^\w.-]+|--+", "_", stem)[-MAX_READABLE_LENGTH:].lstrip(".-")
+    word = re.sub(r"[^\w.-]+|--+", "_", stem)[-READABLE_LENGTH:].lstrip(".-")
     if word != stem:
         word = f"{word or '_'}--{name_digest(stem)[:DIGEST_LENGTH]}"
     return word if record.number is None else f"{word}--{record.number:06}"
