@@ -53,11 +53,12 @@ class Request:
         """The prompts, of which there are none if the classes came as embeddings."""
         return self.wanted if isinstance(self.wanted, Classes) else Classes({}, [])
 
-    def identify(self) -> tuple[str, dict[str, Any]]:
+    def identify(self, with_default_encoder: bool = True) -> tuple[str, dict[str, Any]]:
         """Return the key and the provenance of all that decides the detections. Journals store both."""
         detector, classes, digests = self.detector, self.classes, Digests(self.detector.cache)
         has_texts = any(isinstance(one, str) for prompts in classes.values() for one in prompts)
-        model = ModelIdentity(detector.model, detector.encoder, detector.cache).provenance(has_texts)
+        identity = ModelIdentity(detector.model, detector.encoder, detector.cache)
+        model = identity.provenance(has_texts and with_default_encoder)
         own = self.wanted if isinstance(self.wanted, Vocabulary) else classes
         facts = {
             **dict.fromkeys(["model", "weights"]),

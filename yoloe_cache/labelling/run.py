@@ -148,8 +148,9 @@ class _Run:
 
     def setup(self, known: dict[str, Setup]) -> tuple[str, Setup]:
         """Return the settings' key and the setup. It loads the model only if no earlier run had them."""
-        if known:
-            key, provenance = self.request.identify()
+        # The first journals didn't record the default encoder.
+        for with_default_encoder in (True, False) if known else ():
+            key, provenance = self.request.identify(with_default_encoder)
             if key in known:
                 return key, known[key]._replace(provenance=provenance)
         return self.request.setup(self._labeller.vocabulary, self._labeller.model.has_masks)
