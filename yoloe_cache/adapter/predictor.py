@@ -26,7 +26,7 @@ from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 
 class Call(NamedTuple):
-    """What one `predict` call brings."""
+    """The classes and the image cache that one `predict` call uses."""
 
     vocabulary: Callable[[], Vocabulary]  # Asked at each frame.
     images: ImageCache | None = None

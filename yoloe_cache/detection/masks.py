@@ -53,7 +53,7 @@ class Mask(NamedTuple):
 
     @property
     def region(self) -> tuple[slice, slice]:
-        """Where `pixels` lie in the image."""
+        """Return the rows and columns of the image that `pixels` cover."""
         return slice(self.top, self.top + len(self.rows)), slice(self.left, self.left + self.width)
 
     @property

@@ -121,7 +121,7 @@ class _Views(NamedTuple):
 
 
 class _Objects(NamedTuple):
-    """What the tiles found, a row for each object."""
+    """Holds a row for each object that a tile found."""
 
     found: Detections
     tiles: Boxes  # The tile that saw all of it. Empty if it was stitched from several.

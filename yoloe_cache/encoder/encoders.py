@@ -10,7 +10,7 @@ from yoloe_cache.runtimes.sessions import GRAPH_RUNTIMES
 
 
 class Encoder:
-    """A tower, or else a source model that didn't convert. An export brings its own `merges`."""
+    """Runs a converted tower, or a source model that didn't convert. An export brings its own `merges`."""
 
     def __init__(
         self, model: TextTower | Callable[[Sequence[str]], Floats], merges: Path | None = None

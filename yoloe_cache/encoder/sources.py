@@ -19,11 +19,11 @@ if TYPE_CHECKING:
 class Source(ABC):
     @abstractmethod
     def digest(self, digests: Digests) -> str:
-        """Identifies the encoder by content."""
+        """Identify the encoder by its content."""
 
     @abstractmethod
     def load(self) -> "SourceModel":
-        """The model, on the CPU."""
+        """Load the model on the CPU."""
 
 
 @dataclass(frozen=True)

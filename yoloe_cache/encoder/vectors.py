@@ -123,7 +123,7 @@ class TextVectors:
     def _embed_for_export(
         self, texts: Sequence[str], export: ExportedEncoder, default: str, width: int, engine: str
     ) -> NDArray[np.float32]:
-        """An export downloads nothing: the machine that runs it may have no way to use the file."""
+        """Embed without downloading: the machine that runs an export may have no way to use the file."""
         digest = export.digest or (known.digest if (known := self._known(default)) else None)
         if digest is None:
             raise export.lacks(texts)

@@ -83,7 +83,7 @@ class Backbone(ABC):
 
     @property
     def lowered_precision(self) -> str:
-        """How this thread rounds beyond what `identity` covers. It is empty at full precision."""
+        """Describe this thread's rounding beyond what `identity` covers. It is empty at full precision."""
         return ""
 
     @abstractmethod

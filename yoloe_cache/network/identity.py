@@ -14,7 +14,7 @@ from cache_core.files import user_path
 from cache_core.stores.locations import Location, resolve_location
 from yoloe_cache import weights
 from yoloe_cache.encoder.identity import DefaultEncoder
-from yoloe_cache.fingerprint import USUAL_ENCODER, Fingerprint
+from yoloe_cache.fingerprint import USUAL_ENCODER
 
 
 class ModelIdentity:
@@ -42,7 +42,7 @@ class ModelIdentity:
         elif has_texts and self.default_encoder:
             default = DefaultEncoder(self.default_encoder, self._location, self._digests)
             known = default.known([self.path.parent])
-            facts |= {"encoder": known and known.digest, "default_encoder": self.default_encoder}
+            facts |= {"encoder": known.digest if known else None, "default_encoder": self.default_encoder}
         return {name: value for name, value in facts.items() if value}
 
     @cached_property
@@ -50,12 +50,17 @@ class ModelIdentity:
         """Return the encoder that the checkpoint names. An export or a model with fixed classes has none."""
         if self.path.suffix.lower() != ".pt" or not self.path.is_file():
             return None
-        return _named_encoder(self.path)
-
-
-def features_key(fingerprint: Fingerprint, without_nms: bool) -> str:
-    """Return a key that is equal for models whose image features are alike, whatever their files or masks."""
-    return make_key(fingerprint.detector, str(without_nms))
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                (name,) = (one for one in archive.namelist() if one.endswith("/data.pkl"))
+                saved = _InertUnpickler(archive.open(name)).load()
+            network = saved.get("ema") or saved["model"] if isinstance(saved, dict) else saved
+            *_, head = network.state["_modules"]["model"].state["_modules"].values()
+            if head.state.get("is_fused") or "lrpc" in head.state["_modules"]:
+                return None
+            return str(network.state.get("text_model", USUAL_ENCODER))
+        except Exception:  # A damaged pickle can raise anything. Loading the model names the fault.
+            return None
 
 
 def content_digest(path: Path, digests: Digests) -> str | None:
@@ -64,20 +69,6 @@ def content_digest(path: Path, digests: Digests) -> str | None:
         files = sorted(file for file in path.rglob("*") if file.is_file() and not file.name.startswith("."))
         return make_key(*map(digests.of_file, files))
     return digests.of_file(path) if path.is_file() else None
-
-
-def _named_encoder(checkpoint: Path) -> str | None:
-    try:
-        with zipfile.ZipFile(checkpoint) as archive:
-            (name,) = (one for one in archive.namelist() if one.endswith("/data.pkl"))
-            saved = _InertUnpickler(archive.open(name)).load()
-        network = saved.get("ema") or saved["model"] if isinstance(saved, dict) else saved
-        *_, head = network.state["_modules"]["model"].state["_modules"].values()
-        if head.state.get("is_fused") or "lrpc" in head.state["_modules"]:
-            return None
-        return str(network.state.get("text_model", USUAL_ENCODER))
-    except Exception:  # A damaged pickle can raise anything, and loading the model will name the fault.
-        return None
 
 
 class _Inert:

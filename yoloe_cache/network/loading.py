@@ -12,11 +12,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cache_core import make_key
 from cache_core.digests import Digests, file_state
 from cache_core.files import user_path
 from yoloe_cache import weights
 from yoloe_cache.media import mistakes
-from yoloe_cache.network import identity
 from yoloe_cache.network.backbone import Backbone
 from yoloe_cache.network.conversion_cache import converted, keeps_conversion
 from yoloe_cache.network.errors import ConversionError, NeedsUltralyticsError
@@ -44,7 +44,8 @@ class Model:
 
     @property
     def features_key(self) -> str:
-        return identity.features_key(self.head.fingerprint, self.backbone.without_nms)
+        """Models whose image features are alike have the same key, whatever their files or masks."""
+        return make_key(self.head.fingerprint.detector, str(self.backbone.without_nms))
 
 
 def open_model(

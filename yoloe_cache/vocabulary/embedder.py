@@ -33,7 +33,7 @@ _lock = ForkSafeLock()
 
 @dataclass(frozen=True)
 class PromptHead:
-    """What one checkpoint has to do with prompts."""
+    """The parts of a checkpoint that turn texts and example boxes into class embeddings."""
 
     name: str  # As in an NPZ file.
     fingerprint: Fingerprint

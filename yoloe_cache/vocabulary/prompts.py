@@ -18,7 +18,7 @@ Prompts = Iterable[str] | Mapping[str, Any]
 
 @dataclass(frozen=True, eq=False)
 class Classes(Mapping[str, list[Any]]):
-    """What a class file says: each label's prompts, in order of id."""
+    """Holds a class file's labels, each with its prompts, in order of id."""
 
     prompts: dict[str, list[Any]]
     ids: list[int]
