@@ -15,6 +15,7 @@ def url(request):
     return (found[0] if isinstance(found, list) else found).url
 
 
+@pytest.mark.slow
 def test_embeddings_and_images(url):
     results = []
     for _ in range(2):

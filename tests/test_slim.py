@@ -72,6 +72,7 @@ def test_it_builds_the_same_packages():
     assert slim["force-include"] == {f"../{source}": target for source, target in included.items()}
 
 
+@pytest.mark.slow
 def test_an_export_detects_in_every_format_from_new_names_or_an_npz(converting_once, tmp_path):
     export("shapes", "exported", with_encoder=True, cache=tmp_path / "elsewhere")
     export("shapes", "bare", cache=tmp_path / "elsewhere")
@@ -90,6 +91,7 @@ def test_an_export_detects_in_every_format_from_new_names_or_an_npz(converting_o
     assert all((tmp_path / "out" / place).exists() for place in OUTPUTS.values())
 
 
+@pytest.mark.slow
 def test_what_it_cannot_do_says_which_install_can():
     for status, output in run_commands(
         ["yoloe_cache", "detect", str(PICTURE), "--model", "shapes", "--classes", "circle"],

@@ -52,6 +52,7 @@ shared = pytest.mark.parametrize("setup", SETUPS[1:])
 each_store = pytest.mark.parametrize("setup", ["disk behind", "redis alone", "cluster alone"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [b"", b"small", bytes(range(256)) * 1000], ids=len)
 def test_a_value_comes_back_before_and_after_flush(open_cache, value):
     cache = open_cache()
@@ -65,6 +66,7 @@ def test_a_value_comes_back_before_and_after_flush(open_cache, value):
     assert (cache.stats.hits, cache.stats.misses, cache.stats.hit_rate) == (2, 2, 0.5)
 
 
+@pytest.mark.slow
 def test_many_large_values_come_back_in_one_read(open_cache):
     values = {str(number): bytes([number]) * (1_000_000 + number) for number in range(20)}
     cache = open_cache()
@@ -235,6 +237,7 @@ def test_a_follower_is_told_of_each_new_key_once(open_cache):
         assert sorted(added) == sorted(keys)
 
 
+@pytest.mark.slow
 @each_store
 def test_a_store_counts_for_all_and_prunes_and_clears_by_kind(open_cache, location):
     for kind in ("things", "things", "others"):

@@ -61,6 +61,7 @@ def test_a_full_backlog_makes_the_writer_wait(tmp_path, monkeypatch):
     assert len(value_files(tmp_path)) == 1
 
 
+@pytest.mark.slow
 def test_processes_share_a_new_folder_under_eviction(tmp_path):
     work = """
 import random

@@ -60,6 +60,7 @@ def test_a_refused_clear_is_made_up_for(tmp_path, monkeypatch):
     assert sql(tmp_path, "SELECT key FROM entries") == [("b",)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["delete", "clear", "clear command", "prune command"])
 def test_deleted_text_is_gone_from_the_disk(tmp_path, way):
     chance = random.Random(0)
@@ -80,6 +81,7 @@ def test_deleted_text_is_gone_from_the_disk(tmp_path, way):
     assert len(others.keys()) > 90
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [100, 2176, 9000])
 def test_a_budget_counts_keys_indexes_and_half_empty_pages(tmp_path, size):
     cache, budget = open_cache(tmp_path, disk=2_000_000, ttl=3600), 2_000_000

@@ -3,6 +3,8 @@
 import logging
 import socket
 
+import pytest
+
 from cache_core import Namespace
 from cache_core.stores import open_store
 from tests.cache_core.test_commands import run
@@ -52,6 +54,7 @@ def test_writes_follow_an_address_that_moves_to_the_new_primary(servers, monkeyp
         assert len(values_on(new)) == 1
 
 
+@pytest.mark.slow
 def test_sentinels_lead_to_the_primary_before_and_after_a_failover(servers, caplog):
     caplog.set_level(logging.DEBUG)
     with servers.replicated(requirepass="s3data", masterauth="s3data") as (primary, replica):

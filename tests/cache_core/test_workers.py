@@ -46,6 +46,7 @@ os.waitpid(child, 0)
 """
 
 
+@pytest.mark.slow
 def test_workers_lose_no_write_and_inherit_no_held_lock(tmp_path):
     run_python(POOLS, tmp_path)
     pooled = [f"{method} {number}" for method in ("fork", "spawn") for number in range(4)]

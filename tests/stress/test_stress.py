@@ -4,6 +4,8 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.stress import folders, outages
 from tests.support import servers
 from tests.support.processes import ROOT
@@ -16,6 +18,7 @@ def survive(faults):
     assert all(f"{name}: passed" in done.stdout for name in names) and not done.stderr, done.stderr
 
 
+@pytest.mark.slow
 def test_the_cache_survives_every_fault(request):
     """Side by side, because they mostly wait."""
     with ThreadPoolExecutor(4) as pool:

@@ -207,6 +207,7 @@ def test_a_large_event_is_searched_once(monkeypatch):
     assert transcribed(stream).events == [stream] and sum(searched) < 5 * len(stream)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("readers", [1, 2])
 @pytest.mark.parametrize("piece", [sse(chunk(content="x" * 20_000)), "x" * 20_000], ids=["many", "one"])
 def test_a_stream_past_the_limit_is_passed_on_and_not_held(monkeypatch, readers, piece):

@@ -29,6 +29,7 @@ from tests.support.sdks import (
 from text_cache import Prices, ResponseCache, first_difference
 
 
+@pytest.mark.slow
 @every_api
 @both_ways
 @pytest.mark.parametrize("stream", [False, True])
@@ -43,6 +44,7 @@ def test_a_replay_is_what_the_plain_sdk_gives(server, responses, api, is_async, 
     assert not any(SECRET.encode() in file.read_bytes() for file in Path("default-cache").rglob("*.*"))
 
 
+@pytest.mark.slow
 @every_api
 def test_the_sdks_stream_helpers_work_on_replays(server, responses, api):
     finals = []
@@ -59,6 +61,7 @@ def test_the_sdks_stream_helpers_work_on_replays(server, responses, api):
     assert finals[0] == finals[1] and "Answer 1 \u2713" in repr(finals[1]) and len(server.requests) == 1
 
 
+@pytest.mark.slow
 @every_api
 @both_ways
 @pytest.mark.parametrize(
@@ -72,6 +75,7 @@ def test_errors_and_broken_streams_are_not_stored(server, responses, api, is_asy
     assert len(server.requests) == 1 and responses.cache.keys() == []
 
 
+@pytest.mark.slow
 @every_api
 def test_a_stream_is_live_and_not_stored_if_its_reader_leaves(server, responses, api):
     server.delay = 0.3
@@ -83,6 +87,7 @@ def test_a_stream_is_live_and_not_stored_if_its_reader_leaves(server, responses,
     assert "wer 2" in repr(ask(client, api, stream=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_concurrent_equal_requests_make_one_call(server, responses, stream):
     server.delay = 0.2
@@ -142,6 +147,7 @@ def test_a_client_with_its_own_httpx_client(server, responses):
         responses.wrap(object())
 
 
+@pytest.mark.slow
 def test_an_agent_is_billed_a_quarter_and_the_report_agrees_with_the_bill():
     units = []
     for breakpoints in (False, True):
@@ -155,6 +161,7 @@ def test_an_agent_is_billed_a_quarter_and_the_report_agrees_with_the_bill():
     assert responses.provider_usage(Prices(3, 0, 0)).cost == 3 * responses.provider_usage().uncached
 
 
+@pytest.mark.slow
 def test_anthropics_markers_respect_the_callers_and_the_rules(server, responses):
     def text(words, **marker):
         return {
@@ -243,6 +250,7 @@ def test_a_turn_of_over_20_blocks_still_reads_the_previous_one(server, responses
     assert usage.cache_read_input_tokens > len(LONG) // 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("api", "field"), [("chat", "messages"), ("responses", "input")])
 def test_openai_gets_a_breakpoint_on_the_system_prompt_from_5_6_on(server, responses, api, field, stream):

@@ -37,6 +37,7 @@ def files():
     return {file: file.read_bytes() for file in Path("recordings").iterdir()}
 
 
+@pytest.mark.slow
 def test_the_documented_fixture_replays_with_the_provider_gone_and_changes_no_file():
     Path("conftest.py").write_text(
         re.search("```py\n(.*?)```", (ROOT / "docs/recordings.md").read_text(), re.S)[1]
@@ -57,6 +58,7 @@ def test_the_documented_fixture_replays_with_the_provider_gone_and_changes_no_fi
     assert files() == before and len(before) == 2 and SECRET.encode() not in b"".join(before.values())
 
 
+@pytest.mark.slow
 @every_api
 @pytest.mark.parametrize("stream", [False, True])
 def test_recordings_outlast_the_key_and_the_lifetime(server, responses, api, stream, advance):
@@ -112,6 +114,7 @@ def test_only_a_recording_run_keeps_refusals(server):
         ask(ResponseCache().wrap(client_of(server, "chat")), "chat", **options)
 
 
+@pytest.mark.slow
 def test_an_offline_proxy_replays_imports_and_tells_no_one_anothers_question(server, responses):
     recorded = ask(responses.wrap(client_of(server, "chat")), "chat")
     for words in ("export recordings", "import recordings"):

@@ -92,6 +92,7 @@ def test_only_a_usable_answer_is_stored(fields, answer, flaw):
     assert refusals == ([f"not stored: {flaw}"] if flaw else [])
 
 
+@pytest.mark.slow
 @either_form
 @pytest.mark.parametrize(
     ("api", "good", "bad"),
@@ -145,6 +146,7 @@ def test_spellings_of_a_request(responses, stored, asked, is_equal):
     assert bool(responses.get(asking("Where?") | asked)) == is_equal
 
 
+@pytest.mark.slow
 @both_ways
 @pytest.mark.parametrize("api", ["chat", "messages"])
 def test_a_stream_left_at_its_finish_reason_is_stored_whole(server, responses, api, is_async):
@@ -172,6 +174,7 @@ def test_a_stream_left_at_its_finish_reason_is_stored_whole(server, responses, a
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 @either_form
 def test_equal_calls_fail_together(server, responses, stream):
     server.refuses, server.delay = lambda *_: 503, 1
@@ -322,6 +325,7 @@ def test_a_client_built_on_an_sdks_is_refused_with_the_remedy(server, responses)
         responses.wrap(Instructor())
 
 
+@pytest.mark.slow
 @both_ways
 def test_a_batch_of_embeddings_sends_only_its_new_inputs(server, responses, is_async):
     def embed(client, given, **options):

@@ -111,6 +111,7 @@ def test_a_refresh_that_cant_be_stored_takes_the_former_response_with_it(locatio
     assert responses.get(REQUEST) is None
 
 
+@pytest.mark.slow
 def test_stats_add_up_over_processes_which_import_no_model_library():
     code = """
         import sys

@@ -44,6 +44,7 @@ class Upstream:
         return int(self.post(body, **headers).json()["id"][5:])
 
 
+@pytest.mark.slow
 @every_api
 def test_each_credential_of_a_wrapped_client_has_its_own_entries(server, responses, api):
     for key in ("a", "b", "a"):
@@ -153,6 +154,7 @@ def test_explain_describes_the_call_that_failed_until_that_is_erased(server, res
     assert "seed" in str(responses.explain())
 
 
+@pytest.mark.slow
 def test_metrics_need_the_token(server):
     with proxy(server.url, "--token=t") as process:
         given = [{}, {"authorization": "Bearer x"}, {"authorization": "Bearer t"}, {"x-cache-token": "t"}]

@@ -26,6 +26,7 @@ def refusals(responses):
     return [name.removeprefix("refused: ") for name in responses.cache.stats.counters if "refused" in name]
 
 
+@pytest.mark.slow
 def test_arithmetic_in_words(responses):
     responses.put(asking("What is 2+2?"), "4")
     responses.put(asking("What is 17 * 31?"), "527")
@@ -39,6 +40,7 @@ def test_arithmetic_in_words(responses):
     assert responses.get(asking("What is 2+3?")) is None and refusals(responses) == ["numbers"]
 
 
+@pytest.mark.slow
 def test_no_near_miss_is_served_and_most_paraphrases_are(responses):
     misses = pairs_in(ROOT / "tests/data/near_misses.tsv", same=False)
     assert served(responses, misses + [pair[::-1] for pair in misses]) == [] and len(misses) == 48
@@ -49,6 +51,7 @@ def both_ways(pairs):
     return pairs + [pair[::-1] for pair in pairs]
 
 
+@pytest.mark.slow
 def test_greetings_thanks_capitals_and_typos_do_not_matter(responses):
     typed = [
         "Hi! How do I reset my password? Thanks \U0001f64f",
@@ -90,6 +93,7 @@ def test_what_only_looks_like_a_courtesy_or_a_typo(responses):
     assert served(responses, both_ways(pairs)) == []
 
 
+@pytest.mark.slow
 def test_endings_and_grammar_that_change_the_question_in_any_language(responses):
     pairs = [
         ("Cuántos años tienes?", "Cuántos años tiene?"),
@@ -110,6 +114,7 @@ def test_endings_and_grammar_that_change_the_question_in_any_language(responses)
     assert served(responses, both_ways(pairs)) == []
 
 
+@pytest.mark.slow
 def test_negation_direction_and_tense(responses):
     pairs = [
         ("Which plants need sunlight?", "Which plants don't need sunlight?"),
@@ -210,6 +215,7 @@ def test_details_that_an_embedding_cannot_see(responses):
     assert served(responses, pairs) == []
 
 
+@pytest.mark.slow
 def test_short_replies_small_words_and_two_swaps_in_one_frame(responses):
     dose = "What is the recommended daily dose of {} for a healthy adult with a {} headache?"
     pairs = [
@@ -237,6 +243,7 @@ def test_another_processs_entries_are_seen_at_once_and_after_a_restart(responses
     assert responses.get({"input": ASKED}).response == "light"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("location", [None, "memory://"])
 def test_a_vector_goes_with_its_entry_and_only_then(location, advance):
     budget = Budget(hot=30_000) if location else Budget(disk=30_000)
@@ -252,6 +259,7 @@ def test_a_vector_goes_with_its_entry_and_only_then(location, advance):
     assert responses.get(asking(ASKED)) is None
 
 
+@pytest.mark.slow
 def test_a_pickle_serves_by_meaning_from_the_same_folder_and_keeps_its_settings():
     responses = ResponseCache("folder", semantic=True, verifier=str.__gt__)
     responses.put(asking(ASKED), "answer")
@@ -274,6 +282,7 @@ def test_a_deep_copy_and_its_original_serve_each_others_questions(location):
     assert responses.get(asking("Calculate the sum of two and two")).response == "4"
 
 
+@pytest.mark.slow
 def test_a_fork_serves_by_meaning_while_other_threads_search_and_embed(responses, two_threads):
     responses.put(asking(STORED), "answer")
 

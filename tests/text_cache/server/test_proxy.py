@@ -54,6 +54,7 @@ def kinds(*replies):
     return [reply.headers.get("x-response-cache", reply.status_code) for reply in replies]
 
 
+@pytest.mark.slow
 @every_api
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_sdks_get_what_the_provider_gives(running, api, stream):
@@ -65,6 +66,7 @@ def test_the_sdks_get_what_the_provider_gives(running, api, stream):
     assert len(server.requests) == 1
 
 
+@pytest.mark.slow
 def test_the_javascript_sdks(running):
     if not (shutil.which("node") and (JAVASCRIPT / "node_modules").exists()):
         (pytest.fail if os.environ.get("REQUIRE_NODE") else pytest.skip)(
@@ -94,6 +96,7 @@ def test_curl_shares_entries_with_an_sdk(running):
     assert b"x-response-cache: exact" in head and json.loads(body) == answer.to_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("door", ["proxy", "http_client"])
 def test_langchain(running, responses, door):
     from langchain_openai import ChatOpenAI, OpenAIEmbeddings
@@ -111,6 +114,7 @@ def test_langchain(running, responses, door):
     assert [request.get("input") for request in server.requests] == [None, None, ["a"], ["b"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("header", ["authorization", "x-api-key", "api-key", "cookie", "x-goog-api-key"])
 def test_each_credential_has_its_own_entries(running, header):
     _, front = running
@@ -118,6 +122,7 @@ def test_each_credential_has_its_own_entries(running, header):
     assert kinds(*asked) == ["miss", "miss", "miss", "exact"]
 
 
+@pytest.mark.slow
 @both_ways
 @pytest.mark.parametrize("http", [httpx, httpx2], ids=lambda http: http.__name__)
 @pytest.mark.parametrize("is_shared", [False, True])
@@ -130,6 +135,7 @@ def test_http_client_shares_between_keys_only_if_asked(server, responses, http, 
     assert len(server.requests) == (1 if is_shared else 2) and type(client) is type(inner)
 
 
+@pytest.mark.slow
 def test_sharing_between_keys_needs_the_token_and_no_credential_is_kept(server):
     token = "the-proxys-token"
     with proxy(server.url, "--share-between-keys", "--token", token, "--only-temperature-0") as front:
@@ -191,6 +197,7 @@ def test_the_providers_error_reaches_the_client_and_is_not_stored(running):
     assert ask(client_of(front, "chat"), "chat").choices[0].message.content == "Answer 2 \u2713"
 
 
+@pytest.mark.slow
 def test_proxies_share_one_redis_and_serve_hits_while_the_upstream_is_down(redis_server):
     with provider() as server, proxy(server.url, "--cache", redis_server.url) as first:
         answer = post(first).json()
@@ -201,6 +208,7 @@ def test_proxies_share_one_redis_and_serve_hits_while_the_upstream_is_down(redis
     assert "gave no answer" in second.log and SECRET not in second.log
 
 
+@pytest.mark.slow
 def test_stopping_finishes_the_answer_under_way_and_stores_it(server, responses):
     server.may_answer.clear()
     with proxy(server.url) as front, ThreadPoolExecutor() as pool:

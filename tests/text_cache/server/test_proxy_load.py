@@ -8,6 +8,7 @@ import socket
 from contextlib import suppress
 
 import psutil
+import pytest
 import uvicorn
 
 from text_cache import ResponseCache
@@ -113,6 +114,7 @@ async def storm(responses):
     listening.close()
 
 
+@pytest.mark.slow
 def test_hang_ups_and_a_dying_upstream_give_no_wrong_answer_and_leave_nothing_behind():
     allow_many_connections()
     asyncio.run(storm(ResponseCache()))

@@ -52,6 +52,7 @@ def test_torch_is_never_given_a_path_which_it_would_misread_on_windows(monkeypat
     assert_encodes_like(encoder, file)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "freeze"), [("apple", None), ("torch", torch.jit.optimize_for_inference)])
 def test_both_published_forms_convert(layout, freeze):
     file = write_encoder("encoder.ts", layout, freeze=freeze)
@@ -80,6 +81,7 @@ def test_a_graph_that_fails_the_probes_is_not_used(monkeypatch):
         assert_encodes_like(load_encoder(EncoderFile(file), "digest", "onnx"), file, NAMES)
 
 
+@pytest.mark.slow
 def test_a_converted_encoder_needs_no_torch():
     file = write_encoder("mobileclip_blt.ts")
     TextVectors(None, None, None).of(["bus"], "mobileclip:blt", 512, "cpu")
@@ -126,6 +128,7 @@ def test_prefixes_are_computed_once_in_trees_of_bounded_size():
     assert sorted(row for tree in many for row in tree.ends) == list(range(5000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-2] + b"\x12\x34"])
 def test_a_damaged_converted_copy_is_made_again(checkpoint, damage):
     file = write_encoder("encoder.ts")
@@ -185,6 +188,7 @@ def assert_embeds(model, raw):
     torch.testing.assert_close(model.get_text_pe(NAMES), expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_an_open_clip_folder_is_not_imported_again_when_warm(checkpoint, clip_folder):
     folder, raw = clip_folder
     assert_embeds(CachedYOLOE(checkpoint, encoder=folder), raw)
@@ -196,6 +200,7 @@ def test_an_open_clip_folder_is_not_imported_again_when_warm(checkpoint, clip_fo
     assert run_python(code, checkpoint, folder).split()[-1] == "False"
 
 
+@pytest.mark.slow
 def test_an_open_clip_model_and_tag(checkpoint, clip_folder, monkeypatch):
     folder, raw = clip_folder
     monkeypatch.delenv("YOLO_OFFLINE")  # The release is a local file.
@@ -214,6 +219,7 @@ def test_an_open_clip_release_is_not_fetched_offline(checkpoint):
         CachedYOLOE(checkpoint, encoder="MobileCLIP-B:datacompdr").set_classes(NAMES)
 
 
+@pytest.mark.slow
 def test_a_wrong_encoder_is_refused_and_stores_nothing(checkpoint):
     Path("junk.ts").write_text("<html>")
     for file, cause in [

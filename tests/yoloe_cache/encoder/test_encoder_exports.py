@@ -47,6 +47,7 @@ def from_export(names):
     return vectors.of(names, DEFAULT, 512, "onnx")
 
 
+@pytest.mark.slow
 def test_with_weights_it_needs_nothing_else_and_fills_the_originals_entries(encoders, passes):
     names = [*NAMES, "y " * 76]
     export(True, encoders[0])

@@ -31,22 +31,26 @@ def assert_converts(module, form):
     return str(source.inlined_graph)
 
 
+@pytest.mark.slow
 @each_form
 @pytest.mark.parametrize("layout", ["apple", "open_clip", "torch"])
 def test_each_makers_trace(layout, form):
     assert_converts(trace(text_model(layout)), form)
 
 
+@pytest.mark.slow
 @each_form
 def test_the_batch_second(form):
     assert_converts(trace(text_model("torch", batch_first=False)), form)
 
 
+@pytest.mark.slow
 @each_form
 def test_native_attention(form):
     assert "_native_multi_head_attention" in assert_converts(trace(text_model("torch", native=True)), form)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"native": True}, {"batch_first": False}])
 def test_a_scripted_model_with_its_branches(options):
     assert "prim::If" in assert_converts(torch.jit.script(text_model("torch", **options)), "optimised")
@@ -77,6 +81,7 @@ class AttentionByHand(nn.Module):
         return self.out((scores.softmax(-1) @ value).transpose(1, 2).flatten(2))
 
 
+@pytest.mark.slow
 @each_form
 def test_attention_written_by_hand(form):
     model = text_model("apple")

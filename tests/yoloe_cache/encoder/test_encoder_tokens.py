@@ -22,6 +22,7 @@ def test_real_and_awkward_names():
     assert tokenizer().padded(names) == open_clip.tokenize(names).tolist() == tokenize(names).tolist()
 
 
+@pytest.mark.slow
 @settings(deadline=None, database=None, max_examples=200)
 @given(st.lists(st.text() | st.sampled_from(PIECES), max_size=6).map("".join))
 def test_any_text(text):

@@ -38,6 +38,7 @@ def release(tmp_path, monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_entries_serve_every_checkpoint_of_an_encoder(checkpoint, passes):
     write_encoder(FILE)
     other = write_checkpoint("yoloe-v8n.pt", seed=1, calibrated=False)
@@ -46,6 +47,7 @@ def test_entries_serve_every_checkpoint_of_an_encoder(checkpoint, passes):
     assert torch.equal(embed(other), embed(other, cache="memory://"))
 
 
+@pytest.mark.slow
 def test_a_copied_cache_works_with_no_encoder_and_no_open_clip(checkpoint):
     file = write_encoder(FILE)
     torch.save(embed(checkpoint, cache="here"), "expected.pt")
@@ -75,6 +77,7 @@ def test_the_converted_copy_stands_in_for_a_deleted_file(checkpoint):
     assert torch.equal(embed(checkpoint, ["pallet"]), expected)
 
 
+@pytest.mark.slow
 def test_other_weights_under_the_same_name_never_get_the_entries(checkpoint):
     file = write_encoder(FILE)
     model, before = CachedYOLOE(checkpoint), file.stat()
@@ -99,6 +102,7 @@ def test_neither_an_explicit_nor_a_damaged_encoder_is_recorded(checkpoint):
         embed(checkpoint)
 
 
+@pytest.mark.slow
 def test_the_file_is_looked_for_where_ultralytics_looks_first(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "ultralytics_weights_folder", lambda: tmp_path / "ultralytics")
     for seed, folder in enumerate([weights_folder(), checkpoint.parent, tmp_path / "ultralytics", tmp_path]):

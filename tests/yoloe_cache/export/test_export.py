@@ -49,6 +49,7 @@ def int8(built_once):
     return built_once("int8", build) / "toy"
 
 
+@pytest.mark.slow
 @RUNTIMES
 def test_a_moved_export_encodes_new_names_and_equals_its_checkpoint(runtime):
     done = run("export", "--model", "shapes", "--output", "new/exported", "--with-encoder", "--imgsz", 200)
@@ -81,6 +82,7 @@ def test_the_documented_example_equals_the_detector():
     np.testing.assert_allclose(values["boxes"][kept], found.boxes, atol=0.05)
 
 
+@pytest.mark.slow
 def test_no_file_names_a_path_of_this_machine(int8):
     for name, data in contents(int8).items():
         for path in (ROOT, f"{tempfile.gettempdir()}/", "site-packages"):
@@ -162,6 +164,7 @@ def test_a_detector_never_mixes_two_exports(int8):
         detector.detect(PICTURE, vocabulary)
 
 
+@pytest.mark.slow
 @RUNTIMES
 def test_int8_is_close_to_float_and_says_that_it_is_approximate(int8, runtime):
     expected = Detector("shapes", "torch").detect(PICTURE, SHAPES, masks=True)
@@ -173,6 +176,7 @@ def test_int8_is_close_to_float_and_says_that_it_is_approximate(int8, runtime):
     assert (found.masks != expected.masks).sum() < 0.05 * expected.masks.sum()
 
 
+@pytest.mark.slow
 def test_int8_features_serve_no_other_model(int8):
     for model in (int8, "shapes"):
         detector = Detector(model, cache_images=True)
@@ -183,6 +187,7 @@ def test_int8_features_serve_no_other_model(int8):
     assert manifest.identity_on("onnx") != manifest.identity_on("openvino")
 
 
+@pytest.mark.slow
 def test_the_runtimes_agree_on_a_network_with_attention_in_int8(checkpoint):
     """A wrong choice of nodes makes OpenVINO's features differ by more than their spread."""
     export(checkpoint, "exported", imgsz=160, int8_photos=[str(PHOTOS[0])])

@@ -135,6 +135,7 @@ def test_an_empty_search_gives_its_cause():
             search(given)
 
 
+@pytest.mark.slow
 def test_both_commands_take_exclude():
     pictures("in/a.jpg", "in/b.jpg", "in/drafts/c.jpg", "in/@eaDir/a.jpg")
     arguments = "in", "--exclude=drafts", "--exclude=b.*"

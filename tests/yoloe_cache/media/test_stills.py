@@ -57,6 +57,7 @@ def encoded(image, kind, **options):
     return file.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, "lzw", "zstd", "lzma"])
 @pytest.mark.parametrize("planar", [False, True])
 @pytest.mark.parametrize("bands", [RGB, DEEP, np.float32(RGB / 255), np.float16(RGB / 255)])

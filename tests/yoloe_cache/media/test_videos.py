@@ -69,6 +69,7 @@ def rewritten(frames):
     return probe("again.mp4")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", KINDS)
 def test_a_clip_is_a_slice_of_the_whole_and_both_keep_their_length(name):
@@ -120,6 +121,7 @@ def test_a_camcorders_video_has_square_pixels_and_no_combs():
     assert_alike(read("a.m2ts")[2].picture.pixels, np.full((48, 64, 3), 200))
 
 
+@pytest.mark.slow
 def test_joined_recordings_may_restart_their_clock_and_change_size():
     image = cv2.imread(str(PICTURE))
     parts = [Path(encode("part.ts", [one] * 3)).read_bytes() for one in (image, image[:, :240].copy())]
@@ -141,6 +143,7 @@ def test_colours_follow_the_videos_own_matrix():
     assert_alike(read("a.mp4")[0].picture.pixels, green, 2.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tag", ["colorspace", "color_trc", "color_primaries"])
 def test_a_stray_colour_tag_changes_nothing(tag):
     plain = probe(encode("plain.mp4", numbered(1)))[1][0].to_ndarray(format="bgr24", interpolation="BICUBIC")
@@ -162,6 +165,7 @@ def test_hdr_keeps_its_midtones_colours_and_highlights(transfer, matrix):
     assert 220 < white < lamp < sun < 255
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turns", [0, 1])
 @pytest.mark.parametrize("aspect", [1, 2])
 @pytest.mark.parametrize("name", ["a.mov", "a.mkv"])
@@ -177,6 +181,7 @@ def test_a_containers_crop_comes_before_stretching_and_turning(name, aspect, tur
         assert np.array_equal(read(path)[1].picture.pixels, np.rot90(expected, turns))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("codec", "pix_fmt"),
     [("prores", "yuv422p10le"), ("dvvideo", "yuv420p"), ("png", "rgb24"), ("v210", "yuv422p10le")],
@@ -212,6 +217,7 @@ def test_the_last_frame_stays_while_the_sound_goes_on():
     assert rewritten(read("a.mp4"))[0] == pytest.approx(probe("a.mp4")[0], abs=0.13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
 def test_a_cut_off_video_gives_its_frames_and_a_warning(name):
     noise = list(np.random.default_rng(0).integers(0, 255, (40, 48, 64, 3), np.uint8))
@@ -279,6 +285,7 @@ def test_media_that_is_not_read_is_told_from_other_files():
     assert [name for name in names if looks_like_media(name)] == ["tv.ts", "a.CR2", "a.h264"]
 
 
+@pytest.mark.slow
 def test_the_command_takes_a_stride_and_a_range():
     write_video("a.mp4", 12)
     pictures("b.jpg")
@@ -293,6 +300,7 @@ def test_the_command_takes_a_stride_and_a_range():
         assert "h:mm:ss" in detect("a.mp4", f"--start={time}", status=2)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_a_browser_plays_the_output_to_its_end():
     from playwright.sync_api import sync_playwright

@@ -39,6 +39,7 @@ def stock_results(name, nms):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "nms"), [*((name, None) for name in CHECKPOINTS), (CHECKPOINTS[2], False)])
 @pytest.mark.filterwarnings("ignore:.*max_det")
 def test_full_size_detections_equal_stocks(in_full_size, name, nms, on_each_runtime):
@@ -48,6 +49,7 @@ def test_full_size_detections_equal_stocks(in_full_size, name, nms, on_each_runt
         assert_equals_result(detector.detect(photo, classes, masks=True, **call), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(640, 480), (333, 517), (97, 61), (1900, 701), (160, 160)])
 def test_any_shape_of_image_equals_stock(shapes, on_each_runtime, size):
     image, stock = cv2.resize(cv2.imread(str(PICTURE)), size), stock_yoloe(CHECKPOINT)
@@ -56,6 +58,7 @@ def test_any_shape_of_image_equals_stock(shapes, on_each_runtime, size):
     assert_equals_result(on_each_runtime("shapes").detect(image, SHAPES, 0.05, True), expected)
 
 
+@pytest.mark.slow
 def test_a_model_without_masks(checkpoint, on_each_runtime):
     stock = stock_yoloe("yoloe-11n.yaml").load(checkpoint)
     stock.set_classes(NAMES, torch.from_numpy(EMBEDDINGS))
@@ -69,6 +72,7 @@ def test_a_model_without_masks(checkpoint, on_each_runtime):
         detector.detect(PHOTOS[0], masks=True)
 
 
+@pytest.mark.slow
 def test_runtimes_share_vectors_and_images(on_each_runtime, passes):
     model = CachedYOLOE("shapes", cache_images=True)
     (expected,) = model.predict(PICTURE, prompts=SHAPES, retina_masks=True)
@@ -82,6 +86,7 @@ def test_runtimes_share_vectors_and_images(on_each_runtime, passes):
     )
 
 
+@pytest.mark.slow
 def test_threads_streams_copies_and_forks_agree(on_each_runtime):
     detector, picture = on_each_runtime("shapes"), cv2.imread(str(PICTURE))
     images = [picture, picture[::-1], picture[:, :400], picture] * 3

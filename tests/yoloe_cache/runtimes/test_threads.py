@@ -24,19 +24,23 @@ def counts_after(code, **variables):
     return [int(count) for count in printed.split()[-3:]]
 
 
+@pytest.mark.slow
 def test_a_limit_of_one_holds_if_ultralytics_came_first():
     assert counts_after("import ultralytics", OMP_NUM_THREADS="1") == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_limit_that_is_set_at_run_time_holds_as_in_a_ray_worker():
     code = "import yoloe_cache.detection.detector; os.environ['OMP_NUM_THREADS'] = '1'; import yoloe_cache.upstream"
     assert counts_after(code) == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_ultralytics_own_limit_is_not_taken_for_the_users():
     assert counts_after("import ultralytics")[:2] == [6, 6]
 
 
+@pytest.mark.slow
 def test_a_quota_limits_torch_too():
     code = """
 import torch; torch.set_num_threads(6)

@@ -61,6 +61,7 @@ def test_we_read_ultralytics_settings_as_it_does(monkeypatch):
         assert weights.is_offline() == utils.env_bool("YOLO_OFFLINE")
 
 
+@pytest.mark.slow
 def test_importing_leaves_threads_alone_and_turns_installs_off():
     environment = {k: v for k, v in os.environ.items() if k not in ("OMP_NUM_THREADS", "YOLO_AUTOINSTALL")}
     code = """

@@ -102,6 +102,7 @@ def assert_fails(release, cause):
     assert not release.target.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [{}, {"ETag": None, "Last_Modified": "Mon, 01 Jun 2026 00:00:00 GMT"}])
 def test_it_resumes_for_as_long_as_it_gets_further(release, version):
     release.always = {"cut": 20_000, **version}
@@ -187,6 +188,7 @@ def test_only_a_passing_status_is_retried(release, status, requests):
     assert len(release.starts) == requests
 
 
+@pytest.mark.slow
 def test_a_range_is_asked_for_again_after_a_redirect_and_a_circle_ends(release):
     redirect = {"status": 302, "Location": "/elsewhere"}
     release.always = redirect
@@ -253,6 +255,7 @@ def test_a_network_that_drops_out_midway_is_waited_for(release, monkeypatch):
     assert_downloads(release, [0, 1000])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("headers", [{}, {"Content_Length": None}])
 @pytest.mark.parametrize("cause", NOT_WEIGHTS)
 def test_a_body_that_is_not_the_weights_is_retried_and_never_kept(release, cause, headers):

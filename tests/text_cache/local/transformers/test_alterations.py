@@ -49,6 +49,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_before_wrapping", [False, True])
 @pytest.mark.parametrize(("change", "reason"), CHANGES.values(), ids=CHANGES)
 def test_a_changed_model_shares_nothing_with_the_plain_one(change, reason, is_before_wrapping, tmp_path):
@@ -77,6 +78,7 @@ def test_a_hook_that_comes_and_goes_within_an_answer_stores_nothing(lm):
     assert checked_prefill(lm, lm.generate(PROMPT, max_new_tokens=5, logits_processor=[steer])) == 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3", "gemma2"])
 def test_ordinary_use_adds_nothing_to_the_key(kind):
     model = tiny(kind)
@@ -90,6 +92,7 @@ def test_ordinary_use_adds_nothing_to_the_key(kind):
         assert found.is_current()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("shared_models")
 @pytest.mark.parametrize("kind", ["documents", "modules"])
 def test_documents_and_modules_are_computed_anew_under_a_hook(kind):

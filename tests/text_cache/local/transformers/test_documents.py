@@ -82,6 +82,7 @@ def passes_of(lm):
     return passes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "share", "settings"),
     [

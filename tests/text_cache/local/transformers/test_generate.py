@@ -47,6 +47,7 @@ ARCHITECTURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", DECODING.values(), ids=DECODING)
 def test_decoding_methods_reuse_the_prefix(lm, options):
     lm.prefill(PREFIX)
@@ -55,6 +56,7 @@ def test_decoding_methods_reuse_the_prefix(lm, options):
     assert checked_prefill(lm, joined(sequences[-1:], tokens(3))) >= PROMPT.shape[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", [None, "eager"])
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_architectures_reuse_any_length_also_in_padded_batches(kind, attention):
@@ -80,6 +82,7 @@ def test_a_whole_cached_prompt_is_not_fed_twice(lm):
     assert checked_generate(lm, PROMPT[:, :1])[1] == 0
 
 
+@pytest.mark.slow
 def test_the_next_turn_reuses_the_answer(lm):
     answered, _ = checked_generate(lm, PROMPT, max_new_tokens=40)
     # The answer's last token was never fed to the model.
@@ -151,6 +154,7 @@ BYPASSED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reason", "options"), BYPASSED, ids=[reason for reason, _ in BYPASSED])
 def test_what_cant_be_proved_right_runs_uncached(lm, reason, options):
     lm.prefill(PREFIX)

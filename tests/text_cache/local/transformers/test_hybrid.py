@@ -51,6 +51,7 @@ def turn(seed):
     return joined(tokens(20, seed), END, tokens(3, seed=99))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", RESUMABLE)
 def test_a_second_turn_computes_only_itself_also_in_another_object(kind):
     lm = hybrid(kind, cache="folder")
@@ -63,6 +64,7 @@ def test_a_second_turn_computes_only_itself_also_in_another_object(kind):
     assert bypasses(lm) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", RESUMABLE)
 def test_a_warmed_prefix_serves_every_kind_of_decoding_and_is_never_changed(kind):
     lm = hybrid(kind)
@@ -122,6 +124,7 @@ def test_the_returned_cache_goes_on_as_stocks_does(kind):
     assert checked_prefill(lm, result.sequences) == result.sequences.shape[1] - 1
 
 
+@pytest.mark.slow
 def test_snapshots_are_evicted_within_the_budget_and_any_entry_may_be_lost():
     lm = hybrid(budget=Budget(hot=150_000))
     for seed in range(1, 8):
@@ -149,6 +152,7 @@ def test_threads_share_snapshots():
 JAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [0.2, 0.02])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("kind", "settings"), [("mamba", {}), ("falcon_mamba", {}), ("jamba", JAMBA)])
@@ -158,6 +162,7 @@ def test_models_that_transformers_resumes_wrongly_run_uncached(kind, settings, d
     assert bypasses(lm) == {"failed self-check" if HAS_UNIFIED_CACHE or kind == "jamba" else TOO_OLD: 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", RESUMABLE)
 def test_sound_models_pass_the_self_check_in_16_bits(kind):
     lm = CachedLM(tiny(kind, **HYBRIDS[kind]).bfloat16(), cache="folder")
@@ -165,6 +170,7 @@ def test_sound_models_pass_the_self_check_in_16_bits(kind):
     assert checked_prefill(lm, joined(SYSTEM, turn(1)), atol=0.25) == 71
 
 
+@pytest.mark.slow
 def test_a_limited_time_step_runs_uncached():
     lm = CachedLM(tiny("mamba2", **HYBRIDS["mamba2"], time_step_limit=(0.01, 0.1)), cache="memory://")
     answered, _ = checked_generate(lm, SYSTEM, max_new_tokens=40)

@@ -39,6 +39,7 @@ def loaded(kind="llama"):
     return CachedLM.from_pretrained("model", cache="memory://")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2"])
 @pytest.mark.parametrize("beams", [1, 2])
 def test_hits_and_decoding_equal_stock(kind, beams, products, two_threads):

@@ -101,6 +101,7 @@ MODELS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kind", "settings"), MODELS)
 @pytest.mark.parametrize("share", [0, 0.3])
 def test_logits_equal_a_masked_pass_and_only_slots_text_and_the_share_are_computed(
@@ -124,6 +125,7 @@ def test_logits_equal_a_masked_pass_and_only_slots_text_and_the_share_are_comput
     assert (lm.model(prompt.input_ids).logits[:, -1] - expected).abs().max() > 0.001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind", "settings"), [*MODELS, (None, "llama", {"rope_parameters": DYNAMIC})]
 )
@@ -172,6 +174,7 @@ def test_any_combination_hits_after_a_restart_but_not_under_another_salt():
     assert modules.prefill(modules.prompt("Hi", ["a"]), salt="other").cached_tokens == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
 def test_copied_modules_and_their_prompts_hit(copied):
     lm = model_with(cache="folder")

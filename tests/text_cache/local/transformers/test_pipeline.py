@@ -31,6 +31,7 @@ def chat(question):
     return [{"role": "system", "content": SHARED}, {"role": "user", "content": question}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ask", "options"),
     [
@@ -55,6 +56,7 @@ def test_a_pipeline_hits_and_equals_the_plain_one(pipelines, tokenizer, ask, opt
     assert not bypasses(pipelines[0].model)
 
 
+@pytest.mark.slow
 def test_a_pipeline_streams_takes_a_salt_and_starts_from_nothing(pipelines, tokenizer):
     ours, plain = pipelines
     usages = []
@@ -82,6 +84,7 @@ def test_a_pipeline_logs_only_what_it_logs_for_the_plain_model(pipelines, tokeni
     assert "CachedLM" in repr(pipelines[0])
 
 
+@pytest.mark.slow
 def test_langchain_hits_and_equals_the_plain_model(pipelines, monkeypatch):
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
     from langchain_huggingface import HuggingFacePipeline

@@ -22,6 +22,7 @@ def limited(tier, tokens):
     return CachedLM(tiny(), budget=Budget(hot=0, disk=size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_replays_reach_the_oracles_hit_rate(lm, workload):
     reused = []
@@ -35,6 +36,7 @@ def test_replays_reach_the_oracles_hit_rate(lm, workload):
     assert sum(reused) > 500
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_under_eviction_every_answer_is_right_and_budgets_hold(seed):
     rng = random.Random(seed)
@@ -114,6 +116,7 @@ def test_prompts_stay_in_memory_unless_a_folder_is_given(monkeypatch):
     assert list(CachedLM(tiny()).cache.stats.tiers) == ["hot"]
 
 
+@pytest.mark.slow
 def test_threads_get_their_own_answers():
     lm = CachedLM(tiny(), budget=Budget(hot=300 * TOKEN_BYTES))
     prompts = [joined(tokens(40 + 7 * (n % 9), n % 2), tokens(5, n)) for n in range(48)]

@@ -56,6 +56,7 @@ def test_in_memory_a_deep_copy_shares_the_prefixes_and_a_pickle_holds_none(lm):
     assert checked_prefill(pickle.loads(pickle.dumps(lm)), tokens(400)) == 0
 
 
+@pytest.mark.slow
 def test_a_new_process_goes_on_from_pickles_and_its_work_stays_without_a_flush():
     code = """
         import pickle, sys

@@ -34,6 +34,7 @@ def filled(request, server, advance, monkeypatch):
     return responses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("conditions", "left"),
     [

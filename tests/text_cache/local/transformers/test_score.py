@@ -38,6 +38,7 @@ def checked_score(lm, prefix=PREFIX, choices=CHOICES, **options):
     return usage.cached_tokens, usage.computed_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MODELS)
 def test_scores_equal_full_passes_cold_and_warm_and_in_several_passes(kind, monkeypatch):
     lm = CachedLM(tiny(kind, **MODELS[kind]), cache="memory://")
