@@ -31,7 +31,8 @@ def test_a_limit_of_one_holds_if_ultralytics_came_first():
 
 @pytest.mark.slow
 def test_a_limit_that_is_set_at_run_time_holds_as_in_a_ray_worker():
-    code = "import yoloe_cache.detection.detector; os.environ['OMP_NUM_THREADS'] = '1'; import yoloe_cache.upstream"
+    code = "import yoloe_cache.detection.detector; os.environ['OMP_NUM_THREADS'] = '1'"
+    code += "; import yoloe_cache.upstream"
     assert counts_after(code) == [1, 1, 1]
 
 
