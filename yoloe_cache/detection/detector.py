@@ -19,7 +19,7 @@ from yoloe_cache.detection.detections import Detections
 from yoloe_cache.detection.image_cache import ImageCache
 from yoloe_cache.detection.masks import masks_in_boxes
 from yoloe_cache.detection.settings import Settings
-from yoloe_cache.detection.tiling import detect_in_tiles
+from yoloe_cache.detection.tiling import detect_in_tiles, tile_grid
 from yoloe_cache.encoder.vectors import TextVectors
 from yoloe_cache.media import mistakes
 from yoloe_cache.media.letterbox import Size, boxes_in_image, input_size, letterbox
@@ -47,6 +47,14 @@ class _Request(NamedTuple):
     rules: selection.Rules
     size: list[int]
     settings: Settings
+
+
+class View(NamedTuple):
+    """What the network computed from a whole picture, or from one of its tiles."""
+
+    features: Features
+    boxes: NDArray[np.float32]  # Each anchor's, in pixels of the picture.
+    tile: int | None  # The row of `tile_grid`, or None for the whole picture.
 
 
 class Detector:
@@ -166,11 +174,29 @@ class Detector:
         picture.shape  # noqa: B018 (it decodes, unless the cache has set it)
         return picture
 
+    def features(self, image: Any, **settings: Any) -> Iterator[View]:
+        """Yield the features of the whole image, and then those of each tile if `tile` is set."""
+        picture, chosen = self.read(image), Settings(**settings)
+        size = self._input_size(chosen)
+
+        def view(part: Picture, corner: list[int], tile: int | None) -> View:
+            (features,) = self._features([part], size, masks=False)
+            boxes = boxes_in_image(to_numpy(features.boxes), features.size, part.shape)
+            return View(features, boxes + np.array(corner * 2, np.float32), tile)
+
+        yield view(picture, [0, 0], None)
+        if chosen.tile and len(grid := tile_grid(picture.shape, chosen.tile, chosen.overlap)) > 1:
+            for number, region in enumerate(grid.tolist()):
+                yield view(picture.crop(*region), region[:2], number)
+
+    def _input_size(self, settings: Settings) -> list[int]:
+        head = self.model.head
+        return input_size(head.imgsz if settings.imgsz is None else settings.imgsz, head.stride)
+
     def _request(self, classes: AnyClasses | None, settings: Settings) -> _Request:
         if settings.masks and not self.has_masks:
             raise ValueError(f"{self.model.path} has no masks. Use a -seg checkpoint.")
-        head = self.model.head
-        size = input_size(head.imgsz if settings.imgsz is None else settings.imgsz, head.stride)
+        size = self._input_size(settings)
         vocabulary = self.vocabulary(classes, settings.template, size)
         return _Request(vocabulary, settings.rules(vocabulary), size, settings)
 
@@ -190,24 +216,19 @@ class Detector:
         return untiled(pictures)
 
     def _detect_alike(self, pictures: list[Picture], request: _Request) -> list[Detections]:
+        features = self._features(pictures, request.size, request.settings.masks)
+        return [self._detections(one, pictures[0].shape, request) for one in features]
+
+    def _features(self, pictures: list[Picture], size: list[int], masks: bool) -> list[Features]:
         def network_input(places: Iterable[int]) -> NDArray[np.uint8]:
-            return np.stack(
-                [letterbox(pictures[n].pixels, request.size, self.model.head.stride) for n in places]
-            )
+            return np.stack([letterbox(pictures[n].pixels, size, self.model.head.stride) for n in places])
 
         if self.image_cache and pictures[0].frame is None:
             digests = [picture.digest for picture in pictures]
-            features = self.image_cache.features(
-                self._backbone,
-                digests,
-                network_input,
-                request.size,
-                is_rectangular=True,
-                masks=request.settings.masks,
+            return self.image_cache.features(
+                self._backbone, digests, network_input, size, is_rectangular=True, masks=masks
             )
-        else:
-            features = self._backbone.features(network_input(range(len(pictures))))
-        return [self._detections(one, pictures[0].shape, request) for one in features]
+        return self._backbone.features(network_input(range(len(pictures))))
 
     def _detections(self, features: Features, shape: Size, request: _Request) -> Detections:
         backbone, vocabulary, rules = self._backbone, request.vocabulary, request.rules

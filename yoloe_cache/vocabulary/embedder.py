@@ -128,12 +128,14 @@ class Embedder:
             raise ValueError(
                 f"{title} was made with {origin}, not with this {name!r}. Embed the names again."
             )
-        return self.from_embeddings(saved.names, saved.embeddings, saved.merged)
+        vocabulary = self.from_embeddings(saved.names, saved.embeddings, saved.merged)
+        return vocabulary.made_with(vocabulary.origin, saved.taught_from)
 
     def to_saved(self, vocabulary: Vocabulary) -> PromptEmbeddings:
         names, embeddings = list(vocabulary.prompt_names), vocabulary.embeddings[None]
         self.from_embeddings(names, embeddings)  # Others may have put them on the network.
-        return PromptEmbeddings(names, embeddings, self.head.name, self.head.fingerprint, vocabulary.merged)
+        notes = self.head.fingerprint, vocabulary.merged, vocabulary.taught_from
+        return PromptEmbeddings(names, embeddings, self.head.name, *notes)
 
 
 def _refuse_path(given: str | os.PathLike[str]) -> NoReturn:

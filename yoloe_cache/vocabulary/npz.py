@@ -1,7 +1,7 @@
 """Class embeddings in Ultralytics' NPZ format. Needs only numpy.
 
 Ultralytics refuses a file with any array beyond its three, but ignores the zip comment. So the fingerprint
-of the weights goes there.
+of the weights goes there, and so does what the classes were taught from.
 """
 
 import json
@@ -22,6 +22,7 @@ ARRAYS = ("embeddings", "names", "model")
 MAX_UNPACKED_BYTES = 10**9
 COMMENT_PREFIX = b"yoloe-cache "
 COMMENT_VERSION = 1
+MAX_COMMENT_BYTES = 65_535  # The zip format's limit.
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class PromptEmbeddings:
     model: str  # The checkpoint's file name, without "-seg" and the suffix.
     fingerprint: Fingerprint | None = None  # Files written by Ultralytics have none.
     merged: bool = False  # Whether equal names are one label with several prompts.
+    taught_from: tuple[dict[str, Any], ...] = ()  # A record of each time that `teach` changed it.
 
     @property
     def labels(self) -> list[str]:
@@ -64,9 +66,8 @@ def save_prompt_embeddings(file: str | os.PathLike[str], saved: PromptEmbeddings
     with replacing(path) as draft, draft.open("w+b") as stream:
         np.savez_compressed(stream, embeddings=saved.embeddings, names=saved.names, model=saved.model)
         if saved.fingerprint:
-            fields = {"version": COMMENT_VERSION, **saved.fingerprint._asdict(), "merged": saved.merged}
             with zipfile.ZipFile(stream, "a") as archive:
-                archive.comment = COMMENT_PREFIX + json.dumps(fields).encode()
+                archive.comment = _comment(saved.fingerprint, saved.merged, list(saved.taught_from))
     return path
 
 
@@ -117,13 +118,24 @@ def _checked(
     return embeddings, names.tolist(), model.item()
 
 
-def _parse_comment(comment: bytes) -> tuple[Fingerprint | None, bool]:
+def _comment(fingerprint: Fingerprint, merged: bool, records: list[dict[str, Any]]) -> bytes:
+    """Where the records don't fit, their lists of labels go first, and then the oldest records."""
+    fields = {"version": COMMENT_VERSION, **fingerprint._asdict(), "merged": merged}
+    comment = COMMENT_PREFIX + json.dumps(fields | ({"taught_from": records} if records else {})).encode()
+    if len(comment) <= MAX_COMMENT_BYTES:
+        return comment
+    brief = [{key: value for key, value in record.items() if key != "labels"} for record in records]
+    return _comment(fingerprint, merged, brief if brief != records else brief[1:])
+
+
+def _parse_comment(comment: bytes) -> tuple[Fingerprint | None, bool, tuple[dict[str, Any], ...]]:
     if not comment.startswith(COMMENT_PREFIX):
-        return None, False
+        return None, False, ()
     try:
         fields = json.loads(comment.removeprefix(COMMENT_PREFIX))
         if (version := int(fields["version"])) == COMMENT_VERSION:
-            return Fingerprint(str(fields["weights"]), str(fields["detector"])), bool(fields.get("merged"))
+            fingerprint = Fingerprint(str(fields["weights"]), str(fields["detector"]))
+            return fingerprint, bool(fields.get("merged")), tuple(map(dict, fields.get("taught_from", ())))
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError("its fingerprint is damaged.") from error
     raise ValueError(f"it {later_format(version, COMMENT_VERSION)}")

@@ -33,6 +33,7 @@ class Vocabulary:
     """
 
     origin: Fingerprint | None = None  # Of the weights that made the embeddings, if that is known.
+    taught_from: tuple[dict[str, Any], ...] = ()  # A record of each time that `teach` changed it.
 
     def __init__(
         self,
@@ -63,9 +64,9 @@ class Vocabulary:
         """The labels by their ids."""
         return dict(zip(self.ids.tolist(), self.labels, strict=True))
 
-    def made_with(self, origin: Fingerprint | None) -> Self:
+    def made_with(self, origin: Fingerprint | None, taught_from: Iterable[dict[str, Any]] = ()) -> Self:
         marked = copy(self)
-        marked.origin = origin
+        marked.origin, marked.taught_from = origin, (*self.taught_from, *taught_from)
         return marked
 
     def by_label(self, scores: NDArray[Any]) -> NDArray[Any]:
@@ -94,7 +95,8 @@ class Vocabulary:
         if has_namesakes and len(set(names)) < len(set(self.labels)) + len(new):
             raise ValueError("Some of these classes share a name, so no label can get several prompts.")
         rows = np.concatenate([self.embeddings, other.embeddings[new]])
-        return type(self)(names, rows, not has_namesakes).made_with(self.origin or other.origin)
+        taught_from = self.taught_from + other.taught_from
+        return type(self)(names, rows, not has_namesakes).made_with(self.origin or other.origin, taught_from)
 
     def without(self, labels: Iterable[str]) -> Self:
         """Remove these labels. Later ones move up."""
@@ -105,4 +107,4 @@ class Vocabulary:
         if not kept:
             raise ValueError("That would remove every class. Keep at least one.")
         names = [self.prompt_names[row] for row in kept]
-        return type(self)(names, self.embeddings[kept], self.merged).made_with(self.origin)
+        return type(self)(names, self.embeddings[kept], self.merged).made_with(self.origin, self.taught_from)
