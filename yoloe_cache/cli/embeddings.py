@@ -10,6 +10,7 @@ import click
 from cache_core.console import ModelCommand, json_option, print_result, printable
 from yoloe_cache.cli.classes import ClassOptions, class_options
 from yoloe_cache.cli.detector import DetectorOptions, detector_options, lookup_summary
+from yoloe_cache.messages import quoted
 from yoloe_cache.vocabulary import npz
 
 
@@ -44,6 +45,13 @@ def embed(wanted: ClassOptions, output: Path, extend: Path | None, detector: Det
     model.save_prompt_embeddings(output, vocabulary)
     print_result(f"Saved {len(vocabulary.labels):,} classes to {output}")
     click.echo(summary, err=True)
+    if vocabulary.merged:
+        several = [label for label, rows in Counter(vocabulary.prompt_names).items() if rows > 1]
+        click.echo(
+            f"Warning: The file has several rows for {printable(quoted(several))}. yoloe-cache reads a "
+            "label's rows as one class, but stock Ultralytics will number them apart.",
+            err=True,
+        )
 
 
 @click.command(cls=ModelCommand)

@@ -31,6 +31,12 @@ def expand_lists(given: Iterable[str], on_skip: OnSkip) -> Iterator[str]:
             yield text
 
 
+def as_list(paths: list[str]) -> bytes:
+    """Return absolute paths as a list that reads back the same. It has NULs if a name holds a line break."""
+    end = b"\0" if any("\n" in path or "\r" in path for path in paths) else b"\n"
+    return b"".join(os.fsencode(path) + end for path in paths)
+
+
 def refuse_address(text: str, where: str = "A source") -> None:
     """Refuse a URL in place of a path, without quoting it: a camera's often holds a password."""
     if (address := _ADDRESS.match(text)) and not _may_exist(Path(text)):
@@ -43,10 +49,10 @@ def _paths(content: bytes, title: str, folder: Path, on_skip: OnSkip) -> list[st
         raise ValueError(f"The list in {title} is over the limit of {MAX_LIST_BYTES // MB} MB.")
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise ValueError(f"The list in {title} is UTF-16. Save it as UTF-8.")
-    text = os.fsdecode(content.replace(codecs.BOM_UTF8, b""))  # As files' names are, which need not be UTF-8.
+    text = os.fsdecode(content)  # As files' names are, which need not be UTF-8.
     paths, missing = [], []
-    for number, line in enumerate(re.split(r"\r\n|[\r\n\0]", text), 1):
-        typed = line.strip()
+    for number, line in enumerate(re.split("\0" if "\0" in text else r"\r\n|[\r\n]", text), 1):
+        typed = line.replace("\ufeff", "").strip()
         if not typed:
             continue
         if path := _locate(line, typed, folder, f"{title}, line {number}"):
@@ -65,7 +71,9 @@ def _paths(content: bytes, title: str, folder: Path, on_skip: OnSkip) -> list[st
 def _locate(line: str, typed: str, folder: Path, where: str) -> str | None:
     """Find a listed path from the current folder or, as in Ultralytics' lists, from the list's own."""
     unquoted = typed[1:-1] if typed[0] == typed[-1] and typed[0] in "\"'" else typed
-    for spelling in filter(None, dict.fromkeys([line, typed, unquoted, unquoted.replace("\\", "/")])):
+    for spelling in filter(
+        None, dict.fromkeys([line, line.replace("\ufeff", ""), typed, unquoted, unquoted.replace("\\", "/")])
+    ):
         path = user_path(spelling)
         found = [one for one in dict.fromkeys([path, folder / path]) if _may_exist(one)]
         if len(found) > 1 and found[0].resolve() != found[1].resolve():

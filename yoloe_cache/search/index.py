@@ -111,7 +111,7 @@ class PhotoIndex:
         Changed files and damaged parts of the index are left out, with a warning.
 
         Args:
-            classes: As for `Detector.detect`.
+            classes: As for `Detector.detect`. To search by a crop, give `{"label": {"image": crop}}`.
             top: How many at most, or None for all.
             verify: Run the detector on a shortlist, and report its results.
             template: Wraps each text.

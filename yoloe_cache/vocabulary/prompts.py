@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from yoloe_cache.vocabulary.names import MAX_CLASSES, check_distinct, checked_names
 
-# A label's value is a text, {"image": ..., "boxes": [...]}, or a list of those.
+# A label's value is a text, {"image": ..., "boxes": [...]}, {"image": a crop}, or a list of those.
 Prompts = Iterable[str] | Mapping[str, Any]
 
 
@@ -45,7 +45,7 @@ class Example:
 
     label: str
     image: Any
-    boxes: NDArray[np.float32]  # (boxes, 4): left, top, right, bottom.
+    boxes: NDArray[np.float32] | None  # (boxes, 4): left, top, right, bottom. None if the image is a crop.
 
     def refuse(self, problem: str) -> ValueError:
         where = f" in {self.image}" if isinstance(self.image, str | os.PathLike) else ""
@@ -84,8 +84,10 @@ def _prompts_of(label: str, value: Any) -> list[str | Example]:
 
 
 def _example(label: str, fields: Mapping[str, Any]) -> Example:
-    if set(fields) != {"image", "boxes"}:
+    if set(fields) - {"boxes"} != {"image"}:
         raise ValueError(f"An example of {label!r} has the keys image and boxes, not {list(fields)}.")
+    if fields.get("boxes") is None:
+        return Example(label, fields["image"], None)
     try:
         boxes = np.atleast_2d(np.asarray(fields["boxes"], np.float32)).copy()
     except (TypeError, ValueError):

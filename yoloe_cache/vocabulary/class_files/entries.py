@@ -134,7 +134,8 @@ class _Checker:
         if "conf" in typed:
             raise ClassFileError(typed, "conf is for a whole label. Write {prompts: [...], conf: 0.5}.")
         is_path = isinstance(image := typed.get("image"), str)
-        example = {**typed, "image": self._folder / user_path(image if isinstance(image, str) else "")}
+        file = self._folder / user_path(image if isinstance(image, str) else "")
+        example = {"boxes": None, **typed, "image": file}
         try:
             read_prompts({label: example if is_path else typed})
         except ValueError as error:
