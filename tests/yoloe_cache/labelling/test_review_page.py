@@ -23,6 +23,7 @@ from yoloe_cache.labelling.writers.base import Dataset
 from yoloe_cache.media.sources import Source
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+LOCAL_SCHEMES = "file:", "data:", "blob:"
 HTML = "--save-dir=out", "--format=html"
 
 
@@ -37,17 +38,18 @@ def browser():
 
 @pytest.fixture
 def opened(browser):
-    page, faults = browser.new_page(offline=True), []
+    context, faults = browser.new_context(offline=True), []
+    page = context.new_page()
     page.set_default_timeout(15_000)
     page.on("pageerror", lambda error: faults.append(error))
-    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request))
+    page.on("request", lambda request: request.url.startswith(LOCAL_SCHEMES) or faults.append(request))
 
     def open_page(file="out/index.html"):
         page.goto(Path(file).absolute().as_uri())
         return page
 
     yield open_page
-    page.close()
+    context.close()
     assert not faults
 
 

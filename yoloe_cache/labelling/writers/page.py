@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 from urllib.parse import quote
 
 import cv2
@@ -15,7 +15,7 @@ import jinja2
 import numpy as np
 
 from yoloe_cache.labelling.labelled import Labelled
-from yoloe_cache.labelling.records import Record
+from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.labelling.writers.base import Writer
 from yoloe_cache.labelling.writers.file_names import fitted
 from yoloe_cache.labelling.writers.pictures import encoded
@@ -32,31 +32,49 @@ CORRECTED_SCORE = 1001  # In thousandths, so it exceeds every threshold. thresho
 _THOUSANDTHS = (np.arange(1001) / 1000).astype(np.float32)
 
 
+class Shown(NamedTuple):
+    """A frame on the page. Its marks are "accepted" and "rejected", or "right", "wrong" and "missed"."""
+
+    record: Record
+    marks: list[str]  # For each of the record's detections. It is empty for one with no mark.
+    others: list[tuple[Detection, str]]  # Marked boxes that aren't among the labels, and have no score.
+
+    @classmethod
+    def of(cls, record: Record) -> Self:
+        marks = ["accepted" if one.is_judged else "" for one in record.detections]
+        return cls(record, marks, [(one, "rejected") for one in record.rejected])
+
+
 class PageWriter(Writer):
     whole_files = ("index.html",)
 
     @contextmanager
     def source(self, source: Source) -> Iterator[Callable[[Labelled], None]]:
-        is_shown = _OnceASecond()
+        is_shown = _FrameSampler()
 
         def write(labelled: Labelled) -> None:
-            record = labelled.record
-            if not is_shown(record):
-                return
-            large = _halved(labelled.frame.picture.pixels, _large_side(record))
-            for kind, pixels, quality in (("large", large, 85), ("thumbnails", _thumbnail(large), 70)):
-                with self.folder.writing(_picture_name(kind, record), source) as draft:
-                    draft.write_bytes(encoded(pixels, ".jpg", cv2.IMWRITE_JPEG_QUALITY, quality))
+            if is_shown(labelled.record):
+                self.write_pictures(labelled.record, labelled.frame.picture.pixels, source)
 
         yield write
 
     def finish(self, records: Iterable[Record]) -> None:
+        self.write_page(records, map(Shown.of, filter(_FrameSampler(), records)))
+
+    def write_pictures(self, record: Record, pixels: Pixels, source: Source | None = None) -> None:
+        large = _halved(pixels, _large_side(record))
+        for kind, scaled, quality in (("large", large, 85), ("thumbnails", _thumbnail(large), 70)):
+            with self.folder.writing(_picture_name(kind, record), source) as draft:
+                draft.write_bytes(encoded(scaled, ".jpg", cv2.IMWRITE_JPEG_QUALITY, quality))
+
+    def write_page(
+        self, counted: Iterable[Record], shown: Iterable[Shown], is_evaluation: bool = False
+    ) -> None:
         loader = jinja2.FileSystemLoader(Path(__file__).with_name("review"))
         templates = jinja2.Environment(loader=loader, autoescape=True)
         templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-        page = templates.get_template("page.html").stream(
-            frames=self._frames(records), summary=self._summary(records)
-        )
+        summary = self._summary(counted) | {"isEvaluation": is_evaluation}
+        page = templates.get_template("page.html").stream(frames=self._frames(shown), summary=summary)
         with self.folder.writing("index.html") as draft:
             page.dump(str(draft), "utf-8")
 
@@ -82,9 +100,11 @@ class PageWriter(Writer):
             ],
         }
 
-    def _frames(self, records: Iterable[Record]) -> Iterator[dict[str, Any]]:
-        room = MAX_EMBEDDED_BYTES
-        for record in filter(_OnceASecond(), records):
+    def _frames(self, shown: Iterable[Shown]) -> Iterator[dict[str, Any]]:
+        room, read_times = MAX_EMBEDDED_BYTES, defaultdict(list)
+        for _, number, digest, time in self.folder._journal.decisions():
+            read_times[digest, number].append(time)
+        for record, marks, others in shown:
             thumbnail = _url("thumbnails", record)
             if room > 0 and (data := self._thumbnail_as_base64(record)):
                 room -= len(data)
@@ -92,15 +112,18 @@ class PageWriter(Writer):
                     thumbnail = f"data:image/jpeg;base64,{data}"
             yield {
                 "name": record.source.name,
+                "digest": record.digest,
+                "number": record.number,
                 "seconds": record.seconds,
                 "width": record.width,
                 "height": record.height,
                 "isCorrected": record.is_corrected,
+                "readTimes": read_times.get((record.digest, record.number), []),
                 "thumbnail": thumbnail,
                 "large": _url("large", record),
                 "objects": [
-                    [one.id, score, *map(round, one.box)]
-                    for one, score in zip(record.detections, _scores(record), strict=True)
+                    *map(_row, record.detections, _scores(record), marks),
+                    *(_row(one, 0, mark) for one, mark in others),
                 ],
             }
 
@@ -111,24 +134,43 @@ class PageWriter(Writer):
         return None
 
 
-class _OnceASecond:
-    """Accepts every still image, every corrected frame, and the first frame in each second of a video."""
+class _FrameSampler:
+    """Accepts every still image and, of a video, each second's first frame and those with a person's work.
+
+    It also accepts a frame in which a class scores higher than before, so whatever a slider counts has a crop.
+    """
 
     def __init__(self) -> None:
         self._last: tuple[Source, int] | None = None
+        self._best: Counter[int] = Counter()  # By class, in the sliders' steps.
 
     def __call__(self, record: Record) -> bool:
+        if record.number is None:
+            return True
         last, self._last = self._last, (record.source, math.floor(record.seconds or 0))
-        return last != self._last or record.is_corrected
+        if not last or last[0] != record.source:
+            self._best.clear()
+        is_shown = last != self._last or record.is_corrected or bool(record.rejected)
+        for one, score in zip(record.detections, _scores(record), strict=True):
+            if score == CORRECTED_SCORE:
+                is_shown = True
+            elif (step := math.ceil(score / 10)) > self._best[one.id]:
+                is_shown, self._best[one.id] = True, step
+        return is_shown
+
+
+def _row(one: Detection, score: int, mark: str) -> list[Any]:
+    box = [
+        round(side * 10) / 10 for side in one.box
+    ]  # Whole pixels would spoil a small box that is accepted.
+    return [one.id, score, *box, mark] if mark else [one.id, score, *box]
 
 
 def _scores(record: Record) -> list[int]:
     """Round the scores up to thousandths, so that each exceeds the same slider positions as before."""
-    if record.is_corrected:
-        return [CORRECTED_SCORE] * len(record.detections)
     exact = np.array([one.confidence for one in record.detections], np.float32)
-    scores: list[int] = np.searchsorted(_THOUSANDTHS, exact).tolist()
-    return scores
+    scores = zip(record.detections, np.searchsorted(_THOUSANDTHS, exact).tolist(), strict=True)
+    return [CORRECTED_SCORE if record.is_corrected or one.is_judged else score for one, score in scores]
 
 
 def _large_side(record: Record) -> float:
@@ -154,6 +196,10 @@ def _thumbnail(pixels: Pixels) -> Pixels:
 def _scaled(pixels: Pixels, scale: float, interpolation: int) -> Pixels:
     size = [max(round(side * scale), 1) for side in pixels.shape[1::-1]]
     return np.asarray(cv2.resize(pixels, size, interpolation=interpolation), np.uint8)
+
+
+def picture_names(record: Record) -> list[str]:
+    return [_picture_name(kind, record) for kind in ("large", "thumbnails")]
 
 
 def _picture_name(kind: str, record: Record) -> str:

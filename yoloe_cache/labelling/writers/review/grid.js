@@ -8,10 +8,15 @@ class Grid {
   #cells = new Map();
   #items = [];
   #kind;
+  current = null; // The item that has the focus, or had it last.
 
   constructor(scroller) {
     this.#scroller = scroller;
     scroller.append(this.#content);
+    scroller.tabIndex = -1;
+    scroller.addEventListener("focusin", ({ target }) => {
+      for (const [item, { element }] of this.#cells) if (element.contains(target)) this.current = item;
+    });
     scroller.addEventListener("scroll", () => this.#render());
     new ResizeObserver(() => this.#kind && this.#render()).observe(scroller);
   }
@@ -31,6 +36,47 @@ class Grid {
     this.#render();
   }
 
+  // The index of the first item in view, plus the share of its row that is scrolled away.
+  get position() {
+    const { columns, speed } = this.#layout(), rows = this.#scroller.scrollTop * speed / this.#kind.height;
+    return Math.floor(rows) * columns + rows % 1;
+  }
+
+  set position(position) {
+    const { columns, speed } = this.#layout(), rows = Math.floor(position / columns) + position % 1;
+    this.#scroller.scrollTop = Math.round(rows * this.#kind.height / speed);
+    this.#render();
+  }
+
+  // It scrolls no further than it must.
+  focus(index, { scroll = true } = {}) {
+    const item = this.#items[Math.min(index, this.#items.length - 1)];
+    if (item && scroll) {
+      const { columns, speed } = this.#layout(), { scrollTop, clientHeight } = this.#scroller;
+      const top = Math.floor(Math.min(index, this.#items.length - 1) / columns) * this.#kind.height;
+      const least = (top + this.#kind.height - clientHeight) / speed;
+      this.#scroller.scrollTop = Math.min(Math.max(scrollTop, least), top / speed);
+      this.#render();
+    }
+    (this.#cells.get(item)?.element ?? this.#scroller).focus({ preventScroll: true });
+  }
+
+  // Moves the focus, and tells whether the key is one that does.
+  navigate(key) {
+    const { columns, speed } = this.#layout(), { length } = this.#items;
+    const rows = Math.max(Math.floor(this.#scroller.clientHeight / this.#kind.height), 1);
+    const step = {
+      ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns,
+      PageUp: -rows * columns, PageDown: rows * columns, Home: -length, End: length,
+    }[key];
+    if (step === undefined) return false;
+    const hasFocus = this.#content.contains(document.activeElement);
+    const from = hasFocus ? this.#items.indexOf(this.current) : Math.floor(this.position);
+    if (key.startsWith("Page")) this.#scroller.scrollTop += Math.sign(step) * rows * this.#kind.height / speed;
+    this.focus(Math.max(from + (hasFocus || !key.startsWith("Arrow") ? step : 0), 0));
+    return true;
+  }
+
   #layout() {
     const { clientWidth, clientHeight } = this.#scroller;
     const columns = Math.max(Math.floor(clientWidth / this.#kind.width), 1);
@@ -43,6 +89,7 @@ class Grid {
     const { columns, height, speed } = this.#layout();
     this.#content.style.height = `${height}px`;
     const { scrollTop, clientHeight } = this.#scroller;
+    this.#scroller.classList.toggle("has-more", scrollTop + clientHeight < height - 1);
     const top = scrollTop * speed, rowHeight = this.#kind.height;
     // A row more on each side gives the Tab key somewhere to go.
     const first = Math.max(Math.floor(top / rowHeight) - 1, 0) * columns;
@@ -50,6 +97,8 @@ class Grid {
 
     for (const [item, cell] of this.#cells) {
       if (inView.includes(item)) continue;
+      // Otherwise the focus would leave the grid, and its keys would stop working.
+      if (cell.element.contains(document.activeElement)) this.#scroller.focus({ preventScroll: true });
       cell.element.remove();
       this.#cells.delete(item);
     }

@@ -1,186 +1,186 @@
-// The class list, the gallery, and what connects them. Names enter the page only as text.
+// The views of the gallery, and what connects them with the thresholds and the decisions.
 
-const MAX_CARD_LABELS = 12; // More would hide the thumbnail.
 const FOLLOW_DELAY_MS = 200;
-const SHARPEN_DELAY_MS = 250; // Crops that only pass by in a scroll load no large picture.
+const COPIED_SIGN_MS = 1500;
 
-const byId = id => document.getElementById(id);
-const summary = JSON.parse(byId("summary").textContent);
-const frames = JSON.parse(byId("frames").textContent);
-const labels = new Map(summary.classes.map(one => [one.id, { ...one, objects: [], total: count(one, -1) }]));
-for (const frame of frames) {
-  frame.objects = frame.objects.map(([id, score, x, y, right, bottom]) => {
-    const object = { frame, label: labels.get(id), score, x, y, width: right - x, height: bottom - y };
-    object.label.objects.push(object);
-    return object;
-  });
-}
-const corrected = frames.filter(frame => frame.isCorrected);
+// A mode lists either `frames` or `objects`. Objects are listed once, so that none moves when it is judged.
+const MODES = {
+  all: { frames: () => frames },
+  empty: { frames: () => frames.filter(isEmpty) },
+  corrected: { frames: () => frames.filter(frame => frame.isConfirmed) },
+  mistakes: { frames: () => frames.filter(hasMistakes) },
+  images: { frames: () => frames.filter(frame => frame.objects.some(isInView)), takesLabel: true },
+  crops: { objects: byScore, takesLabel: true },
+  suggested: { objects: suggest, takesLabel: true },
+  wrong: { objects: byScore, only: isWrong, takesLabel: true },
+  missed: { objects: byScore, only: isMissed, takesLabel: true },
+};
+
+const labels = new Map(summary.classes.map(one => [one.id, { ...one, total: count(one, -1) }]));
+const numberedLabels = [...labels.values()].slice(0, 9);
 const commonestFirst = [...labels.values()].sort((a, b) => b.total - a.total);
+const frames = readFrames(JSON.parse(byId("frames").textContent), labels);
 
-const thresholds = new Thresholds(summary);
-const classList = new Grid(byId("classes")), gallery = new Grid(byId("gallery")), viewer = new Viewer();
-// The mode is "all", "empty" or "corrected", or with a label "crops" or "images".
-// `cut` is the number of kept crops.
-const view = { mode: "all", label: null, items: [], cut: 0, following: null };
+const storage = new PageStorage(), thresholds = new Thresholds(summary);
+const decisions = new Decisions(summary.isEvaluation ? [] : frames, labels, storage);
+const classList = new Grid(byId("classes")), gallery = new Grid(byId("gallery"));
+const viewer = new Viewer(() => viewer.isOpen || gallery.focus(view.items.indexOf(viewer.item)));
+// `cut` is the index of the first crop under its threshold.
+const view = { mode: "all", label: null, objects: [], items: [], cut: -1, following: null };
 
-const classRows = {
-  width: Infinity,
-  height: 50,
-  create(label) {
-    const name = html("button", { className: "name", textContent: label.name, title: label.name });
-    const kept = html("span", { className: "count" }), value = html("output");
-    const slider = html("input", { type: "range", min: 0, max: 100, ariaLabel: label.name });
-    const element = html("div", { className: "threshold class" }, name, kept, slider, value);
-    element.style.setProperty("--id", label.id);
-    name.onclick = () => choose(view.mode === "images" ? "images" : "crops", label);
-    slider.oninput = () => {
-      thresholds.setOwn(label.name, slider.valueAsNumber / 100);
-      refresh();
-      if (view.label === label) followCut();
-    };
-    function update() {
-      name.ariaPressed = view.label === label;
-      kept.textContent = share(count(label, label.threshold), label.total);
-      element.classList.toggle("own", thresholds.own.has(label.name));
-      showThreshold(slider, value, label.threshold);
-    }
-    return { element, update };
-  },
-};
-
-const cards = {
-  width: 290,
-  height: 245,
-  create(frame) {
-    const { element, picture, caption } = galleryCell(frame, frame);
-    picture.look(wholeView(frame), cards);
-    caption.textContent = frameTitle(frame);
-    function update() {
-      const objects = frame.objects.filter(isShown);
-      picture.draw(objects, { hasLabels: objects.length <= MAX_CARD_LABELS });
-    }
-    return { element, update };
-  },
-};
-
-const crops = {
-  width: 132,
-  height: 152,
-  create(object) {
-    const { element, picture, caption } = galleryCell(object, object.frame);
-    setTimeout(() => element.isConnected && picture.sharpen(), SHARPEN_DELAY_MS);
-    picture.look(viewAround(object, 1.4), crops);
-    function update(index) {
-      const isFirstDropped = index === view.cut;
-      element.classList.toggle("dropped", !isKept(object));
-      element.classList.toggle("first-dropped", isFirstDropped);
-      caption.textContent = (isFirstDropped ? "cut: " : "") + scoreText(object.score);
-      picture.draw([object], { hasLabels: false });
-    }
-    return { element, update };
-  },
-};
-
-function galleryCell(item, frame) {
-  const picture = new Picture(frame), caption = html("span", { className: "caption" });
-  const element = html("button", { className: "cell", title: frameTitle(frame) }, picture.element, caption);
-  element.classList.toggle("corrected", frame.isCorrected);
-  element.onclick = () => viewer.open(view.items, view.items.indexOf(item));
-  return { element, picture, caption };
+function byScore(objects) {
+  return objects.sort((a, b) => b.score - a.score);
 }
 
-function isShown(object) {
-  return (!view.label || object.label === view.label) && isKept(object);
+function isEmpty(frame) {
+  return !frame.objects.some(isKept);
+}
+
+function hasMistakes(frame) {
+  return frame.objects.some(one => isWrong(one) || isMissed(one));
+}
+
+function isOfClass(object) {
+  return !view.label || object.label === view.label || object.found === view.label;
+}
+
+function isInView(object) {
+  return (!view.label || object.label === view.label) && isDrawn(object);
 }
 
 function choose(mode, label = null) {
-  label?.objects.sort((a, b) => b.score - a.score);
   Object.assign(view, { mode, label });
+  updateLabels();
+  view.objects = MODES[mode].objects?.(frames.flatMap(frame => frame.objects.filter(isOfClass)));
   byId("gallery").scrollTop = 0;
   refresh();
+  if (label) document.querySelector("main").scrollIntoView(); // On a phone it lies under the class list.
+}
+
+function openViewer(item) {
+  viewer.open(view.items, view.items.indexOf(item));
+}
+
+// A value of null hands the class back to the default. A label of null stands for the default itself.
+function setThreshold(label, value) {
+  label ? thresholds.setOwn(label.name, value) : thresholds.setConf(value);
+  storage.set("thresholds", thresholds.choices);
+  refresh();
+  if (!view.label || (label ? label !== view.label : thresholds.hasOwn(view.label.name))) return;
+  // Only once the slider rests: a screen of new crops at each step would make a drag stutter.
+  clearTimeout(view.following);
+  view.following = setTimeout(goToCut, FOLLOW_DELAY_MS);
 }
 
 function goToCut() {
   if (view.mode === "crops") gallery.scrollTo(view.cut);
 }
 
-// Only once the slider rests: a screen of new crops at each step would make a drag stutter.
-function followCut() {
-  clearTimeout(view.following);
-  view.following = setTimeout(goToCut, FOLLOW_DELAY_MS);
-}
-
-function refresh() {
-  for (const label of commonestFirst) label.threshold = thresholds.of(label.name);
-  const { mode, label } = view, empty = frames.filter(frame => !frame.objects.some(isKept));
-  if (mode === "crops") {
-    view.items = label.objects;
-    view.cut = label.objects.findLastIndex(isKept) + 1;
-    byId("shown").textContent =
-      `${label.name}: ${share(view.cut, view.items.length)} crops are above ${label.threshold}`;
-  } else {
-    view.items = { all: frames, empty, corrected }[mode] ?? frames.filter(frame => frame.objects.some(isShown));
-    byId("shown").textContent = `${share(view.items.length, frames.length)} images`;
+// The run's tallies know nothing of this page's decisions, so `gained` and `added` correct them.
+function updateLabels() {
+  for (const label of commonestFirst) Object.assign(label, { threshold: thresholds.of(label.name), gained: 0, added: 0 });
+  for (const frame of decisions.entries.keys()) {
+    for (const object of frame.objects) {
+      object.found.gained -= passes(object);
+      object.label.gained += isKept(object);
+      object.found.added -= object.score > 0;
+      object.label.added += object.score > 0 || isKept(object);
+    }
   }
-  gallery.show(view.items, mode === "crops" ? crops : cards);
-
-  const sought = byId("search").value.trim().toLowerCase();
-  classList.show(commonestFirst.filter(({ name }) => name.toLowerCase().includes(sought)), classRows);
-  showThreshold(byId("conf"), byId("conf-value"), thresholds.conf);
-  byId("flags").value = thresholds.flags;
-  byId("empty-count").textContent = empty.length.toLocaleString("en");
-  byId("class-views").hidden = !label;
-  byId("go-to-cut").hidden = mode !== "crops";
-  for (const other of ["all", "empty", "corrected", "crops", "images"]) {
-    byId(`show-${other}`).ariaPressed = mode === other;
-  }
-}
-
-function showThreshold(slider, output, threshold) {
-  // Rounded down, so that from the run's 0.125 the next step is 0.13. The margin is for 0.29 * 100 < 29.
-  slider.value = Math.floor(threshold * 100 + 1e-9);
-  slider.ariaValueText = output.value = threshold;
 }
 
 function count({ tally }, threshold) {
   return tally.reduce((sum, [score, times]) => sum + (exceeds(score, threshold) ? times : 0), 0);
 }
 
-function share(part, whole) {
-  return `${part.toLocaleString("en")} of ${whole.toLocaleString("en")}`;
+function refresh() {
+  updateLabels();
+  const mode = MODES[view.mode];
+  view.items = mode.frames?.() ?? (mode.only ? view.objects.filter(mode.only) : view.objects);
+  view.cut = view.mode === "crops" ? view.items.findLastIndex(passes) + 1 : -1;
+  byId("shown").textContent = describeView();
+  showControls();
+  showDecisions();
+  gallery.show(view.items, mode.frames ? cards : crops);
+  const sought = byId("search").value.trim().toLowerCase();
+  classList.show(commonestFirst.filter(({ name }) => name.toLowerCase().includes(sought)), classRows);
+  if (viewer.isOpen) viewer.draw();
 }
 
-function html(tag, properties = {}, ...children) {
-  const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children);
-  return element;
+function describeView() {
+  const { mode, label, items, cut } = view, start = label ? `${label.name}: ` : "";
+  if (MODES[mode].frames) return `${share(items.length, frames.length)} images`;
+  if (mode === "crops") return `${start}${share(cut, items.length)} crops are above ${label.threshold}`;
+  if (mode !== "suggested") return `${start}${items.length.toLocaleString("en")} ${mode}`;
+  const judged = items.filter(stateOf).length, next = judged === items.length ? ". Click Teach most for more." : "";
+  return items.length ? `${start}${share(judged, items.length)} judged${next}` : `${start}nothing is left to judge`;
 }
 
-byId("conf").oninput = ({ target }) => {
-  thresholds.setConf(target.valueAsNumber / 100);
-  refresh();
-  if (view.label && !thresholds.own.has(view.label.name)) followCut();
-};
-byId("reset").onclick = () => {
+function showControls() {
+  const { mode, label } = view, confirmed = MODES.corrected.frames().length;
+  showThreshold(byId("conf"), byId("conf-value"), thresholds.conf);
+  if (label) showThreshold(byId("near-slider"), byId("near-value"), label.threshold);
+  byId("flags").value = thresholds.flags;
+  byId("empty-count").textContent = MODES.empty.frames().length.toLocaleString("en");
+  byId("corrected-count").textContent = confirmed.toLocaleString("en");
+  byId("show-corrected").hidden = !confirmed && mode !== "corrected";
+  if (summary.isEvaluation) byId("mistakes-count").textContent = MODES.mistakes.frames().length.toLocaleString("en");
+  byId("class-views").hidden = byId("near-threshold").hidden = !label;
+  byId("go-to-cut").hidden = mode !== "crops";
+  for (const other in MODES) byId(`show-${other}`).ariaPressed = mode === other;
+}
+
+function showDecisions() {
+  const unsaved = decisions.unsavedCount, hasAny = decisions.entries.size > 0;
+  byId("save").disabled = !hasAny;
+  byId("save").classList.toggle("unsaved", unsaved > 0);
+  byId("undo").disabled = !undoSteps.length;
+  byId("saving").textContent = unsaved ? `Unsaved decisions on ${unsaved} ${unsaved > 1 ? "images" : "image"}`
+    : hasAny ? "Downloaded corrections.json. Put it in this page's folder." : "";
+  byId("storage-note").hidden = !storage.hasFailed;
+  document.title = unsaved ? "● Detections" : "Detections";
+}
+
+byId("conf").oninput = ({ target }) => setThreshold(null, target.valueAsNumber / 100);
+byId("near-slider").oninput = ({ target }) => setThreshold(view.label, target.valueAsNumber / 100);
+byId("reset").onclick = event => {
+  ignoreSecondClick(event);
+  addUndoStep({ thresholds: thresholds.choices });
   thresholds.reset();
+  storage.set("thresholds", thresholds.choices);
   refresh();
 };
-byId("copy").onclick = () => {
+byId("copy").onclick = ({ target }) => {
   byId("flags").select();
-  document.execCommand("copy"); // Unlike navigator.clipboard, it also works from a plain HTTP server.
+  // Unlike navigator.clipboard, it also works from a plain HTTP server.
+  target.textContent = document.execCommand("copy") ? "Copied" : "Press Ctrl+C";
+  setTimeout(() => target.textContent = "Copy flags", COPIED_SIGN_MS);
 };
 byId("search").oninput = refresh;
 byId("go-to-cut").onclick = goToCut;
-for (const mode of ["all", "empty", "corrected"]) byId(`show-${mode}`).onclick = () => choose(mode);
-for (const mode of ["crops", "images"]) byId(`show-${mode}`).onclick = () => choose(mode, view.label);
+byId("to-classes").onclick = () => scrollTo(0, 0);
+for (const [mode, { takesLabel }] of Object.entries(MODES)) {
+  byId(`show-${mode}`).onclick = () => choose(mode, takesLabel ? view.label : null);
+}
 
+thresholds.choices = storage.get("thresholds") ?? thresholds.choices;
+storage.onChangeInAnotherTab(name => {
+  if (name === "thresholds") thresholds.choices = storage.get(name);
+  if (name === "undo") undoSteps = storage.get(name);
+  decisions.read(name);
+  refresh();
+});
+// A page that Back takes from the browser's cache has missed what other tabs did.
+addEventListener("pageshow", ({ persisted }) => persisted && !storage.hasFailed && location.reload());
+
+const hasCorrections = frames.some(frame => frame.isCorrected || frame.objects.some(one => one.score === CORRECTED_SCORE));
 byId("model").textContent = `Model-labelled${summary.model ? `, by ${summary.model}` : ""}`
-  + (corrected.length ? ", with a person's corrections" : "");
-byId("show-corrected").hidden = !corrected.length;
-byId("corrected-count").textContent = corrected.length.toLocaleString("en");
-byId("video-note").hidden = !summary.hasVideo;
+  + (hasCorrections ? ", with a person's corrections" : "");
+document.body.classList.toggle("evaluation", summary.isEvaluation);
+byId("show-suggested").hidden = summary.isEvaluation;
+for (const mode of ["mistakes", "wrong", "missed"]) byId(`show-${mode}`).hidden = !summary.isEvaluation;
+byId("search").placeholder = labels.size > 1 ? `Find among ${labels.size.toLocaleString("en")} classes` : "Find a class";
+byId("video-note").hidden = !summary.hasVideo || summary.isEvaluation;
 byId("truncated-note").hidden = !summary.truncated;
 byId("truncated-note").textContent =
   `Images that reached --max-det: ${summary.truncated}. With these flags they may gain objects that aren't shown.`;
-refresh();

@@ -36,26 +36,35 @@ class Picture {
   draw(objects, { hasLabels, chosen }) {
     const boxes = document.createDocumentFragment();
     for (const object of objects) {
-      const { x, y, width, height, label, score } = object, box = svg("g", { class: "box" });
+      const { x, y, width, height, label } = object, box = svg("g", { class: "box" });
       box.style.setProperty("--id", label.id);
+      box.dataset.state = stateOf(object);
       box.classList.toggle("dropped", !isKept(object));
       box.classList.toggle("chosen", object === chosen);
+      if (object === chosen) box.append(svg("rect", { x, y, width, height, class: "halo" }));
       box.append(svg("rect", { x, y, width, height }));
       if (hasLabels) {
         // A label runs towards the middle, so that the picture's edge doesn't cut it.
         const anchor = x > this.#frame.width / 2 ? { "x": x + width, "text-anchor": "end" } : { x };
         const text = svg("text", { ...anchor, y, dy: y > 16 * this.pixel ? "-0.4em" : "1.1em" });
-        text.textContent = this.#frame.isCorrected ? label.name : `${label.name} ${scoreText(score)}`;
+        text.textContent = boxText(object);
         box.append(text);
       }
       boxes.prepend(box); // The best end up on top.
     }
+    if (chosen) boxes.append(this.#shadeAround(chosen), boxes.querySelector(".chosen"));
     this.#boxes.replaceChildren(boxes);
+  }
+
+  #shadeAround({ x, y, width, height }) {
+    const whole = `M0 0h${this.#frame.width}v${this.#frame.height}H0z`;
+    return svg("path", { class: "shade", d: `${whole}M${x} ${y}h${width}v${height}H${x}z` });
   }
 }
 
-function isKept(object) {
-  return exceeds(object.score, object.label.threshold);
+function boxText(object) {
+  const { name } = object.label;
+  return ["corrected", "confirmed"].includes(stateOf(object)) ? name : `${name} ${verdictText(object)}`;
 }
 
 function wholeView({ width, height }) {
@@ -67,14 +76,8 @@ function viewAround({ x, y, width, height }, factor) {
   return { x: x + (width - side) / 2, y: y + (height - side) / 2, width: side, height: side };
 }
 
-function frameTitle({ name, seconds, isCorrected }) {
-  const title = isCorrected ? `Corrected: ${name}` : name;
+function frameTitle({ name, seconds, isCorrected, isConfirmed }) {
+  const title = isCorrected && isConfirmed ? `Corrected: ${name}` : name;
   if (seconds === null) return title;
   return `${title} at ${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
-}
-
-function svg(tag, attributes = {}) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  return element;
 }

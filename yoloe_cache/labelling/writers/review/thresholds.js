@@ -6,44 +6,63 @@ const CORRECTED_SCORE = 1001; // A person's labels exceed every threshold.
 class Thresholds {
   #runConf;
   #runOwn;
+  #names;
+  #conf = null;
+  #own = new Map(); // Null for a class that was handed back to the default.
 
   constructor({ conf, classes }) {
     this.#runConf = conf;
     this.#runOwn = new Map(classes.filter(one => one.conf !== null).map(one => [one.name, one.conf]));
-    this.reset();
+    this.#names = new Set(classes.map(one => one.name));
+  }
+
+  // Only what the person chose, so that it also suits the page of a later run.
+  get choices() {
+    return { conf: this.#conf, own: [...this.#own] };
+  }
+
+  set choices({ conf, own }) {
+    this.#conf = conf;
+    this.#own = new Map(own);
   }
 
   reset() {
-    this.conf = this.#runConf;
-    // Those of the run are always spelled out: they may be in a class file, which --conf doesn't override.
-    this.own = new Map(this.#runOwn);
+    this.choices = { conf: null, own: [] };
   }
 
-  // The run kept nothing weaker than its own thresholds, so neither setter goes below them.
-  setConf(value) {
-    this.conf = Math.max(value, this.#runConf);
-  }
-
-  setOwn(name, value) {
-    this.own.set(name, Math.max(value, this.#runOwn.get(name) ?? this.#runConf));
+  // The run kept nothing weaker than its own thresholds, so none goes below them.
+  get conf() {
+    return Math.max(this.#conf ?? 0, this.#runConf);
   }
 
   of(name) {
-    return this.own.get(name) ?? this.conf;
+    const chosen = this.hasOwn(name) ? this.#own.get(name) ?? 0 : this.conf;
+    return Math.max(chosen, this.#runOwn.get(name) ?? this.#runConf);
   }
 
+  hasOwn(name) {
+    return this.#own.has(name) ? this.#own.get(name) !== null : this.#runOwn.has(name);
+  }
+
+  setConf(value) {
+    this.#conf = value;
+  }
+
+  setOwn(name, value) {
+    this.#own.set(name, value);
+  }
+
+  // Those of the run are always spelled out: they may be in a class file, which --conf doesn't override.
   get flags() {
-    const own = [...this.own].map(([name, value]) => `--class-conf ${shellQuoted(`${name}=${value}`)}`);
+    const chosen = [...this.#own.keys()].filter(name => this.#names.has(name) && this.hasOwn(name));
+    const names = [...new Set([...this.#runOwn.keys(), ...chosen])];
+    const own = names.map(name => `--class-conf ${shellQuoted(`${name}=${this.of(name)}`)}`);
     return [`--conf ${this.conf}`, ...own].join(" ");
   }
 }
 
 function exceeds(score, threshold) {
   return score / 1000 > threshold;
-}
-
-function scoreText(score) {
-  return score === CORRECTED_SCORE ? "corrected" : (score / 1000).toFixed(3);
 }
 
 function shellQuoted(text) {
