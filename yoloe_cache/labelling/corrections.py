@@ -1,14 +1,18 @@
-"""A person's corrections: read back from edited label files, kept in the journal, and applied."""
+"""A person's corrections: read from label files and decisions files, kept in the journal, and applied."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from pathlib import PurePosixPath
+import os
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
 from xml.sax.saxutils import escape
 
-import numpy as np
-
-from yoloe_cache.labelling.journal import Correction, File, Journal, SourceEntry
+from cache_core.files import user_path
+from yoloe_cache.labelling.decisions import NO_ID, Decision, read_decisions
+from yoloe_cache.labelling.folder import OutputFolder
+from yoloe_cache.labelling.inventory import follow_moves, has_changed
+from yoloe_cache.labelling.journal import Correction, File, Journal, Setup, SourceEntry
 from yoloe_cache.labelling.label_files import (
     LABEL_SUFFIXES,
     READERS,
@@ -19,10 +23,11 @@ from yoloe_cache.labelling.label_files import (
     unread_edit,
 )
 from yoloe_cache.labelling.labelled import Labelled
+from yoloe_cache.labelling.likeness import look_alike
+from yoloe_cache.labelling.merging import agree, completed, decided, rests_on, unjudged
 from yoloe_cache.labelling.records import Detection, Record
-
-SAME_BOX_PIXELS = 1.01  # VOC holds only whole pixels.
-LIKENESS_SIDE, LIKENESS_LEVELS = 64, 12  # Saving again moves a small copy's pixels by far less than this.
+from yoloe_cache.media.changes import is_gone
+from yoloe_cache.media.own_files import JOURNAL
 
 
 class Corrections:
@@ -35,6 +40,8 @@ class Corrections:
         for source, frame, correction in journal.corrections():
             self._frames[source][frame] = correction
         self.problems: dict[int, str] = {}  # By source, why it must be left as it is.
+        self.strays = Counter[Path]()  # By file, the decisions about pictures that the journal lacks.
+        self._just_edited: set[tuple[int, int | None]] = set()  # No page can have shown these frames' edits.
 
     def of(self, entry: SourceEntry) -> Mapping[int | None, Correction]:
         return self._frames.get(entry.id, {})
@@ -74,26 +81,89 @@ class Corrections:
         if earlier and any(place_of(file.name) in entry.outdated for file in edits):
             edits = self._saved_files(entry, record.number, earlier) | edits  # This edit never saw that one.
         readings: dict[str, list[Detection]] = {}
+        classes: set[str] = set()
         for file, content in edits.items():
             path, names = journal.folder / file.name, numberings.get(file.settings or "", self._names)
+            classes.update(names.values())
             try:
                 readings[str(path)] = READERS[path.suffix](content, size, names)
             except ValueError as error:
                 raise ValueError(f"its edit in {path} can't be read. {error}") from error
         # VOC comes last, because it has rounded the boxes.
         first, *others = sorted(readings, key=lambda path: path.endswith(".xml"))
-        if rival := next((path for path in others if not _agree(readings[first], readings[path])), None):
+        if rival := next((path for path in others if not agree(readings[first], readings[path])), None):
             raise ValueError(f"the edits in {first} and {rival} disagree. Make them agree, or delete one")
         known = [one for path in others for one in readings[path]]
         known += earlier.detections if earlier else record.detections
         files = {place_of(file.name): [file.name, text.decode("latin-1")] for file, text in edits.items()}
-        correction = Correction(list(size), [_completed(one, known) for one in readings[first]], files)
+        detections = [completed(one, known) for one in readings[first]]
+        correction = Correction(
+            list(size), detections, files, classes=sorted({*classes, *(one.name for one in detections)})
+        )
         with journal.transaction():
             journal.put_correction(entry, record.number, correction)
             for file, content in edits.items():
                 journal.put_file(file._replace(digests=label_digest(content)))
             journal.outdate(entry)
         self._frames[entry.id][record.number] = correction
+        self._just_edited.add((entry.id, record.number))
+
+    def read_decisions(self, entries: Iterable[SourceEntry]) -> None:
+        """Take in the review page's decisions, each only once. Label files must have been read first."""
+        journal, self.strays = self._journal, Counter()
+        if not (decisions := read_decisions(journal.folder)):
+            return
+        by_digest, setups = defaultdict[str | None, list[SourceEntry]](list), journal.setups()
+        for one in entries:
+            by_digest[one.digest].append(one)
+        history = sorted(journal.decisions(), key=lambda row: row[-1])
+        taken = {row[1:] for row in history}
+        latest = {(source, frame): time for source, frame, _, time in history}
+        for decision in decisions:
+            if (decision.frame, decision.digest, decision.time) in taken:
+                continue
+            if not (entry := _subject(decision, by_digest[decision.digest])):
+                self.strays[decision.file] += decision.is_confirmed or bool(decision.verdicts)
+            elif entry.id not in self.problems:
+                key = entry.id, decision.frame
+                with journal.transaction():
+                    journal.add_decision(entry, decision.frame, decision.digest, decision.time)
+                    if decision.time > latest.get(key, -1):
+                        latest[key] = decision.time
+                        self._decide(entry, decision, _page_classes(decision, entry, setups))
+
+    def _decide(self, entry: SourceEntry, decision: Decision, classes: set[str]) -> None:
+        journal, frame = self._journal, decision.frame
+        earlier, records = self.of(entry).get(frame), journal.records(entry, entry.source())
+        found = [one for record in records if record.number == frame for one in record.detections]
+        correction = decided(decision, earlier, found, classes)
+        if correction == earlier:
+            return
+        edit, is_new = earlier and earlier.edit, (entry.id, frame) in self._just_edited
+        if earlier and edit and edit.covers(classes) and (is_new or not rests_on(decision, earlier)):
+            name, _ = next(iter(edit.files.values()))
+            warnings.warn(
+                f"{decision.file} has a decision about {entry.name}, from a page that didn't show the edit "
+                f"in {journal.folder / name}. The edit stays. To change it, decide again on a new page.",
+                stacklevel=1,
+            )
+            return
+        journal.put_correction(entry, frame, correction)
+        journal.outdate(entry)
+        if correction:
+            self._frames[entry.id][frame] = correction
+        else:
+            del self._frames[entry.id][frame]
+            if not self._frames[entry.id]:
+                del self._frames[entry.id]
+
+    def warn_of_strays(self) -> None:
+        for file, count in (+self.strays).items():
+            warnings.warn(
+                f"{file} has decisions about pictures that this folder lacks, or that changed: {count:,}. "
+                "Those are not used.",
+                stacklevel=1,
+            )
 
     def _saved_files(
         self, entry: SourceEntry, frame: int | None, correction: Correction
@@ -135,7 +205,7 @@ class Corrections:
         labels = [name for name in names if name.endswith(LABEL_SUFFIXES)]
         places = set(map(place_of, labels))
         copies = [journal.folder / name for name in names if place_of(name) in places and name not in labels]
-        if entry.source().is_video or not any(_look_alike(str(copy), entry.path) for copy in copies):
+        if entry.source().is_video or not any(look_alike(str(copy), entry.path) for copy in copies):
             where = journal.folder / labels[0] if labels else "its label file"
             keep = f"if the labels still fit, copy it over {copies[0]}; " if len(copies) == 1 else ""
             self.problems[entry.id] = (
@@ -143,31 +213,39 @@ class Corrections:
                 "or name it with --overwrite-edits"
             )
 
-    def labels(self, entry: SourceEntry, record: Record) -> list[Detection] | None:
-        """Return a person's labels for that frame, in this run's numbering, if there are any."""
-        if not (correction := self.of(entry).get(record.number)):
-            return None
-        scale = record.width / correction.size[0], record.height / correction.size[1]
-
-        def scaled(points: list[float]) -> list[float]:
-            return [point * scale[place % 2] for place, point in enumerate(points)]
-
-        return [
-            one._replace(
-                id=self._ids[one.name], box=scaled(one.box), polygon=one.polygon and scaled(one.polygon)
-            )
-            for one in correction.detections
-        ]
-
     def applied(self, entry: SourceEntry, record: Record) -> Record:
-        labels = self.labels(entry, record)
-        if labels is None:
+        """Return the model's record with a person's work in it, in this run's numbering."""
+        if not (correction := self.of(entry).get(record.number)):
             return record
-        return record._replace(detections=labels, is_truncated=False, is_corrected=True)
+        correction = correction.resized([record.width, record.height])
+        kept = [one for one in self._numbered(correction.detections) if one.id != NO_ID]
+        boxes = [one.box for one in kept]
+        rejected = [o for o in self._numbered(correction.rejected) if o.id != NO_ID and o.box not in boxes]
+        record = record._replace(rejected=rejected)
+        if correction.covers(self._ids):
+            return record._replace(detections=kept, is_truncated=False, is_corrected=True)
+        kept = [one._replace(is_judged=True) for one in kept]
+        return record._replace(detections=kept + unjudged(record.detections, correction))
 
     def applied_to_frame(self, entry: SourceEntry, labelled: Labelled) -> Labelled:
-        labels = self.labels(entry, labelled.record)
-        return labelled if labels is None else labelled.corrected(labels)
+        if labelled.frame.number not in self.of(entry):
+            return labelled
+        return replace(labelled, correction=self.applied(entry, labelled.record))
+
+    def alone(self, entry: SourceEntry) -> Iterator[Record]:
+        """Yield a source's corrected frames, with nothing of the model's."""
+        seconds = {record.number: record.seconds for record in self._journal.records(entry, entry.source())}
+        for frame, correction in sorted(self.of(entry).items(), key=lambda pair: pair[0] or 0):
+            (width, height), is_whole = correction.size, correction.is_whole
+            kept = [one._replace(is_judged=not is_whole) for one in self._numbered(correction.detections)]
+            record = Record(entry.source(), frame, seconds.get(frame), width, height, kept, False, is_whole)
+            rejected = self._numbered(correction.rejected)
+            yield record._replace(
+                digest=entry.digest or "", rejected=rejected, checked_classes=correction.classes
+            )
+
+    def _numbered(self, detections: Iterable[Detection]) -> list[Detection]:
+        return [one._replace(id=self._ids.get(one.name, NO_ID)) for one in detections]
 
     def own_file(self, entry: SourceEntry, name: str) -> bytes | None:
         """Return the label file exactly as a person saved it, if it is valid under that name.
@@ -179,54 +257,56 @@ class Corrections:
             return None
         former, text = correction.files[place_of(name)]
         content = text.encode("latin-1")
+        if any(one.name not in self._ids for one in correction.detections):
+            return None
         if name.endswith(".xml"):
             return content.replace(_filename_element(former), _filename_element(name))
-        return content if all(self._ids[one.name] == one.id for one in correction.detections) else None
+        return content if all(self._ids.get(one.name) == one.id for one in correction.detections) else None
+
+
+def _subject(decision: Decision, equals: list[SourceEntry]) -> SourceEntry | None:
+    """Choose among sources of equal content the one that has, or had, the decision's name."""
+    name = decision.source
+    return max(equals, key=lambda one: (one.name == name, one.first_name == name), default=None)
+
+
+def _page_classes(decision: Decision, entry: SourceEntry, setups: Mapping[str, Setup]) -> set[str]:
+    """Return the classes of the page that a decision came from, which a later run may have replaced."""
+    judged = {one.was for one in decision.verdicts}
+    own = [setups[entry.settings]] if entry.settings in setups else []
+    lists = (set(setup.names.values()) for setup in [*own, *reversed(list(setups.values()))])
+    return next((names for names in lists if judged <= names), judged)
 
 
 def _filename_element(name: str) -> bytes:
     return f">{escape(PurePosixPath(name).stem)}.jpg<".encode("ascii", "xmlcharrefreplace")
 
 
-def _is_same_box(one: Detection, other: Detection) -> bool:
-    return all(abs(a - b) <= SAME_BOX_PIXELS for a, b in zip(one.box, other.box, strict=True))
+def judged_frames(save_dir: str | os.PathLike[str]) -> Iterator[Record]:
+    """Return the frames that a person has worked on, with only that person's objects.
 
-
-def _is_same(one: Detection, other: Detection) -> bool:
-    if one.name != other.name or not _is_same_box(one, other):
-        return False
-    if not one.polygon or not other.polygon:
-        return True
-    return len(one.polygon) == len(other.polygon) and np.allclose(one.polygon, other.polygon, atol=1)
-
-
-def _agree(some: Sequence[Detection], others: Sequence[Detection]) -> bool:
-    left = list(others)
-    for one in some:
-        if not (twin := next((other for other in left if _is_same(one, other)), None)):
-            return False
-        left.remove(twin)
-    return not left
-
-
-def _completed(one: Detection, known: Iterable[Detection]) -> Detection:
-    """Give a box that was left in place the polygon and the track that its file couldn't hold."""
-    for other in known:
-        if _is_same_box(one, other):
-            track = other.track if one.track is None else one.track
-            one = one._replace(polygon=one.polygon or other.polygon, track=track)
-    return one
-
-
-def _look_alike(first: str, second: str) -> bool:
-    import cv2
-
-    from yoloe_cache.media.pictures import Picture
-
-    with suppress(ValueError, OSError):
-        pictures = [Picture(path) for path in (first, second)]
-        size = LIKENESS_SIDE, LIKENESS_SIDE
-        small = [cv2.resize(one.pixels, size, interpolation=cv2.INTER_AREA) for one in pictures]
-        greys = [cv2.cvtColor(one, cv2.COLOR_BGR2GRAY) for one in small]  # JPEG blurs colours.
-        return pictures[0].shape == pictures[1].shape and bool(cv2.absdiff(*greys).max() <= LIKENESS_LEVELS)
-    return False
+    Edits and decisions that no run has read yet are included, and the folder is left as it is.
+    A relabelled box is also among the `rejected`, under the name that it had.
+    """
+    folder = user_path(save_dir)
+    if not (folder / JOURNAL).is_file():
+        raise ValueError(f"{folder} is not a --save-dir of detect or search.")
+    with Journal(folder) as journal, journal.trial():
+        entries, setups = journal.entries(), list(journal.setups().values())
+        corrections = Corrections(journal, setups[-1].names if setups else {})
+        for entry in entries:
+            OutputFolder(journal).follow_changed_sides(entry)
+        corrections.read_edits(entries)
+        corrections.read_decisions(entries)
+        corrections.warn_of_strays()
+        worked_on = sorted(filter(corrections.has_any, entries), key=lambda entry: entry.name)
+        follow_moves(journal, worked_on)
+        records: list[Record] = []
+        for entry in worked_on:
+            if entry.id not in corrections.problems and has_changed(journal, entry):
+                corrections.check_picture(entry)
+            if cause := corrections.problems.get(entry.id, "it is gone" if is_gone(entry.path) else ""):
+                warnings.warn(f"{entry.path} is left out: {cause.removesuffix('.')}.", stacklevel=1)
+            else:
+                records += corrections.alone(entry)
+    return iter(records)

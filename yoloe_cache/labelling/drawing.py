@@ -29,7 +29,8 @@ def annotated(labelled: Labelled) -> Pixels:
         _tint(canvas, mask, _colour(class_id))
     line = max(round(0.0012 * sum(labelled.size)), 2)
     size = max(round(0.011 * sum(labelled.size)), MIN_FONT_SIZE)
-    detections = rows_of(labelled.found) if labelled.correction is None else labelled.correction
+    corrected = labelled.correction
+    detections = corrected.detections if corrected else rows_of(labelled.found)
     for one in detections:
         left, top, right, bottom = map(round, one.box)
         cv2.rectangle(canvas, (left, top), (right, bottom), _colour(one.id), line)
@@ -39,7 +40,7 @@ def annotated(labelled: Labelled) -> Pixels:
         # In a large photo, a small object's tag would hide its neighbours.
         own_size = min(max((right - left) // 6, size // 3, MIN_FONT_SIZE), size)
         track = "" if one.track is None else f"#{one.track} "
-        score = f" {one.confidence:.2f}" if labelled.correction is None else ""
+        score = "" if corrected and corrected.is_persons(one) else f" {one.confidence:.2f}"
         parts = lettering(track, own_size), _name(one.name, one.id, own_size), lettering(score, own_size)
         ink = np.hstack([part for part in parts if part is not None])
         _tag(canvas, ink, left - (line + 1) // 2, top, _colour(one.id))
@@ -50,7 +51,7 @@ def _masks(labelled: Labelled) -> Iterable[tuple[Mask, int]]:
     """Return each mask with its class id."""
     if labelled.correction is None:
         return zip(labelled.found.mask_crops or (), labelled.found.class_ids.tolist(), strict=False)
-    return ((filled(one.polygon), one.id) for one in labelled.correction if one.polygon)
+    return ((filled(one.polygon), one.id) for one in labelled.correction.detections if one.polygon)
 
 
 def _tint(canvas: Pixels, mask: Mask, colour: Colour) -> None:

@@ -9,10 +9,11 @@ class Format(NamedTuple):
     writer: str  # Module and class, imported on demand.
     uses_masks: bool = False
     needs_masks: bool = False
+    is_data_set: bool = True  # Whether some of its files are about all sources.
 
 
 FORMATS = {
-    "images": Format(("images",), "pictures:PictureWriter", uses_masks=True),
+    "images": Format(("images",), "pictures:PictureWriter", uses_masks=True, is_data_set=False),
     "yolo": Format(("yolo",), "yolo:YoloWriter"),
     "yolo-seg": Format(("yolo-seg",), "yolo:YoloPolygonWriter", uses_masks=True, needs_masks=True),
     "yolo-flat": Format(("yolo-flat",), "yolo:FlatYoloWriter"),

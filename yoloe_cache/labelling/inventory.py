@@ -3,12 +3,13 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from yoloe_cache.labelling.journal import Journal, SourceEntry
 from yoloe_cache.media.changes import digest_of, find_changes, is_gone, state_if_unchanged, state_of
-from yoloe_cache.media.sources import Found, Source, absolute, named
+from yoloe_cache.media.sources import Found, Source, absolute, named, search
 
 
 class Inventory(NamedTuple):
@@ -110,6 +111,17 @@ def _resolve_name_clash(journal: Journal, entry: SourceEntry, path: str, is_corr
         raise ValueError(f"The labels of {entry.path} were edited by hand, and {path} has its name. {remedy}")
     warnings.warn(f"{path} takes the place of {entry.path}, which has the same name. {remedy}", stacklevel=1)
     journal.forget(entry)
+
+
+def follow_moves(journal: Journal, entries: list[SourceEntry]) -> None:
+    """Look in the sources' tree for the photos that were renamed since the last run."""
+    lost = {entry.path: entry for entry in entries if entry.name and not is_unchanged(journal, entry)}
+    paths: list[str] = []
+    for root in {root for root in map(_root, lost.values()) if root and Path(root).is_dir()}:
+        with suppress(ValueError):  # No source is left there.
+            paths += search([root], None, (), journal.folder).files
+    for old, new in find_changes(lost, dict.fromkeys(paths)).moves.items():
+        lost[old].path = new
 
 
 def is_unchanged(journal: Journal, entry: SourceEntry) -> bool:

@@ -10,6 +10,7 @@ from blake3 import blake3
 
 from yoloe_cache.labelling.corrections import Corrections
 from yoloe_cache.labelling.folder import OutputFolder, places_of
+from yoloe_cache.labelling.formats import FORMATS
 from yoloe_cache.labelling.inventory import Inventory, has_changed, is_unchanged, take_inventory
 from yoloe_cache.labelling.journal import Journal, SourceEntry
 from yoloe_cache.labelling.label_files import place_of, unread_edit
@@ -33,7 +34,7 @@ class Policy:
     resume: bool = False
     overwrite_edits: bool = False
     keeps_root: bool = True  # Sources under an earlier run's root are named from there.
-    keeps_others: bool = True  # Or the folder is left with this run's sources alone.
+    keeps_others: bool = True  # Or the folder shows this run's sources and classes alone, as after a search.
 
 
 class Job:
@@ -55,6 +56,7 @@ class Job:
         self._entries, self._others, self._gone = self._take_inventory(found)
         self._outputs = outputs = Outputs(journal, folder, self._corrections, goal)
         self._updater = Updater(journal, folder, self._corrections, goal, self._setups, self._fitting)
+        self._behind: set[str] = set()  # The formats that this run doesn't name, and can't update.
         self._states: dict[Source, str | None] = {}
         self.todo: dict[Source, list[str]] = {}  # Each source to detect in, with the formats that it lacks.
         with journal.transaction():
@@ -88,6 +90,7 @@ class Job:
         for entry in earlier:
             folder.follow_changed_sides(entry)
         corrections.read_edits(earlier)
+        corrections.read_decisions(earlier)
         entries, others, gone = take_inventory(
             journal, earlier, found, corrections.has_any, policy.keeps_root, policy.resume
         )
@@ -99,14 +102,20 @@ class Job:
             if entry.id not in corrections.problems and has_changed(journal, entry):
                 corrections.check_picture(entry)
         for entry in [*entries.values(), *(one for one in others if one.settings in self._fitting)]:
-            corrections.check_classes(entry)
+            if policy.keeps_others:
+                corrections.check_classes(entry)
         held = [one for one in entries.values() if one.id in corrections.problems]
-        folder.staying = {one.id: one for one in [*others, *held, *filter(corrections.has_any, gone)]}
+        folder.staying = {one.id: one for one in [*others, *held, *filter(self._keeps_files, gone)]}
         folder.entries = entries | {one.source(): one for one in others}
         folder.own_file = corrections.own_file
         if len(self._fitting) < len(self._setups):
             self._check_numbering([*entries.values(), *gone])
         return Inventory(entries, others, gone)
+
+    def _keeps_files(self, gone: SourceEntry) -> bool:
+        """Tell whether a source that is gone keeps its files. An earlier search's corrections need none."""
+        corrections = self._corrections
+        return corrections.has_any(gone) if self._policy.keeps_others else gone.id in corrections.problems
 
     def _check_numbering(self, rewritten: Iterable[SourceEntry]) -> None:
         folder, places = self._folder, places_of(self._goal.formats)
@@ -142,16 +151,22 @@ class Job:
         """Take the frames of `todo`, and yield each one's record once its files are written."""
         # A kill took their records, so a format that is updated now would lose them.
         interrupted = [one for one in self._entries.values() if one.digest and not one.settings]
-        if interrupted and any(one.outdated for one in self._folder.entries.values()):
+        has_losses = self._policy.keeps_others and any(
+            one.settings or not self._keeps_files(one) for one in self._gone
+        )
+        if interrupted and (has_losses or any(one.outdated for one in self._folder.entries.values())):
             for entry in interrupted:
                 self._journal.outdate(entry)
         # First, while the records are those that they were made from.
-        self._updater.update_other_formats(self._everyone())
+        self._behind = self._updater.update_other_formats(self._everyone(), has_losses)
         for source, frames in groupby(outcomes, source_of):
             yield from self._write_source(source, self._entries[source], frames)
-        if interrupted or self._folder.late_edits:
+        if interrupted or self._folder.late_edits or self._corrections.strays:
             self._corrections.read_edits(self._folder.late_edits)
+            if self._corrections.strays:  # Their pictures may be new.
+                self._corrections.read_decisions([*self._folder.entries.values(), *self._gone])
             self._updater.update_other_formats(self._everyone())
+        self._corrections.warn_of_strays()
         for source, entry in self._entries.items():
             # COCO and CSV name the file, and must not give its labels to one that took its place.
             if self.todo and entry.settings and entry.is_whole and has_changed(self._journal, entry):
@@ -246,10 +261,11 @@ class Job:
                 )
 
     def _remove_outputs(self, entry: SourceEntry) -> None:
-        journal, places = self._journal, places_of(self._goal.formats)
+        journal, keeps_others = self._journal, self._policy.keeps_others
+        places = places_of(FORMATS.keys() - self._behind if keeps_others else self._goal.formats)
         entry.settings = None
         journal.put(entry)
-        if self._corrections.has_any(entry):
+        if self._keeps_files(entry):
             warnings.warn(
                 f"{entry.path} is no longer among the sources. Its labels were edited by hand, so they and "
                 "its copy stay, until it is back or you give --overwrite-edits.",
@@ -257,5 +273,6 @@ class Job:
             )
             return
         self._folder.remove_files(entry, lambda file: place_of(file.name) in places)
-        if not any(journal.files_of(entry)):
+        # An earlier search's match is remembered, because decisions about it may still come.
+        if keeps_others and not any(journal.files_of(entry)):
             journal.forget(entry)

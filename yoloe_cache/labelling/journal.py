@@ -6,7 +6,7 @@ See docs/formats.md.
 import json
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,6 +53,8 @@ UPDATE sources SET facts = json_set(
 );
 PRAGMA user_version = 2;
 """
+# A folder gets this table with its first decision.
+_DECISIONS = "CREATE TABLE IF NOT EXISTS decisions (source INTEGER, frame INTEGER, digest TEXT, time INTEGER)"
 
 
 class Setup(NamedTuple):
@@ -91,6 +93,45 @@ class Correction(NamedTuple):
     size: list[int]  # The width and height of the picture that they were drawn on.
     detections: list[Detection]
     files: dict[str, list[str]]  # By format, the name and the content in Latin-1 of the file that they saved.
+    rejected: Sequence[Detection] = ()  # A relabelled box is here too, under the name that it had.
+    spared: Sequence[Detection] = ()  # The model's boxes that overlapped judged ones, and were left alone.
+    is_whole: bool = True  # Or only some boxes were judged, and the rest is the model's.
+    classes: list[str] | None = None  # Those that a whole one was checked for, if known.
+    beneath: "Correction | None" = None  # The label file's edit that decisions were made on.
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> Self:
+        one = cls(*fields)
+        boxes: dict[str, Any] = {name: [Detection(*row) for row in getattr(one, name)] for name in _BOX_LISTS}
+        return one._replace(beneath=cls.from_json(fields[-1]) if one.beneath else None, **boxes)
+
+    @property
+    def edit(self) -> "Correction | None":
+        """The part that came from a label file."""
+        return self if self.files else self.beneath
+
+    def covers(self, classes: Collection[str]) -> bool:
+        """Tell whether it has all of a frame's labels. One that is about quite other classes has none."""
+        return self.is_whole and not set(self.classes or classes).isdisjoint(classes)
+
+    def resized(self, size: list[int]) -> "Correction":
+        if size == self.size:
+            return self
+
+        def scaled(points: list[float]) -> list[float]:
+            return [point * size[place % 2] / self.size[place % 2] for place, point in enumerate(points)]
+
+        boxes: dict[str, Any] = {
+            name: [
+                one._replace(box=scaled(one.box), polygon=one.polygon and scaled(one.polygon))
+                for one in getattr(self, name)
+            ]
+            for name in _BOX_LISTS
+        }
+        return self._replace(size=size, beneath=self.beneath and self.beneath.resized(size), **boxes)
+
+
+_BOX_LISTS = "detections", "rejected", "spared"
 
 
 class Whole(NamedTuple):
@@ -178,6 +219,15 @@ class Journal:
         with self._db:
             yield
 
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Take back all that the block writes."""
+        self._db.execute("BEGIN")
+        try:
+            yield
+        finally:
+            self._db.rollback()
+
     def setups(self) -> dict[str, Setup]:
         return {
             key: Setup(dict(json.loads(names)), bool(has_masks), json.loads(provenance))
@@ -210,7 +260,8 @@ class Journal:
         self._db.execute("DELETE FROM records WHERE source = ?", (entry.id,))
 
     def add_record(self, entry: SourceEntry, record: Record) -> None:
-        text = json.dumps(record[1:7], separators=(",", ":"))
+        rows = [one[:6] for one in record.detections]
+        text = json.dumps([*record[1:5], rows, record.is_truncated], separators=(",", ":"))
         self._db.execute("INSERT INTO records VALUES (?, ?)", (entry.id, text))
 
     def records(self, entry: SourceEntry, source: Source) -> Iterator[Record]:
@@ -218,18 +269,29 @@ class Journal:
         for (text,) in self._db.execute(query, (entry.id,)):
             number, seconds, width, height, rows, is_truncated = json.loads(text)
             detections = [Detection(*row) for row in rows]
-            yield Record(source, number, seconds, width, height, detections, is_truncated)
+            yield Record(
+                source, number, seconds, width, height, detections, is_truncated, digest=entry.digest or ""
+            )
 
     def corrections(self) -> Iterator[tuple[int, int | None, Correction]]:
         """Yield each correction with its source's id and its frame."""
         for source, frame, text in self._db.execute("SELECT * FROM corrections"):
-            size, rows, files = json.loads(text)
-            correction = Correction(size, [Detection(*row) for row in rows], files)
-            yield source, None if frame < 0 else frame, correction
+            yield source, None if frame < 0 else frame, Correction.from_json(json.loads(text))
 
-    def put_correction(self, entry: SourceEntry, frame: int | None, correction: Correction) -> None:
-        row = entry.id, -1 if frame is None else frame, json.dumps(correction)
-        self._db.execute("REPLACE INTO corrections VALUES (?, ?, ?)", row)
+    def put_correction(self, entry: SourceEntry, frame: int | None, correction: Correction | None) -> None:
+        key = entry.id, -1 if frame is None else frame
+        if correction:
+            self._db.execute("REPLACE INTO corrections VALUES (?, ?, ?)", (*key, json.dumps(correction)))
+        else:
+            self._db.execute("DELETE FROM corrections WHERE source = ? AND frame = ?", key)
+
+    def decisions(self) -> list[tuple[int, int | None, str, int]]:
+        """List the source's id, the frame, the digest and the time of each decision that was taken in."""
+        self._db.execute(_DECISIONS)
+        return self._db.execute("SELECT * FROM decisions").fetchall()
+
+    def add_decision(self, entry: SourceEntry, frame: int | None, digest: str, time: int) -> None:
+        self._db.execute("INSERT INTO decisions VALUES (?, ?, ?, ?)", (entry.id, frame, digest, time))
 
     def clear_corrections(self, entry: SourceEntry) -> None:
         self._db.execute("DELETE FROM corrections WHERE source = ?", (entry.id,))

@@ -1,6 +1,6 @@
 """A frame with its labels, which is what writers get."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from yoloe_cache.detection.detections import Detections
@@ -14,11 +14,7 @@ from yoloe_cache.media.sources import Source
 class Labelled:
     frame: Frame
     found: Detections  # By the model.
-    correction: list[Detection] | None = None  # A person's labels, which take the place of the model's.
-
-    def corrected(self, detections: list[Detection]) -> "Labelled":
-        """Return the same frame with a person's labels."""
-        return replace(self, correction=detections)
+    correction: Record | None = None  # With a person's work in it. It takes the place of the model's.
 
     @property
     def size(self) -> tuple[int, int]:
@@ -31,9 +27,7 @@ class Labelled:
     @cached_property
     def record(self) -> Record:
         place = self.frame.source, self.frame.number, self.frame.seconds
-        if self.correction is None:
-            return record_of(*place, self.found)
-        return Record(*place, *self.size, self.correction, is_corrected=True)
+        return self.correction or record_of(*place, self.found)
 
 
 def record_of(source: Source, number: int | None, seconds: float | None, found: Detections) -> Record:

@@ -1,5 +1,6 @@
 """What is remembered of a labelled frame. Files about a whole data set are written from these alone."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from yoloe_cache.media.sources import Source
@@ -12,6 +13,7 @@ class Detection(NamedTuple):
     box: list[float]  # Left, top, right and bottom.
     track: int | None = None
     polygon: list[float] | None = None  # x and y in turn, if the model gave a mask.
+    is_judged: bool = False  # Whether it is a person's, in a frame whose other labels are the model's.
 
     @property
     def outline(self) -> list[float]:
@@ -28,4 +30,15 @@ class Record(NamedTuple):
     height: int
     detections: list[Detection]
     is_truncated: bool = False  # Whether `max_det` dropped some.
-    is_corrected: bool = False  # Whether the labels are a person's. Each then has a confidence of 1.
+    is_corrected: bool = False  # Whether all the labels are a person's. Each then has a confidence of 1.
+    digest: str = ""  # Of the source's content, once that has been read to the end.
+    rejected: Sequence[Detection] = ()  # The boxes that a person judged not to be of that name.
+    checked_classes: Sequence[str] | None = None  # Those that a corrected frame was checked for, if known.
+
+    def is_persons(self, one: Detection) -> bool:
+        return self.is_corrected or one.is_judged
+
+    @property
+    def is_partly_corrected(self) -> bool:
+        """Whether a person has judged some of the boxes, and left the rest to the model."""
+        return not self.is_corrected and (bool(self.rejected) or any(d.is_judged for d in self.detections))

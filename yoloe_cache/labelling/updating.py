@@ -12,6 +12,7 @@ import numpy as np
 from yoloe_cache.detection.detections import Detections
 from yoloe_cache.labelling.corrections import Corrections
 from yoloe_cache.labelling.folder import OutputFolder, places_of
+from yoloe_cache.labelling.formats import FORMATS
 from yoloe_cache.labelling.inventory import is_unchanged
 from yoloe_cache.labelling.journal import Journal, Setup, SourceEntry, Whole
 from yoloe_cache.labelling.label_files import place_of
@@ -33,19 +34,28 @@ class Updater:
     _setups: Mapping[str, Setup]
     _fitting: Collection[str]  # The keys of the setups whose class numbers still hold.
 
-    def update_other_formats(self, everyone: Sequence[tuple[Source, SourceEntry]]) -> None:
-        """Carry new corrections and names into the formats that this run doesn't name."""
+    def update_other_formats(
+        self, everyone: Sequence[tuple[Source, SourceEntry]], has_losses: bool = False
+    ) -> set[str]:
+        """Carry new corrections, names and deletions into the formats that this run doesn't name.
+
+        Returns the formats that can't be brought up to date.
+        """
+        behind = set()
         for name, whole in self._journal.wholes().items():
-            outdated = [entry for _, entry in everyone if name in entry.outdated]
+            outdated = any(name in entry.outdated for _, entry in everyone)
+            outdated |= has_losses and FORMATS[name].is_data_set
             places = [self._folder.path / place for place in places_of([name])]
             if name in self._goal.formats or not outdated or not any(map(Path.exists, places)):
                 continue
             if not self._update(name, whole, everyone):
+                behind.add(name)
                 warnings.warn(
-                    f"{places[0]} lacks new corrections or names, because it was made with other settings. "
-                    f"Add --format {name} to write it again.",
+                    f"{places[0]} lacks new corrections, names or deletions, because it was made with other "
+                    f"settings. Add --format {name} to write it again.",
                     stacklevel=1,
                 )
+        return behind
 
     def _update(self, name: str, whole: Whole, everyone: Sequence[tuple[Source, SourceEntry]]) -> bool:
         if not whole.settings or whole.settings not in self._fitting:

@@ -3,6 +3,7 @@
 import csv
 import json
 from importlib import import_module
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -50,6 +51,10 @@ def labelled(name="a.png", mask=None, size=SIZE, number=None, track=None):
     return Labelled(Frame(source, picture, number, number and float(number), 1.0), found)
 
 
+def corrected(frame, detections):
+    return replace(frame, correction=frame.record._replace(detections=detections, is_corrected=True))
+
+
 def write(frames, formats=FORMATS):
     with Journal(Path("out")) as journal:
         folder = OutputFolder(journal)
@@ -64,7 +69,7 @@ def write(frames, formats=FORMATS):
 
 
 def test_every_format_holds_and_marks_a_persons_labels():
-    write([labelled(), labelled("b.png").corrected([BOX, TRIANGLE]), labelled("c.png").corrected([])])
+    write([labelled(), corrected(labelled("b.png"), [BOX, TRIANGLE]), corrected(labelled("c.png"), [])])
     boxes = [BOX, TRIANGLE._replace(polygon=None)]
     assert read_voc((VOC / "b.xml").read_bytes(), SIZE, NAMES) == boxes
     for kind, expected in (("yolo", boxes), ("yolo-seg", [BOX, TRIANGLE])):
@@ -94,9 +99,9 @@ def test_every_format_holds_and_marks_a_persons_labels():
 
 def test_a_persons_labels_are_drawn_in_place_of_the_models_and_without_a_score():
     frame = labelled()
-    drawn = annotated(frame.corrected([TRIANGLE]))
+    drawn = annotated(corrected(frame, [TRIANGLE]))
     assert not drawn[:50].any() and drawn[95, 170].any() and not drawn[130, 130].any()
-    same_box = annotated(frame.corrected([Detection("a", 0, 1.0, [2, 2, 40, 40])]))
+    same_box = annotated(corrected(frame, [Detection("a", 0, 1.0, [2, 2, 40, 40])]))
     assert 0 < (same_box.min(2) > 150).sum() < (annotated(frame).min(2) > 150).sum() / 2  # White ink.
 
 

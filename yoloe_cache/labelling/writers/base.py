@@ -33,8 +33,13 @@ class Dataset:
         info = {"description": MODEL_LABELLED, **self.provenance}
         if self.split is not None:
             info["split"] = self.split
-        if corrected := [_title(record) for record in records if record.is_corrected]:
-            info |= {"description": f"{MODEL_LABELLED}, with a person's corrections", "corrected": corrected}
+        lists: dict[str, list[str]] = {}
+        for record in records:
+            if record.is_corrected or record.is_partly_corrected:
+                key = "corrected" if record.is_corrected else "partly_corrected"
+                lists.setdefault(key, []).append(_title(record))
+        if lists:
+            info |= {"description": f"{MODEL_LABELLED}, with a person's corrections", **lists}
         return info
 
     @property

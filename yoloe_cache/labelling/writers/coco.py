@@ -62,7 +62,7 @@ class CocoWriter(Writer):
     def _image(self, record: Record) -> dict[str, Any]:
         image = {"file_name": self._file_name(record), "width": record.width, "height": record.height}
         frame = {} if record.number is None else {"frame": record.number}
-        return {**image, **frame, **_mark(record)}
+        return {**image, **frame, **_mark(record.is_corrected)}
 
     def _annotations(self, records: Iterable[Record], has_masks: bool) -> Iterator[dict[str, Any]]:
         """Give annotations CVAT's attributes, without which it takes every label for a person's."""
@@ -71,12 +71,13 @@ class CocoWriter(Writer):
             shift = highest  # CVAT would join two videos' tracks that have the same id.
             for image_id, record in frames:
                 for one in record.detections:
-                    attributes: dict[str, Any] = {"source": "manual" if record.is_corrected else "auto"}
+                    is_persons = record.is_persons(one)
+                    attributes: dict[str, Any] = {"source": "manual" if is_persons else "auto"}
                     if one.track is not None:  # Without "keyframe", CVAT makes separate shapes.
                         attributes |= {"track_id": shift + one.track, "keyframe": True}
                         highest = max(highest, shift + one.track)
                     annotation = self._annotation(one, has_masks)
-                    yield {"image_id": image_id, **annotation, **_mark(record), "attributes": attributes}
+                    yield {"image_id": image_id, **annotation, **_mark(is_persons), "attributes": attributes}
 
     def _annotation(self, one: Detection, has_masks: bool) -> dict[str, Any]:
         left, top, right, bottom = one.box
@@ -119,8 +120,8 @@ class CvatWriter(CocoWriter):
         return {"segmentation": [], **super()._annotation(one, has_masks)}  # Datumaro expects the key.
 
 
-def _mark(record: Record) -> dict[str, bool]:
-    return {"corrected": True} if record.is_corrected else {}
+def _mark(is_persons: bool) -> dict[str, bool]:
+    return {"corrected": True} if is_persons else {}
 
 
 def _numbered(items: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:

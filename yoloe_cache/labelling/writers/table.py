@@ -19,13 +19,13 @@ class TableWriter(Writer):
         ):
             rows = csv.writer(file)
             is_split = self.dataset.split is not None
-            has_corrections = any(record.is_corrected for record in records)
+            has_corrections = any(record.is_corrected or record.is_partly_corrected for record in records)
             rows.writerow([*COLUMNS, *["corrected"] * has_corrections, *["subset"] * is_split])
             for record in records:
                 where = _as_text(record.source.name), record.number
                 subset = [self.dataset.subset_of(record.source)] if is_split else []
-                last = *["true" if record.is_corrected else "false"] * has_corrections, *subset
                 for one in record.detections:
+                    last = *["true" if record.is_persons(one) else "false"] * has_corrections, *subset
                     what = _as_text(one.name), one.id, round(one.confidence, 5)
                     rows.writerow([*where, *what, *(round(n, 2) for n in one.box), one.track, *last])
 

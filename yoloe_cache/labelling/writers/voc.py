@@ -59,7 +59,7 @@ class VocWriter(Writer):
         header = {
             "folder": "JPEGImages",
             "filename": f"{stem}.jpg",
-            "source": {"annotation": "Corrected by a person" if record.is_corrected else MODEL_LABELLED},
+            "source": {"annotation": _maker(record)},
             "size": {"width": record.width, "height": record.height, "depth": 3},
             "segmented": 0,
         }
@@ -69,6 +69,12 @@ class VocWriter(Writer):
         with self.folder.writing(f"{ROOT}/Annotations/{stem}.xml", record.source) as draft:
             # ASCII with character references, which reads the same in any locale.
             draft.write_bytes(ElementTree.tostring(root) + b"\n")
+
+
+def _maker(record: Record) -> str:
+    if record.is_corrected:
+        return "Corrected by a person"
+    return f"{MODEL_LABELLED}, partly corrected" if record.is_partly_corrected else MODEL_LABELLED
 
 
 def _image_set(subset: str) -> str:
@@ -88,6 +94,7 @@ def _object(one: Detection, record: Record) -> dict[str, Any]:
         "difficult": 0,
         "bndbox": box,
         "score": round(one.confidence, 5),
+        **({"corrected": 1} if one.is_judged else {}),
     }
 
 
