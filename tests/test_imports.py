@@ -13,7 +13,7 @@ PACKAGES = ("cache_core", "text_cache", "yoloe_cache")
 LAYERS = {
     "yoloe_cache": [
         "cli",
-        "search export",
+        "search teaching export",
         "labelling",
         "adapter",
         "detection",

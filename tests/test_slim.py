@@ -15,6 +15,7 @@ LEFT_OUT = {
     "av",
     "imagecodecs",
     "lap",
+    "matplotlib",
     "onnx",
     "open-clip-torch",
     "torch",
@@ -57,7 +58,8 @@ def test_dependencies_are_the_full_installs_less_those_for_torch():
     assert SLIM["project"]["dependencies"] == expected
     video = [one for one in FULL["project"]["dependencies"] if one.startswith("av>")]
     tiff = [one for one in FULL["project"]["dependencies"] if one.startswith("imagecodecs>")]
-    extras = FULL["project"]["optional-dependencies"] | {"tiff": tiff, "video": video}
+    plots = [one for one in FULL["project"]["dependencies"] if one.startswith("matplotlib>")]
+    extras = FULL["project"]["optional-dependencies"] | {"plots": plots, "tiff": tiff, "video": video}
     assert SLIM["project"]["optional-dependencies"] == {
         name: extras[name] for name in extras.keys() - {"semantic", "test", "dev"}
     }

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from yoloe_cache.labelling.detectors import LazyDetector
     from yoloe_cache.labelling.run import label
     from yoloe_cache.search.index import PhotoIndex
+    from yoloe_cache.teaching.evaluation import evaluate
+    from yoloe_cache.teaching.teacher import teach
     from yoloe_cache.vocabulary.class_files import read_classes
 
 __all__ = [
@@ -20,9 +22,11 @@ __all__ = [
     "Detector",
     "LazyDetector",
     "PhotoIndex",
+    "evaluate",
     "label",
     "load_prompt_embeddings",
     "read_classes",
+    "teach",
 ]
 
 # Imported on demand, so that reading an NPZ needs only numpy.
@@ -32,8 +36,10 @@ _MODULES = {
     "Detector": "detection.detector",
     "LazyDetector": "labelling.detectors",
     "PhotoIndex": "search.index",
+    "evaluate": "teaching.evaluation",
     "label": "labelling.run",
     "read_classes": "vocabulary.class_files",
+    "teach": "teaching.teacher",
 }
 
 

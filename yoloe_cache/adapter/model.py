@@ -18,7 +18,15 @@ from yoloe_cache.adapter.predictor import Call, MaskPredictor, Predictor
 from yoloe_cache.adapter.prompted import PromptedYOLOE
 from yoloe_cache.detection.image_cache import ImageCache
 from yoloe_cache.encoder.vectors import TextVectors
-from yoloe_cache.upstream import YOLOE, ThreadPoolGuard, hooks, keeping_thread_count, networks, predictors
+from yoloe_cache.upstream import (
+    YOLOE,
+    ThreadPoolGuard,
+    hooks,
+    keeping_thread_count,
+    networks,
+    predictors,
+    validators,
+)
 from yoloe_cache.vocabulary.embedder import AnyClasses
 from yoloe_cache.weights import is_out_of_sight, locate_checkpoint
 
@@ -139,7 +147,18 @@ class CachedYOLOE(PromptedYOLOE):
         return calls.start(self, Call(lambda: vocabulary, images), source, stream, kwargs)
 
     def val(self, validator: Any = None, load_vp: bool = False, *args: Any, **kwargs: Any) -> Any:
-        """As in Ultralytics, but a class of the data set is looked for with its prompts, if any are set."""
+        """As in Ultralytics, but a class of the data set is looked for with its prompts, if any are set.
+
+        On a data set without polygons, a model with masks is scored by its boxes.
+        """
+        try:
+            return self._val(validator, load_vp, *args, **kwargs)
+        except ValueError as error:
+            if validator or not validators.is_about_missing_masks(error):
+                raise
+        return self._val(validators.BoxValidator, load_vp, *args, **kwargs)
+
+    def _val(self, validator: Any, load_vp: bool, *args: Any, **kwargs: Any) -> Any:
         is_prompted = self._has_current_prompts() and not networks.why_classes_are_fixed(self.model)
         validator = validator or self.task_map[self.task]["validator"]
         if is_prompted and not load_vp and isinstance(validator, type):

@@ -8,12 +8,17 @@ from cache_core.version import version_option
 from yoloe_cache.cli.demo import demo
 from yoloe_cache.cli.detect import detect
 from yoloe_cache.cli.embeddings import embed, inspect
+from yoloe_cache.cli.evaluate import evaluate
 from yoloe_cache.cli.export import export
 from yoloe_cache.cli.index import index
 from yoloe_cache.cli.search import search
+from yoloe_cache.cli.teach import teach
 
 
-@click.group(cls=Program, commands=[demo, detect, embed, export, index, inspect, search, cache_commands])
+@click.group(
+    cls=Program,
+    commands=[demo, detect, embed, evaluate, export, index, inspect, search, teach, cache_commands],
+)
 @version_option
 def main() -> None:
     """Detect objects from text prompts, with the text encoder run once per class name.
@@ -25,6 +30,8 @@ def main() -> None:
       yoloe-cache detect photos/ --embeddings yard.npz --json
       yoloe-cache export --output exported --with-encoder
       yoloe-cache detect photos/ --classes-file data.yaml --save-dir out --format html --format yolo
+      yoloe-cache evaluate out --classes-file data.yaml
+      yoloe-cache teach out --classes-file data.yaml --output taught.npz
       yoloe-cache index photos/ --index photos.index
       yoloe-cache search "fire truck" --index photos.index
     """

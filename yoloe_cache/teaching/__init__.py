@@ -1,0 +1,1 @@
+"""Measuring how well classes are found in labelled pictures, and teaching them from those."""

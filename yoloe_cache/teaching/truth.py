@@ -1,0 +1,180 @@
+"""What people say is in some pictures, from any kind of data set. A model's untouched labels never count."""
+
+import os
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from blake3 import blake3
+
+from cache_core.files import user_path
+from yoloe_cache.labelling.corrections import judged_frames
+from yoloe_cache.labelling.records import Detection
+from yoloe_cache.media.kinds import WHOLE
+from yoloe_cache.media.own_files import FORMER_RECORD, JOURNAL, OwnFiles
+from yoloe_cache.media.pictures import Picture
+from yoloe_cache.messages import quoted
+from yoloe_cache.teaching.datasets.coco import list_coco
+from yoloe_cache.teaching.datasets.listing import Item, Listing, Split
+from yoloe_cache.teaching.datasets.voc import list_voc
+from yoloe_cache.teaching.datasets.yolo import list_yolo
+
+KINDS = "a --save-dir with corrections, a YOLO data.yaml, a COCO .json file or a Pascal VOC folder"
+
+Reader = Callable[[str], Picture]
+
+
+class Truth(NamedTuple):
+    """What is known of one picture or frame. Boxes are in the pixels of the upright picture."""
+
+    path: str
+    frame: int | None
+    group: str  # A video's frames share one, and so do copies of a picture.
+    objects: list[Detection]
+    rejected: list[Detection]  # Judged not to be of that name.
+    is_complete: bool  # If not, only the judged boxes are known.
+    ignored: list[Detection]  # Crowds and difficult objects, which are neither required nor wrong.
+
+
+def read_truth(
+    dataset: str | os.PathLike[str],
+    names: Mapping[int, str],
+    split: str | None = None,
+    *,
+    default_split: str = "train",
+    read: Reader = Picture,
+) -> list[Truth]:
+    """Read a data set's labels of the classes in `names`, which are paired with its own by name.
+
+    `split` is "train", "val", "test" or "all". Without it, `default_split` is read if there is one, and
+    otherwise everything. `Detector.read`, as `read`, knows a seen picture's size without decoding it.
+    """
+    path, wanted = user_path(dataset).absolute(), Split(split, default_split)
+    if not path.exists():
+        raise FileNotFoundError(f"There is no {os.fspath(dataset)}. A data set is {KINDS}.")
+    own = OwnFiles()
+    is_save_dir = any((path / name).is_file() for name in (JOURNAL, FORMER_RECORD))
+    if save_dir := path if is_save_dir else own.output_folder_of(str(path)):
+        wanted.among(())
+        return _renamed(list(_judged(save_dir)), (), names)
+    listing = _list(path, wanted)
+    if not listing.items:
+        raise ValueError(f"{os.fspath(dataset)} has no labelled pictures. A data set is {KINDS}.")
+    makers = [own.output_folder_of(str(item.label_file)) for item in listing.items]
+    truths = [_truth(item, read) for item, maker in zip(listing.items, makers, strict=True) if not maker]
+    truths += [truth for folder in dict.fromkeys(makers) if folder for truth in _judged(folder)]
+    if listing.is_model_labelled and not any(makers):
+        warnings.warn(
+            f"{os.fspath(dataset)} says that it is model-labelled. Outside its --save-dir, a person's edits "
+            "can't be told from the model's labels, so all are taken as true.",
+            stacklevel=2,
+        )
+    return _renamed(truths, listing.names, names)
+
+
+def pictures_of(truths: Iterable[Truth], read: Reader = Picture) -> Iterator[tuple[Truth, Picture]]:
+    """Yield each truth with its picture. A video is decoded once, so its frames come last and in order."""
+    videos: dict[str, dict[int, list[Truth]]] = {}
+    for truth in truths:
+        if truth.frame is None:
+            yield truth, read(truth.path)
+        else:
+            videos.setdefault(truth.path, {}).setdefault(truth.frame, []).append(truth)
+    for path, frames in videos.items():
+        yield from _frames_of(path, frames)
+
+
+def _frames_of(path: str, frames: dict[int, list[Truth]]) -> Iterator[tuple[Truth, Picture]]:
+    from yoloe_cache.media.video.reading import read_video
+
+    with closing(frame for frame in read_video(path, WHOLE)) as shown:
+        for pixels, number, *_ in shown:
+            for truth in frames.pop(number, ()):
+                yield truth, Picture(pixels)  # As a still, which the image cache keeps.
+            if not frames:
+                return
+    raise ValueError(f"{path} has labels for frame {min(frames)}, but no such frame.")
+
+
+def _list(path: Path, split: Split) -> Listing:
+    if path.is_dir():
+        data_file = path / "data.yaml"
+        listing = list_yolo(data_file, split) if data_file.is_file() else list_voc(path, split)
+        if not listing.items and (files := [*path.glob("*.y*ml"), *path.glob("**/*.json")]):
+            raise ValueError(f"{path} is no VOC folder. For YOLO or COCO, name the file, such as {files[0]}.")
+        return listing
+    if lister := {".yaml": list_yolo, ".yml": list_yolo, ".json": list_coco}.get(path.suffix.lower()):
+        return lister(path, split)
+    raise ValueError(f"{path} is no data set. That is {KINDS}.")
+
+
+def _truth(item: Item, read: Reader) -> Truth:
+    picture = read(str(item.picture))
+    height, width = picture.shape
+    try:
+        objects, ignored = item.read((width, height))
+    except ValueError as error:
+        raise ValueError(f"{item.label_file} can't be read. {error}") from None
+    original, is_variant, _ = item.picture.name.partition(".rf.")  # Roboflow's altered copies.
+    group = original if is_variant else blake3(picture.file_bytes or b"").hexdigest(16)
+    return Truth(str(item.picture), None, group, objects, [], True, ignored)
+
+
+def _judged(save_dir: Path) -> Iterator[Truth]:
+    if not (records := list(judged_frames(save_dir))):
+        raise ValueError(
+            f"{save_dir} has only a model's own labels, which are no truth. "
+            "Judge some on its review page, or edit its label files."
+        )
+    for one in records:
+        path, objects, rejected = one.source.path, list(one.detections), list(one.rejected)
+        yield Truth(path, one.number, one.digest or path, objects, rejected, one.is_corrected, [])
+
+
+def _renamed(truths: list[Truth], declared: Iterable[str], names: Mapping[int, str]) -> list[Truth]:
+    """Give the labels our spelling and ids, and leave out those of other classes."""
+    used = (one.name for truth in truths for one in (*truth.objects, *truth.rejected, *truth.ignored))
+    ids = _pair(list(dict.fromkeys([*declared, *used])), names)
+
+    def ours(labels: Iterable[Detection]) -> list[Detection]:
+        return [
+            one._replace(name=names[ids[one.name]], id=ids[one.name]) for one in labels if one.name in ids
+        ]
+
+    def others(truth: Truth) -> list[Detection]:
+        """Return a partly judged picture's objects of other classes, as rejections of each of ours."""
+        strangers = [] if truth.is_complete else [one for one in truth.objects if one.name not in ids]
+        return [one._replace(name=names[n], id=n) for one in strangers for n in set(ids.values())]
+
+    return [
+        one._replace(
+            objects=ours(one.objects), rejected=ours(one.rejected) + others(one), ignored=ours(one.ignored)
+        )
+        for one in truths
+    ]
+
+
+def _pair(theirs: list[str], names: Mapping[int, str]) -> dict[str, int]:
+    """Return our id for each of a data set's names. Case and separators count only if they tell two apart."""
+    exact = {name: number for number, name in names.items()}
+    loose = {_folded(name): number for name, number in exact.items()}
+    ids = {name: n for name in theirs if (n := exact.get(name, loose.get(_folded(name)))) is not None}
+    paired, unpaired = set(ids.values()), [name for name in theirs if name not in ids]
+    if unlabelled := [name for name, number in exact.items() if number not in paired]:
+        message = f"The data set has no class {quoted(unlabelled)}."
+        if unpaired:
+            message += (
+                f" It has {quoted(unpaired, 10)}. To look for one of those with another text, use a class "
+                f"file with a line such as `{unpaired[0]}: {unlabelled[0]}`."
+            )
+        if not ids:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=4)
+    return ids
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(name.replace("_", " ").replace("-", " ").split())).casefold()
