@@ -35,6 +35,17 @@ DRAG = """async slider => {
   return times;
 }"""
 
+PRESS = """async key => {
+  const times = [];
+  while (times.length < 20) {
+    const start = performance.now();
+    document.activeElement.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
+    await new Promise(done => requestAnimationFrame(() => setTimeout(done)));
+    times.push(performance.now() - start);
+  }
+  return times;
+}"""
+
 
 def write_page(path: Path) -> None:
     rng, names = np.random.default_rng(0), {number: f"class {number}" for number in range(CLASSES)}
@@ -56,7 +67,7 @@ def write_page(path: Path) -> None:
     ]
     start = time.perf_counter()
     with Journal(path) as journal:
-        PageWriter(OutputFolder(journal, ["html"], True), Dataset(names, {"conf": 0.1})).finish(records)
+        PageWriter(OutputFolder(journal), Dataset(names, {"conf": 0.1})).finish(records)
     megabytes = (path / "index.html").stat().st_size / 1e6
     print(f"Writing index.html: {time.perf_counter() - start:.1f} s, {megabytes:.0f} MB")
 
@@ -80,6 +91,12 @@ def main() -> None:
         page.get_by_role("button", name="class 0", exact=True).click()
         print(page.locator("#shown").text_content())
         drag(page, "class 0")
+        start = time.perf_counter()
+        page.get_by_role("button", name="Teach most").click()
+        print(f"Choosing the crops that teach most: {time.perf_counter() - start:.1f} s")
+        page.locator(".cell").first.focus()
+        print(f"A decision: median {median(page.evaluate(PRESS, 'a')):.0f} ms")
+        print(page.locator("#saving").text_content())
 
 
 if __name__ == "__main__":

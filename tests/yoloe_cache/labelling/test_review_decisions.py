@@ -8,16 +8,7 @@ import numpy as np
 import pytest
 
 from tests.yoloe_cache.labelling.test_labelling import detect, files_in, pictures
-from tests.yoloe_cache.labelling.test_review_page import (  # noqa: F401 (fixtures)
-    HTML,
-    browser,
-    button,
-    captions,
-    counts,
-    opened,
-    pasted,
-    slider,
-)
+from tests.yoloe_cache.labelling.test_review_page import HTML, button, captions, counts, pasted, slider
 from yoloe_cache.labelling.folder import OutputFolder
 from yoloe_cache.labelling.journal import Journal
 from yoloe_cache.labelling.records import Detection, Record

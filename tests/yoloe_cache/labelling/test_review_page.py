@@ -23,34 +23,7 @@ from yoloe_cache.labelling.writers.base import Dataset
 from yoloe_cache.media.sources import Source
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-LOCAL_SCHEMES = "file:", "data:", "blob:"
 HTML = "--save-dir=out", "--format=html"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as driver:
-        offline = "--host-resolver-rules=MAP * ~NOTFOUND"
-        yield driver.chromium.launch(executable_path=shutil.which("chromium"), args=[offline])
-
-
-@pytest.fixture
-def opened(browser):
-    context, faults = browser.new_context(offline=True), []
-    page = context.new_page()
-    page.set_default_timeout(15_000)
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("request", lambda request: request.url.startswith(LOCAL_SCHEMES) or faults.append(request))
-
-    def open_page(file="out/index.html"):
-        page.goto(Path(file).absolute().as_uri())
-        return page
-
-    yield open_page
-    context.close()
-    assert not faults
 
 
 def write_page(names, frames, corrected=(), **provenance):

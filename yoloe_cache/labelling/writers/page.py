@@ -137,7 +137,7 @@ class PageWriter(Writer):
 class _FrameSampler:
     """Accepts every still image and, of a video, each second's first frame and those with a person's work.
 
-    It also accepts a frame in which a class scores higher than before, so whatever a slider counts has a crop.
+    It also accepts a frame in which a class scores higher than before, so any class that counts has a crop.
     """
 
     def __init__(self) -> None:
@@ -160,9 +160,7 @@ class _FrameSampler:
 
 
 def _row(one: Detection, score: int, mark: str) -> list[Any]:
-    box = [
-        round(side * 10) / 10 for side in one.box
-    ]  # Whole pixels would spoil a small box that is accepted.
+    box = [round(side * 10) / 10 for side in one.box]  # Whole pixels would spoil a small box.
     return [one.id, score, *box, mark] if mark else [one.id, score, *box]
 
 

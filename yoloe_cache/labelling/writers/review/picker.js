@@ -16,7 +16,7 @@ function pickLabel(labels, onPick) {
         dialog.close();
         onPick(label);
       },
-    })));
+    }, html("kbd", { textContent: numberedLabels.indexOf(label) + 1 || "", ariaHidden: true }))));
   };
   search.onkeydown = event => {
     if (event.key !== "Enter" || event.isComposing) return;
