@@ -113,7 +113,7 @@ def test_light_commands_import_no_model_library(shapes):
         ("detect *.png --classes a", "matches nothing"),
         ("detect a.jpg --classes a --model shapes --cache junk.pt", "must be a folder"),
         ("detect a.jpg --classes a --overlap 0.3", "--overlap needs --tile"),
-        ("search a.jpg --index absent", "search takes texts"),
+        ("search a.jpg --index absent", "use --like"),
         ("embed --classes a --output a.txt", ".npz"),
         ("inspect junk.npz", "not an NPZ"),
     ],

@@ -140,8 +140,8 @@ class _Checker:
             read_prompts({label: example if is_path else typed})
         except ValueError as error:
             raise ClassFileError(typed, str(error)) from error
-        if not example["image"].is_file():
-            raise ClassFileError(image, f"the image {example['image']} does not exist.")
+        if not file.is_file():
+            raise ClassFileError(image, f"the image {file} does not exist.")
         return example
 
     def _name(self, typed: Any) -> str:
