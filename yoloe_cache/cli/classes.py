@@ -47,6 +47,13 @@ class ClassOptions:
         return Classes({name: [name] for name in names}, list(range(len(names))))
 
 
+def warn_of_npz_losses(ids: list[int], thresholds: dict[str, float]) -> None:
+    if ids != list(range(len(ids))):
+        click.echo("Warning: An NPZ holds no ids, so its classes are numbered from 0 without gaps.", err=True)
+    if thresholds:
+        click.echo("Warning: An NPZ holds no thresholds. Give them to detect with --class-conf.", err=True)
+
+
 classes_file_option = click.option(
     "--classes-file",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from cache_core.console import ModelCommand, json_option, print_result, printable
-from yoloe_cache.cli.classes import ClassOptions, class_options
+from yoloe_cache.cli.classes import ClassOptions, class_options, warn_of_npz_losses
 from yoloe_cache.cli.detector import DetectorOptions, detector_options, lookup_summary
 from yoloe_cache.messages import quoted
 from yoloe_cache.vocabulary import npz
@@ -30,10 +30,7 @@ def embed(wanted: ClassOptions, output: Path, extend: Path | None, detector: Det
     classes = wanted.read()
     if classes is None:
         raise click.UsageError("Give the names with --classes or --classes-file.")
-    if classes.ids != list(range(len(classes.ids))):
-        click.echo("Warning: An NPZ holds no ids, so its classes are numbered from 0 without gaps.", err=True)
-    if classes.thresholds:
-        click.echo("Warning: An NPZ holds no thresholds. Give them to detect with --class-conf.", err=True)
+    warn_of_npz_losses(classes.ids, classes.thresholds)
     npz.check_destination(output)
     if extend:
         npz.load_prompt_embeddings(extend)
@@ -65,11 +62,15 @@ def inspect(file: Path, as_json: bool) -> None:
     if as_json:
         fields = {"model": saved.model, "fingerprint": fingerprint, "shape": shape, "names": saved.names}
         fields["classes"] = saved.labels
+        if saved.taught_from:
+            fields["taught_from"] = saved.taught_from
         print_result(json.dumps(fields))
         return
     print_result(f"Model:       {printable(saved.model)}")
     print_result(f"Fingerprint: {printable(fingerprint or 'none, so only the name of the model is checked')}")
     print_result(f"Embeddings:  float32 {shape}")
+    for record in saved.taught_from:
+        print_result(f"Taught from: {printable(json.dumps(record, ensure_ascii=False))}")
     prompts = Counter(saved.names if saved.merged else ())
     for number, label in enumerate(saved.labels):
         note = f"  ({prompts[label]:,} prompts)" if prompts[label] > 1 else ""

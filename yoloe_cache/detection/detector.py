@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -124,6 +124,12 @@ class Detector:
     @property
     def has_masks(self) -> bool:
         return self._backbone.has_masks
+
+    def with_image_cache(self, cache: ImageCache) -> Self:
+        """Return a detector that shares this one's network, and keeps images' features in that cache."""
+        twin = object.__new__(type(self))  # `copy` would open the model again.
+        vars(twin).update(vars(self), image_cache=cache)
+        return twin
 
     def vocabulary(
         self, classes: AnyClasses | None = None, template: str | None = None, imgsz: Any = None

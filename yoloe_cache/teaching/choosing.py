@@ -1,0 +1,79 @@
+"""Trying embeddings for one class, and choosing among them on pictures that each wasn't fitted to."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yoloe_cache.network.backbone import sigmoid
+from yoloe_cache.teaching.exercise import SHIFTS, Exercise
+from yoloe_cache.teaching.fitting import Floats, fit, unit
+
+FOLDS = 4
+PENALTIES = (1.0, 10.0)  # Times the squared distance from the start.
+
+Rows = NDArray[
+    np.float32
+]  # An embedding for each fold, made without its pictures, and last one made with all.
+
+
+class Candidate(NamedTuple):
+    method: str
+    rows: Rows
+
+
+class Trial:
+    """Tries candidates for one class.
+
+    Args:
+        folds: The fold of each picture.
+        bars: For each of the rows in `Rows`, the logit that the class must exceed at each anchor.
+    """
+
+    def __init__(self, exercise: Exercise, folds: NDArray[np.intp], bars: Floats) -> None:
+        self._exercise, self._design, self._folds, self._bars = exercise, exercise.sample.design, folds, bars
+        self._anchor_folds = np.empty(bars.shape[1], np.intp)
+        for fold, rows in zip(folds, exercise.sample.rows, strict=True):
+            self._anchor_folds[rows] = fold
+
+    def best(self, prompt: NDArray[np.float32]) -> Candidate:
+        """Choose among the prompt, the examples and the fits, and fold the winner's threshold into it."""
+        folds = range(FOLDS + 1)
+        candidates = [
+            *(
+                Candidate("fit", np.stack([self.fitted(prompt, n, cost) for n in folds]))
+                for cost in PENALTIES
+            ),
+            Candidate("examples", np.stack([self._examples(prompt, n) for n in folds])),
+            Candidate("prompt", np.stack([prompt for _ in folds])),
+        ]
+        (_, shifts), (method, rows) = max(
+            ((self._rate(c.rows), c) for c in candidates), key=lambda p: p[0][0]
+        )
+        return Candidate(method, np.stack([*map(self._shifted, rows, shifts, folds)]))
+
+    def fitted(self, start: Floats, fold: int = FOLDS, penalty: float = PENALTIES[0]) -> NDArray[np.float32]:
+        """Fit to the pictures outside a fold, which by default are all."""
+        bars = self._bars[fold]
+        targets, weights = self._exercise.targets(self._design.logits(start) - bars)
+        return fit(self._design, start, bars, targets, weights * (self._anchor_folds != fold), penalty)
+
+    def _examples(self, prompt: Floats, fold: int) -> NDArray[np.float32]:
+        """Return the direction from the other anchors' mean to the objects'. Example boxes need torch."""
+        targets, weights = self._exercise.targets(self._design.logits(prompt))
+        own, others = (weights * (self._anchor_folds != fold) * side for side in (targets, 1 - targets))
+        return unit(self._design.gradient(own / max(own.sum(), 1e-9) - others / max(others.sum(), 1e-9)))
+
+    def _rate(self, rows: Rows) -> tuple[float, Floats]:
+        """Return the held-out F1, and for each row the shift that suits the pictures outside its fold."""
+        held_out = self._anchor_folds, np.arange(len(self._anchor_folds))
+        logits = np.stack([self._design.logits(row) for row in rows[:FOLDS]])
+        tally = self._exercise.tally(logits[held_out], self._bars[held_out])
+        places = np.array([tally.best_shift(self._folds != fold) for fold in range(FOLDS + 1)])
+        return float(tally.f1()[places[-1]]), SHIFTS[places]
+
+    def _shifted(self, row: Floats, shift: float, fold: int) -> NDArray[np.float32]:
+        """Return an embedding whose logits are higher by `shift`, since an NPZ holds no thresholds."""
+        targets = sigmoid((self._design.logits(row) + shift - self._bars[fold]).astype(np.float32))
+        weights = (self._anchor_folds != fold).astype(np.float32)
+        return fit(self._design, row, self._bars[fold], targets, weights, penalty=0.3)
