@@ -67,6 +67,8 @@ def evaluate(
         lazy = LazyDetector.like(detector)
         detector = Detector(**vars(replace(lazy, cache_images=True, image_budget=Budget(0, None))))
     if isinstance(dataset, str | os.PathLike):
+        if mistakes is not None and user_path(mistakes).resolve() == user_path(dataset).resolve():
+            raise ValueError("The mistakes can't go in the data set's own folder. Choose another.")
         dataset = read_truth(dataset, vocabulary.names, split, default_split="val", read=detector.read)
     truths = list(dataset)
     tally = _Tally(detector, vocabulary, replace(chosen, template=None, masks=False))

@@ -104,6 +104,8 @@ def test_curves_and_mistakes_are_written(detector):
     classes = {name: "red circle", "blue square": "blue square"}
     evaluate(detector, truths, classes, curves="new/curves.png", mistakes="mistakes")
     assert np.ptp(cv2.imread("new/curves.png"), axis=2).any()  # Only a curve has colour.
+    with pytest.raises(ValueError, match="own folder"):
+        evaluate(detector, ".", classes, mistakes=".")
     page = Path("mistakes/index.html").read_text()
     assert "shapes.jpg" in page and "missed" in page and list(Path("mistakes/review/large").iterdir())
 

@@ -76,7 +76,7 @@ def test_every_layout_gives_the_same_truth(dataset, files):
 
 
 def test_crowds_and_difficult_objects_are_ignored():
-    write({"d/a.xml": voc(0, 1), "d/a.png": 0, "d/c.json": coco(iscrowd=1)})
+    write({"d/a.xml": voc(0, 1), "d/a.png": 0, "d/c.json": coco(iscrowd=1.0)})
     (from_voc,), (from_coco,) = read_truth("d", NAMES), read_truth("d/c.json", NAMES)
     assert [one.box[0] for one in from_voc.objects + from_voc.ignored] == [20, 21] and from_voc.ignored
     assert not from_coco.objects and from_coco.ignored[0].box == BOX
