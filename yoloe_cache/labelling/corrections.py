@@ -12,7 +12,7 @@ from cache_core.files import user_path
 from yoloe_cache.labelling.decisions import NO_ID, Decision, read_decisions
 from yoloe_cache.labelling.folder import OutputFolder
 from yoloe_cache.labelling.inventory import follow_moves, has_changed
-from yoloe_cache.labelling.journal import Correction, File, Journal, Setup, SourceEntry
+from yoloe_cache.labelling.journal import File, Journal, Setup, SourceEntry
 from yoloe_cache.labelling.label_files import (
     LABEL_SUFFIXES,
     READERS,
@@ -25,7 +25,7 @@ from yoloe_cache.labelling.label_files import (
 from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.likeness import look_alike
 from yoloe_cache.labelling.merging import agree, completed, decided, rests_on, unjudged
-from yoloe_cache.labelling.records import Detection, Record
+from yoloe_cache.labelling.records import Correction, Detection, Record
 from yoloe_cache.media.changes import is_gone
 from yoloe_cache.media.own_files import JOURNAL
 
@@ -147,6 +147,7 @@ class Corrections:
                 f"in {journal.folder / name}. The edit stays. To change it, decide again on a new page.",
                 stacklevel=1,
             )
+            journal.outdate(entry)  # The new page must know that this decision was read.
             return
         journal.put_correction(entry, frame, correction)
         journal.outdate(entry)
@@ -273,7 +274,7 @@ def _subject(decision: Decision, equals: list[SourceEntry]) -> SourceEntry | Non
 def _page_classes(decision: Decision, entry: SourceEntry, setups: Mapping[str, Setup]) -> set[str]:
     """Return the classes of the page that a decision came from, which a later run may have replaced."""
     judged = {one.was for one in decision.verdicts}
-    own = [setups[entry.settings]] if entry.settings in setups else []
+    own = [setups[entry.settings]] if entry.settings else []
     lists = (set(setup.names.values()) for setup in [*own, *reversed(list(setups.values()))])
     return next((names for names in lists if judged <= names), judged)
 

@@ -113,9 +113,14 @@ class Job:
         return Inventory(entries, others, gone)
 
     def _keeps_files(self, gone: SourceEntry) -> bool:
-        """Tell whether a source that is gone keeps its files. An earlier search's corrections need none."""
+        """Tell whether a source that is gone keeps its files. Its corrections stay in the journal anyway."""
         corrections = self._corrections
-        return corrections.has_any(gone) if self._policy.keeps_others else gone.id in corrections.problems
+        if self._policy.keeps_others or gone.id in corrections.problems:
+            return corrections.has_any(gone)
+        # An earlier search's match keeps an edited label file, unless that would mix two class numberings.
+        labels = self._folder.labels_of(gone, places_of(self._goal.formats))
+        is_edited = any(one.edit for one in corrections.of(gone).values())
+        return is_edited and all(file.settings in self._fitting for file in labels)
 
     def _check_numbering(self, rewritten: Iterable[SourceEntry]) -> None:
         folder, places = self._folder, places_of(self._goal.formats)
@@ -266,6 +271,8 @@ class Job:
         entry.settings = None
         journal.put(entry)
         if self._keeps_files(entry):
+            if not keeps_others and not any(journal.files_of(entry)):
+                return
             warnings.warn(
                 f"{entry.path} is no longer among the sources. Its labels were edited by hand, so they and "
                 "its copy stay, until it is back or you give --overwrite-edits.",

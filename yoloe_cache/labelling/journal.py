@@ -6,13 +6,13 @@ See docs/formats.md.
 import json
 import os
 import sqlite3
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from yoloe_cache.labelling.records import Detection, Record
+from yoloe_cache.labelling.records import Correction, Detection, Record
 from yoloe_cache.media.own_files import JOURNAL, read_former_record
 from yoloe_cache.media.sources import Source
 
@@ -85,53 +85,6 @@ class SourceEntry:
 
     def source(self, path: str | None = None) -> Source:
         return Source(path or self.path, self.name, self.stem, self.first_name)
-
-
-class Correction(NamedTuple):
-    """A person's labels for one frame."""
-
-    size: list[int]  # The width and height of the picture that they were drawn on.
-    detections: list[Detection]
-    files: dict[str, list[str]]  # By format, the name and the content in Latin-1 of the file that they saved.
-    rejected: Sequence[Detection] = ()  # A relabelled box is here too, under the name that it had.
-    spared: Sequence[Detection] = ()  # The model's boxes that overlapped judged ones, and were left alone.
-    is_whole: bool = True  # Or only some boxes were judged, and the rest is the model's.
-    classes: list[str] | None = None  # Those that a whole one was checked for, if known.
-    beneath: "Correction | None" = None  # The label file's edit that decisions were made on.
-
-    @classmethod
-    def from_json(cls, fields: list[Any]) -> Self:
-        one = cls(*fields)
-        boxes: dict[str, Any] = {name: [Detection(*row) for row in getattr(one, name)] for name in _BOX_LISTS}
-        return one._replace(beneath=cls.from_json(fields[-1]) if one.beneath else None, **boxes)
-
-    @property
-    def edit(self) -> "Correction | None":
-        """The part that came from a label file."""
-        return self if self.files else self.beneath
-
-    def covers(self, classes: Collection[str]) -> bool:
-        """Tell whether it has all of a frame's labels. One that is about quite other classes has none."""
-        return self.is_whole and not set(self.classes or classes).isdisjoint(classes)
-
-    def resized(self, size: list[int]) -> "Correction":
-        if size == self.size:
-            return self
-
-        def scaled(points: list[float]) -> list[float]:
-            return [point * size[place % 2] / self.size[place % 2] for place, point in enumerate(points)]
-
-        boxes: dict[str, Any] = {
-            name: [
-                one._replace(box=scaled(one.box), polygon=one.polygon and scaled(one.polygon))
-                for one in getattr(self, name)
-            ]
-            for name in _BOX_LISTS
-        }
-        return self._replace(size=size, beneath=self.beneath and self.beneath.resized(size), **boxes)
-
-
-_BOX_LISTS = "detections", "rejected", "spared"
 
 
 class Whole(NamedTuple):

@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from yoloe_cache.labelling.decisions import Decision
-from yoloe_cache.labelling.journal import Correction
-from yoloe_cache.labelling.records import Detection
+from yoloe_cache.labelling.records import Correction, Detection
 
 SAME_BOX_PIXELS = 1.01  # VOC holds only whole pixels.
 SAME_OBJECT_IOU = 0.5

@@ -2,8 +2,8 @@
 
 import csv
 import json
-from importlib import import_module
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from xml.etree import ElementTree
 

@@ -130,9 +130,11 @@ def test_a_folder_shows_its_latest_search_best_first_and_keeps_edits(scenes):
     labels = sorted(Path("out/yolo/labels").iterdir())
     assert [f"{file.stem}.jpg" for file in labels] == sorted(names)
     labels[0].write_text("0 0.5 0.5 0.1 0.1\n")
-    assert "edited by hand" in run("search", "blue square", *outputs, status=1).stderr
     assert search("red circle", "--conf=1", *outputs) == []
     assert list(Path("out/yolo/labels").iterdir()) == labels[:1]
+    assert search("blue square", "--conf=1", *outputs) == [] and not labels[0].exists()
+    search("red circle", "--top=5", *outputs)
+    assert labels[0].read_text() == "0 0.5 0.5 0.1 0.1\n"
 
 
 def test_verified_masks_equal_detects_whose_folder_is_never_taken(scenes):
