@@ -124,18 +124,30 @@ def test_a_finished_job_loads_no_runtime():
     assert run_python(code, *job) == ""
 
 
-def test_a_killed_job_carries_on():
-    drawings(*(f"in/{number:02}.jpg" for number in range(40)))
-    write_video("in/01.avi", 12)
+@pytest.mark.slow
+@pytest.mark.parametrize("file", ["01.avi/000001.txt", "02.jpg"])
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_a_killed_job_carries_on(file, moment):
+    drawings(*(f"in/{number:02}.jpg" for number in range(4)))
+    write_video("in/01.avi", 3)
     detect("in", *JOB, "--save-dir=plain")
-    command = [sys.executable, "-m", "yoloe_cache.cli", "detect", "in", *JOB, "--model=shapes"]
-    with subprocess.Popen(
-        [*command, "--classes=red circle,yellow circle"], stdout=subprocess.PIPE
-    ) as process:
-        assert b"frame 1" in [process.stdout.readline() for _ in range(3)][-1]
-        process.kill()
+    # It kills itself as it puts the file in place. A signal from here could arrive when the job is done.
+    code = """if True:
+        import os, pathlib, signal, sys
+        from yoloe_cache.cli import main
+        def replace(draft, target):
+            is_last = str(target).endswith(sys.argv[1])
+            if not is_last or sys.argv[2] == "after":
+                os.replace(draft, target)
+            if is_last:
+                os.kill(os.getpid(), signal.SIGKILL)
+        pathlib.Path.replace = replace
+        main(sys.argv[3:])
+    """
+    job = "detect", "in", *JOB, "--model=shapes", "--classes=red circle,yellow circle"
+    assert subprocess.run([sys.executable, "-c", code, file, moment, *job], check=False).returncode == -9
     done = resume("in")
-    assert "in/00.jpg" not in done and "in/39.jpg" in done
+    assert "in/00.jpg" not in done and "in/03.jpg" in done
     assert contents("out") == contents("plain")
 
 
