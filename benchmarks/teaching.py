@@ -176,7 +176,7 @@ def speed(weights: Path | None) -> None:
     classes = ours.vocabulary(["thing"])
     for path in (f"{number}.jpg" for number in range(PICTURES)):
         cv2.imwrite(path, draw_scene(rng).image)
-        boxes = ours.detect(path, classes, 0).boxes[:12:4].tolist()
+        boxes = ours.detect(path, classes, 0, max_det=10_000).boxes[:12:4].tolist()
         truths.append(
             Truth(path, None, path, [Detection("thing", 0, 1.0, box) for box in boxes], [], True, [])
         )

@@ -11,6 +11,8 @@ from yoloe_cache.teaching.fitting import Floats, fit, unit
 
 FOLDS = 4
 PENALTIES = (1.0, 10.0)  # Times the squared distance from the start.
+# The F1 by which the examples' mean must win. Nothing keeps it quiet on new backgrounds, as a fit is.
+EXAMPLES_LEAD = 0.05
 
 Rows = NDArray[
     np.float32
@@ -47,10 +49,12 @@ class Trial:
             Candidate("examples", np.stack([self._examples(prompt, n) for n in folds])),
             Candidate("prompt", np.stack([prompt for _ in folds])),
         ]
-        (_, shifts), (method, rows) = max(
-            ((self._rate(c.rows), c) for c in candidates), key=lambda p: p[0][0]
+        scores, shifts = zip(*(self._rate(one.rows) for one in candidates), strict=True)
+        best = int(
+            np.subtract(scores, [EXAMPLES_LEAD * (one.method == "examples") for one in candidates]).argmax()
         )
-        return Candidate(method, np.stack([*map(self._shifted, rows, shifts, folds)]))
+        method, rows = candidates[best]
+        return Candidate(method, np.stack([*map(self._shifted, rows, shifts[best], folds)]))
 
     def fitted(self, start: Floats, fold: int = FOLDS, penalty: float = PENALTIES[0]) -> NDArray[np.float32]:
         """Fit to the pictures outside a fold, which by default are all."""

@@ -69,7 +69,9 @@ class Course:
                     boxes_of(one for one in some if one.name == label)
                     for some in (truth.objects, truth.ignored, truth.rejected)
                 )
-                wrong = None if truth.is_complete else np.vstack([rejected, boxes_of(truth.objects)])
+                wrong = (
+                    None if truth.is_complete_for(label) else np.vstack([rejected, boxes_of(truth.objects)])
+                )
                 named = found[found.names == label]
                 total += matching.counts([matching.match(named.boxes, named.scores, own, crowds, wrong)])
         return {label: matching.Counts(*total.tolist()) for label, total in totals.items()}

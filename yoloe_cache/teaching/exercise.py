@@ -65,7 +65,7 @@ class Exercise:
     @staticmethod
     def _costs(label: str, truth: Truth, boxes: NDArray[np.float32], is_suspect: NDArray[np.bool_]) -> Floats:
         costs = np.ones(len(boxes))
-        if not truth.is_complete:
+        if not truth.is_complete_for(label):
             judged = boxes_of([*truth.objects, *(one for one in truth.rejected if one.name == label)])
             costs[:] = UNJUDGED
             costs[(overlaps(boxes, boxes[is_suspect]) >= MIN_IOU).any(1)] = 0
@@ -97,7 +97,9 @@ class Exercise:
         for number, all_rows in enumerate(self.sample.rows):
             rows = all_rows[logits[all_rows] - bars[all_rows] > -SHIFTS[-1]]
             rows = rows[np.argsort(-logits[rows])]
-            rows = rows[nms(self.sample.boxes[rows], np.arange(len(rows), 0, -1, np.float32), self._iou)]
+            rows = rows[
+                nms(self.sample.boxes[rows], np.arange(len(rows), 0, -1, dtype=np.float32), self._iou)
+            ]
             is_hit = np.zeros(len(rows), bool)
             is_hit[np.unique(self._object[rows], return_index=True)[1]] = True
             is_hit &= self._object[rows] >= 0

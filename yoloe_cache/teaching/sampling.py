@@ -108,7 +108,7 @@ def _joined(parts: Sequence[_Anchors]) -> _Anchors:
 
 def _ranks(anchors: _Anchors, labelled: Boxes) -> NDArray[np.float64]:
     """Order the anchors so that each labelled box gets its share first, and then the guides take turns."""
-    ranks = np.argsort(np.argsort(-anchors.scores, 0), 0).min(1).astype(np.float64)
+    ranks: NDArray[np.float64] = np.argsort(np.argsort(-anchors.scores, 0), 0).min(1).astype(np.float64)
     best = anchors.scores[:, 1:].max(1)
     for box in labelled:
         rows = np.flatnonzero(overlaps(anchors.boxes, box[None])[:, 0] >= MIN_IOU)

@@ -138,7 +138,7 @@ def _record(
     dataset: object, truths: Sequence[Truth], labels: list[str], settings: Settings
 ) -> dict[str, Any]:
     """Describe the teaching for the NPZ. The file will be passed on, so it gets no folder's path."""
-    facts = sorted(repr((one.group, one.frame, one.is_complete, one.objects, one.rejected)) for one in truths)
+    facts = sorted(repr(one._replace(path="")) for one in truths)
     return {
         "dataset": Path(dataset).absolute().name if isinstance(dataset, str | os.PathLike) else None,
         "digest": blake3(json.dumps(facts).encode()).hexdigest(16),
