@@ -79,7 +79,9 @@ def evaluate(
     else:
         provenance = {"model": detector.identity.name, "conf": chosen.conf, "class_conf": tally.own_conf}
         write_mistakes(user_path(mistakes), vocabulary.names, compared, provenance)
-    scores = Scores(tally.scores(), len(truths), sum(not truth.is_complete for truth in truths))
+    with_recall = {one.name for truth in truths for one in truth.objects}
+    whole = sum(truth.is_complete and all(map(truth.is_complete_for, with_recall)) for truth in truths)
+    scores = Scores(tally.scores(), len(truths), len(truths) - whole)
     if curves is not None:
         draw_curves(scores, user_path(curves))
     return scores
@@ -165,6 +167,6 @@ def _matches(found: Detections, truth: Truth) -> Iterator[tuple[str, Detections,
             [one.box for one in labels if one.name == name]
             for labels in (truth.objects, truth.ignored, truth.rejected)
         )
-        known_wrong = None if truth.is_complete else rejected + [one.box for one in truth.objects]
+        known_wrong = None if truth.is_complete_for(name) else rejected + [one.box for one in truth.objects]
         own = found[found.names == name]
         yield name, own, matching.match(own.boxes, own.scores, objects, crowds, known_wrong)

@@ -56,7 +56,7 @@ class ClassScores:
             conf=conf,
             right=counts.right,
             wrong=counts.wrong,
-            precision=counts.precision,
+            precision=counts.precision if counts.objects or counts.wrong else math.nan,
             recall=counts.recall,
             f1=counts.f1,
             best_threshold=threshold,

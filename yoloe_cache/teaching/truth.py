@@ -3,7 +3,7 @@
 import os
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
@@ -37,6 +37,10 @@ class Truth(NamedTuple):
     rejected: list[Detection]  # Judged not to be of that name.
     is_complete: bool  # If not, only the judged boxes are known.
     ignored: list[Detection]  # Crowds and difficult objects, which are neither required nor wrong.
+    checked_classes: Sequence[str] | None = None  # If given, it is complete only for these.
+
+    def is_complete_for(self, name: str) -> bool:
+        return self.is_complete and (self.checked_classes is None or name in self.checked_classes)
 
 
 def read_truth(
@@ -131,30 +135,33 @@ def _judged(save_dir: Path) -> Iterator[Truth]:
         )
     for one in records:
         path, objects, rejected = one.source.path, list(one.detections), list(one.rejected)
-        yield Truth(path, one.number, one.digest or path, objects, rejected, one.is_corrected, [])
+        group = one.digest or path
+        yield Truth(path, one.number, group, objects, rejected, one.is_corrected, [], one.checked_classes)
 
 
 def _renamed(truths: list[Truth], declared: Iterable[str], names: Mapping[int, str]) -> list[Truth]:
     """Give the labels our spelling and ids, and leave out those of other classes."""
     used = (one.name for truth in truths for one in (*truth.objects, *truth.rejected, *truth.ignored))
-    ids = _pair(list(dict.fromkeys([*declared, *used])), names)
+    checked = (name for truth in truths for name in truth.checked_classes or ())
+    ids = _pair(list(dict.fromkeys([*declared, *used, *checked])), names)
 
     def ours(labels: Iterable[Detection]) -> list[Detection]:
         return [
             one._replace(name=names[ids[one.name]], id=ids[one.name]) for one in labels if one.name in ids
         ]
 
-    def others(truth: Truth) -> list[Detection]:
-        """Return a partly judged picture's objects of other classes, as rejections of each of ours."""
-        strangers = [] if truth.is_complete else [one for one in truth.objects if one.name not in ids]
-        return [one._replace(name=names[n], id=n) for one in strangers for n in set(ids.values())]
-
-    return [
-        one._replace(
-            objects=ours(one.objects), rejected=ours(one.rejected) + others(one), ignored=ours(one.ignored)
+    def renamed(truth: Truth) -> Truth:
+        if (theirs := truth.checked_classes) is not None:
+            truth = truth._replace(checked_classes=[names[ids[name]] for name in theirs if name in ids])
+        # An object of another class is none of ours. Where a class is complete, that goes without saying.
+        unchecked = [n for n in set(ids.values()) if not truth.is_complete_for(names[n])]
+        strangers = [one for one in truth.objects if one.name not in ids]
+        rejected = [one._replace(name=names[n], id=n) for one in strangers for n in unchecked]
+        return truth._replace(
+            objects=ours(truth.objects), rejected=ours(truth.rejected) + rejected, ignored=ours(truth.ignored)
         )
-        for one in truths
-    ]
+
+    return [*map(renamed, truths)]
 
 
 def _pair(theirs: list[str], names: Mapping[int, str]) -> dict[str, int]:

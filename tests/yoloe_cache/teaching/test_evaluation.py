@@ -12,6 +12,9 @@ from click.testing import CliRunner
 
 from tests.support.coco import coco_precision
 from tests.support.seeded import stock_yoloe
+from tests.yoloe_cache.labelling.test_decisions import frame, save
+from tests.yoloe_cache.labelling.test_resuming import drawings
+from tests.yoloe_cache.search.test_indexing import run
 from training.shapes import write_dataset
 from yoloe_cache import Detector, evaluate, label
 from yoloe_cache.bundled import CHECKPOINT, PICTURE
@@ -132,3 +135,16 @@ def test_a_videos_corrected_frame_is_the_one_that_is_scored(detector):
     sorted(Path("out/yolo/labels").rglob("*.txt"))[1].write_text("0 0.211 0.281 0.238 0.317\n")
     scores = evaluate(detector, "out", DRAWN[:1], mistakes="out/mistakes")
     assert (scores.pictures, scores["red circle"].f1) == (1, 1)
+
+
+def test_a_picture_confirmed_in_a_search_is_complete_only_for_its_classes(detector):
+    drawings("in/a.jpg", "in/b.jpg")
+    run("index", "in", "--model=shapes", "--imgsz=320")
+    run("search", "Red Circle", "--save-dir=out", "--format=coco")
+    save(frame(source="a.jpg", confirmed=True))
+    with pytest.warns(UserWarning, match="no class 'yellow circle'"):
+        scores = evaluate(detector, "out", ["red circle", "yellow circle"])
+    assert len(detector.detect("in/a.jpg", ["yellow circle"])) > 0
+    assert (scores["red circle"].wrong, scores["yellow circle"].wrong) == (1, 0)
+    assert scores["red circle"].precision == 0 and math.isnan(scores["yellow circle"].precision)
+    assert scores.partly_judged == 0
