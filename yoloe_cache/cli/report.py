@@ -56,6 +56,7 @@ def print_frame(record: Record, as_json: bool, prefix: str = "") -> None:
     detections = [
         {"name": one.name, "class": one.id, "confidence": one.confidence, "box": one.box}
         | ({} if one.track is None else {"id": one.track})
+        | ({"corrected": True} if record.is_persons(one) else {})
         for one in record.detections
     ]
     frame = {} if number is None else {"frame": number}

@@ -142,6 +142,13 @@ class OutputFolder:
         replaced = "" if old is None or old == new else label_digest(old)
         return file._replace(digests=label_digest(new)), replaced
 
+    def decision_times(self) -> dict[tuple[str, int | None], list[int]]:
+        """Return, by content digest and frame, the times of the review page's decisions that were read."""
+        times: dict[tuple[str, int | None], list[int]] = {}
+        for _, frame, digest, time in self._journal.decisions():
+            times.setdefault((digest, frame), []).append(time)
+        return times
+
     def has(self, file: File) -> bool:
         return os.path.exists(f"{self.path}/{file.name}")  # noqa: PTH110 (a Path would double the time)
 

@@ -71,6 +71,14 @@ def test_judged_boxes_are_a_persons_and_the_rest_stay_the_models():
     assert coco_boxes("a.jpg") == [red] and coco_boxes("b.jpg") == []
 
 
+def test_json_marks_the_detections_that_a_person_judged():
+    red, _ = labelled()
+    save(frame((red, RED, RED)))
+    (line, _), _ = detect("in", "--save-dir=out", "--imgsz=320", "--format=coco")
+    assert {one["name"]: one.get("corrected") for one in line["detections"]} == {RED: True, YELLOW: None}
+    assert "corrected" not in line
+
+
 def test_rejected_and_relabelled_boxes_do_not_come_back_with_other_settings_or_names():
     red, yellow = labelled()
     save(frame((red, None, RED), (yellow, RED, YELLOW)))

@@ -101,9 +101,7 @@ class PageWriter(Writer):
         }
 
     def _frames(self, shown: Iterable[Shown]) -> Iterator[dict[str, Any]]:
-        room, read_times = MAX_EMBEDDED_BYTES, defaultdict(list)
-        for _, number, digest, time in self.folder._journal.decisions():
-            read_times[digest, number].append(time)
+        room, read_times = MAX_EMBEDDED_BYTES, self.folder.decision_times()
         for record, marks, others in shown:
             thumbnail = _url("thumbnails", record)
             if room > 0 and (data := self._thumbnail_as_base64(record)):
