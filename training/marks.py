@@ -36,12 +36,12 @@ TASKS = {
         "blue square", _mostly("blue square"), lambda n, m: n == "blue square" and m == "spot"
     ),
     "damaged-green-shape": Task(
-        "green",
+        "green circle",
         _mostly("green circle", "green square", "green triangle"),
         lambda n, m: n.startswith("green") and m in ("crack", "hole"),
     ),
     "warm-triangle": Task(
-        "triangle",
+        "red triangle",
         _mostly("red triangle", "orange triangle", "yellow triangle", "blue triangle"),
         lambda n, _: n in ("red triangle", "orange triangle", "yellow triangle"),
     ),

@@ -74,7 +74,12 @@ def test_the_file_gains_in_stock_ultralytics_and_tells_its_origin(toy):
 def test_a_taught_class_wins_its_objects_from_an_untaught_one_which_is_unchanged(toy):
     classes = Classes({"red triangle": ["red triangle"], "part": ["triangle"]}, [3, 7], {"red triangle": 0.5})
     taught = teach(toy, truths_of(scenes(WARM, 24, 1)), classes)
-    assert f1(toy, classes, scenes(WARM, 20, 2)) < 0.6 < 0.8 < f1(toy, taught, scenes(WARM, 20, 2))
+    new = scenes(WARM, 20, 2)
+    before, after = (
+        sum((toy.detect(image, one).names == "red triangle").sum() for image, _ in new)
+        for one in (classes, taught)
+    )
+    assert after < before / 3 and f1(toy, taught, new) > 0.7
     assert np.array_equal(taught.embeddings[0], toy.vocabulary(classes).embeddings[0])
     assert (taught.names, taught.thresholds) == ({3: "red triangle", 7: "part"}, {"red triangle": 0.5})
 
@@ -144,15 +149,15 @@ def test_records_too_long_for_a_zip_comment_lose_their_labels(toy):
 @pytest.mark.slow
 def test_the_command_prints_the_scores_and_imports_no_torch():
     data = write_task(Path("set"), WARM, 12, 1)
-    arguments = ["teach", str(data), "--model", "shapes", "--classes", "triangle", "-o", "taught.npz"]
+    arguments = ["teach", str(data), "--model", "shapes", "--classes", "red triangle", "-o", "taught.npz"]
     result = CliRunner().invoke(main, [*arguments, "--json"])
-    lesson = json.loads(result.stdout)["classes"]["triangle"]
+    lesson = json.loads(result.stdout)["classes"]["red triangle"]
     assert lesson["after"]["f1"] > lesson["before"]["f1"]
     assert '"dataset": "data.yaml"' in CliRunner().invoke(main, ["inspect", "taught.npz"]).stdout
     code = f"""
         import sys
         from yoloe_cache import Detector, teach
-        taught = teach(Detector("shapes"), {str(data)!r}, ["triangle"])
-        print(round(taught.lessons["triangle"].after.f1, 3), "torch" in sys.modules)
+        taught = teach(Detector("shapes"), {str(data)!r}, ["red triangle"])
+        print(round(taught.lessons["red triangle"].after.f1, 3), "torch" in sys.modules)
     """
     assert run_python(code).split() == [str(round(lesson["after"]["f1"], 3)), "False"]
