@@ -26,6 +26,7 @@ DEMOS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets])
 def test_a_pages_snippets_run_in_order(page, capsys):
     Path("assets").symlink_to(ROOT / "assets")
@@ -48,6 +49,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in headings]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("demo", "expected"), DEMOS.items())
 def test_demos(demo, expected, capsys):
     runpy.run_path(str(ROOT / "demos" / f"{demo}.py"), run_name="__main__")

@@ -71,6 +71,7 @@ def test_images_and_kv_decode(folder):
     assert all(tensor.dtype == torch.float32 and tensor.any() for run in runs for tensor in run.tensors)
 
 
+@pytest.mark.slow
 def test_responses_hit_exactly_and_by_meaning_and_reports_hold(folder, monkeypatch):
     """Vectors belong to the model as sentence-transformers describes it, which its versions change."""
     description = VERSION_1.with_name("version-1-embedder.txt").read_text()

@@ -11,6 +11,7 @@ from yoloe_cache import Detector, bundled
 VERSION_1 = Path(__file__).with_name("version-1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masks", [False, True])
 @pytest.mark.parametrize("runtime", ["torch", "onnx"])
 def test_it_hits_on_any_runtime(runtime, masks, converting_once):

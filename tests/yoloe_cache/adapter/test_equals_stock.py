@@ -29,12 +29,14 @@ def assert_equals_stock(checkpoint, names, **settings):
     return expected
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*will run as it is")
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_full_size_embeddings_and_detections(in_full_size, name):
     assert_equals_stock(name, NAMES)
 
 
+@pytest.mark.slow
 def test_a_detector_without_masks_takes_its_segmenters_weights_and_npz(in_full_size, tmp_path):
     segmenter = CachedYOLOE("yoloe-11s-seg.pt")
     segmenter.set_classes(NAMES)

@@ -67,6 +67,7 @@ def test_embed_extends_a_file_and_inspect_numbers_as_detect_does(saved):
     assert all(row in invoke("inspect", saved).stdout for row in numbered)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"format": "torchscript"}, {"format": "onnx", "simplify": False, "nms": True}]
 )

@@ -22,6 +22,7 @@ LABELS = {"round": ["red circle", "yellow circle"], "block": "blue square"}
 DRAWN = ["red circle", "blue square"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_used_model_can_be_copied(duplicate):
     model = CachedYOLOE("shapes", cache_images=True)
@@ -48,6 +49,7 @@ def test_wrapping_a_model_keeps_its_caches(location, passes):
     assert passes == [DRAWN] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [{0, 2}, frozenset([0, 2]), range(0, 3, 2), {0: "a", 2: "b"}.keys()])
 def test_the_class_filter_is_any_collection(shapes, classes):
     (result,) = shapes.predict(PICTURE, prompts=[*DRAWN, "green triangle"], classes=classes)
@@ -79,6 +81,7 @@ def validate():
     return run
 
 
+@pytest.mark.slow
 def test_val_scores_the_prompts_of_each_label(shapes, validate, passes):
     expected = validate(shapes, DRAWN)
     assert expected.map50 > 0.9

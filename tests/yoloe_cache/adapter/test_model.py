@@ -34,6 +34,7 @@ def test_the_prompted_shapes_are_found_as_in_stock(shapes):
     assert_same_detections(result, stock.predict(PICTURE)[0])
 
 
+@pytest.mark.slow
 def test_val_scores_fresh_images_through_the_cache(shapes, passes):
     metrics = shapes.val(data=str(write_dataset("data", 40, seed=7)), project=Path.cwd(), **QUIET)
     assert min(metrics.box.map50, metrics.seg.map50) >= 0.9
@@ -95,6 +96,7 @@ def test_prompts_of_former_weights_are_not_saved_under_the_new_fingerprint(shape
     shapes.save_prompt_embeddings("new.npz")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "error", "cause"),
     [
@@ -149,6 +151,7 @@ def test_missing_and_foreign_models_are_refused():
         CachedYOLOE(ultralytics.YOLO("yolo11n.yaml"))
 
 
+@pytest.mark.slow
 def test_copies_and_saved_checkpoints_stand_alone(shapes):
     shapes.set_classes(TWO)
     shapes.save("saved.pt")
@@ -171,6 +174,7 @@ def assert_fixed(file, cause):
     )
 
 
+@pytest.mark.slow
 def test_get_vocab_uses_the_cache_and_makes_a_prompt_free_model(shapes, passes):
     shapes.get_text_pe(TWO)
     vocabulary = shapes.get_vocab(TWO)
@@ -184,6 +188,7 @@ def test_get_vocab_uses_the_cache_and_makes_a_prompt_free_model(shapes, passes):
     assert_fixed("prompt-free.pt", "prompt-free")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", [None, YOLOEPESegTrainer])
 def test_training_uses_the_cache_and_renews_the_identity(shapes, passes, trainer):
     shapes.set_classes(TWO)
@@ -198,6 +203,7 @@ def test_training_uses_the_cache_and_renews_the_identity(shapes, passes, trainer
         assert_fixed(shapes.trainer.best, "fused")
 
 
+@pytest.mark.slow
 def test_an_export_has_the_classes_built_in(shapes):
     shapes.set_classes(TWO)
     exported = CachedYOLOE(shapes.export(format="torchscript"), task="segment")
@@ -207,6 +213,7 @@ def test_an_export_has_the_classes_built_in(shapes):
         exported.set_classes(["green triangle"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_named_by_path", [False, True])
 def test_a_published_model_is_exported_where_stock_puts_it(is_named_by_path):
     weights_folder().mkdir()

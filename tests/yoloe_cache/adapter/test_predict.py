@@ -22,6 +22,7 @@ SETTINGS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "nms"), [*((name, None) for name in CHECKPOINTS), (CHECKPOINTS[2], False)])
 def test_every_path_equals_stock(in_full_size, name, nms):
     stock, ours, caching = stock_yoloe(name), CachedYOLOE(name), CachedYOLOE(name, cache_images=True)
@@ -35,6 +36,7 @@ def test_every_path_equals_stock(in_full_size, name, nms):
     assert caching.image_cache.stats.misses == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nms", [None, False])
 def test_a_large_vocabulary_equals_stock(in_full_size, nms):
     names, name = dataset_names("lvis"), CHECKPOINTS[2]
@@ -46,6 +48,7 @@ def test_a_large_vocabulary_equals_stock(in_full_size, nms):
     assert_same_detections(*results)
 
 
+@pytest.mark.slow
 def test_tensors_batches_and_image_embeddings_equal_stock(shapes):
     shapes.set_classes(list(IN_PICTURE))
     shapes.save("toy-seg.pt")
@@ -58,6 +61,7 @@ def test_tensors_batches_and_image_embeddings_equal_stock(shapes):
     torch.testing.assert_close(ours.embed(image)[0], stock.embed(image)[0])
 
 
+@pytest.mark.slow
 def test_changing_classes_keeps_the_predictor_and_earlier_results(shapes):
     shapes.set_classes(["red circle"])
     shapes.save_prompt_embeddings("red.npz")
@@ -78,6 +82,7 @@ def test_a_calls_prompts_leave_the_models_classes_alone(shapes):
     assert found(shapes.predict(PICTURE)[0]) == list(shapes.names.values()) == ["red circle"]
 
 
+@pytest.mark.slow
 def test_embeddings_of_other_weights_are_refused_for_a_call(shapes, checkpoint):
     shapes.set_classes(["red circle"])
     saved = load_prompt_embeddings(shapes.save_prompt_embeddings("toy.npz"))
@@ -85,6 +90,7 @@ def test_embeddings_of_other_weights_are_refused_for_a_call(shapes, checkpoint):
         CachedYOLOE(checkpoint).predict(PICTURE, prompts=saved)
 
 
+@pytest.mark.slow
 def test_400_requests_from_8_threads_get_their_own_answers(shapes):
     image = cv2.imread(str(PICTURE))
 
@@ -123,6 +129,7 @@ def test_a_failed_or_dropped_call_frees_the_predictor(shapes):
     assert shapes.predictor.results[0] is result
 
 
+@pytest.mark.slow
 def test_the_thread_count_stays(shapes):
     threads = torch.get_num_threads()
     torch.set_num_threads(3)

@@ -17,6 +17,7 @@ def ids(result):
     return {result.names[int(box.cls)]: int(box.id) for box in result.boxes}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tracker", sorted(file.name for file in TRACKERS.glob("*.yaml")))
 def test_classes_change_inside_a_stream_and_remaining_tracks_keep_their_ids(shapes, tracker):
     shapes.set_classes(NAMES)
@@ -39,6 +40,7 @@ def test_persisted_tracks_outlive_other_calls(shapes):
     assert len(next(stream)) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["yoloe-11n-seg.yaml", "yoloe-11n.yaml"])
 def test_tracks_equal_stocks(checkpoint, name):
     torch.manual_seed(0)

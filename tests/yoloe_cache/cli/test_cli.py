@@ -69,6 +69,7 @@ def test_a_folders_hidden_files_and_subfolders_are_not_images():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.mpo", "a.jfif", "a"])
 def test_an_image_whose_suffix_cant_be_written_is_saved_as_jpeg(name):
     shutil.copy(PICTURE, name)

@@ -64,6 +64,7 @@ def test_detections_are_indexed_like_arrays(detector):
     assert detector.detect(PICTURE, TWO, conf=1, masks=True).masks.shape == (0, 480, 640)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("image", "classes", "settings", "cause"),
     [
@@ -90,6 +91,7 @@ def test_a_stream_reads_only_a_little_ahead(detector):
     assert next(taken) < 10
 
 
+@pytest.mark.slow
 def test_a_warm_process_imports_no_torch(detector):
     detector.vocabulary({**EXAMPLE, "red circle": "red circle"})
     Path("labels.yaml").write_text(f"it: {{image: '{PICTURE}', boxes: [[255, 60, 415, 220]]}}\nred circle:")
@@ -112,6 +114,7 @@ def test_examples_equal_the_adapters(detector):
     np.testing.assert_allclose(detector.vocabulary(EXAMPLE).embeddings, model.model.pe[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_conversion_follows_the_files_content(checkpoint):
     shutil.copy(CHECKPOINT, "model.pt")
     assert len(Detector("model.pt").detect(PICTURE, TWO)) == 2
@@ -120,6 +123,7 @@ def test_a_conversion_follows_the_files_content(checkpoint):
         Detector("model.pt").detect(PICTURE, TWO)
 
 
+@pytest.mark.slow
 def test_a_conversion_that_fails_its_check_is_not_used_or_tried_again(converting_once, monkeypatch):
     monkeypatch.setattr(conversion, "convert", converting_once)
     features = GraphBackbone.features

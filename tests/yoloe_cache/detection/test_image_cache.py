@@ -23,6 +23,7 @@ def caching():
     return CachedYOLOE("shapes", cache_images=True)
 
 
+@pytest.mark.slow
 def test_a_later_process_skips_the_network_for_the_same_pixels(shapes, caching):
     code = "import sys, yoloe_cache; yoloe_cache.CachedYOLOE('shapes', cache_images=True)(sys.argv[1])"
     run_python(code, shutil.copy(PICTURE, "another name.jpg"))
@@ -34,6 +35,7 @@ def test_a_later_process_skips_the_network_for_the_same_pixels(shapes, caching):
     assert [tier.hits for tier in caching.image_cache.stats.tiers.values()] == [1, 1]
 
 
+@pytest.mark.slow
 def test_other_pixels_settings_or_weights_miss(caching):
     image = cv2.imread(str(PICTURE))
     caching.predict(image, prompts=RED)
@@ -57,6 +59,7 @@ def rounding(operation, mode):
         operation.fp32_precision = before
 
 
+@pytest.mark.slow
 def test_each_precision_has_entries_of_its_own():
     detector, image = Detector("shapes", "torch", device="cpu", cache_images=True), cv2.imread(str(PICTURE))
     for _ in range(2):

@@ -62,6 +62,7 @@ def test_bad_uploads_are_named(detector, monkeypatch):
             detector.detect(upload, TWO)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [str, Path])
 @pytest.mark.parametrize(
     ("given", "message"),
@@ -94,6 +95,7 @@ def test_a_folder_is_named_and_a_misnamed_image_is_read(detector):
     assert len(detector.detect(shutil.copy(PICTURE, "still.mp4"), TWO)) == 2
 
 
+@pytest.mark.slow
 def test_supervision_gets_a_copy_of_every_field(detector):
     found = replace(detector.detect(PICTURE, TWO, masks=True), track_ids=np.array([7, 9]))
     theirs = found.to_supervision()

@@ -20,6 +20,7 @@ def detector():
     return Detector("shapes")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tile", "overlap"), [(400, 0.2), (320, 0.1), (512, 0.4)])
 def test_small_objects_are_found_once_each(detector, tile, overlap):
     image, shapes = crowd()
@@ -30,6 +31,7 @@ def test_small_objects_are_found_once_each(detector, tile, overlap):
     assert (times_found(shapes, plain.boxes, plain.names) == 1).mean() < 0.5
 
 
+@pytest.mark.slow
 def test_objects_on_seams_and_large_ones_have_whole_boxes_and_masks(detector):
     shapes = [
         make_shape("red circle", 1050, 700, 330),
@@ -45,11 +47,13 @@ def test_objects_on_seams_and_large_ones_have_whole_boxes_and_masks(detector):
         assert (mask & truth).sum() / (mask | truth).sum() > 0.85
 
 
+@pytest.mark.slow
 def test_an_image_within_one_tile_is_detected_as_without(detector):
     assert_equal(detector.detect(PICTURE, NAMES, tile=640), detector.detect(PICTURE, NAMES))
     assert len(detector.detect(np.zeros((500, 900, 3), np.uint8), NAMES, 0.9, True, tile=300)) == 0
 
 
+@pytest.mark.slow
 def test_seen_tiles_need_neither_network_nor_decoder(detector, monkeypatch):
     cv2.imwrite("crowd.png", crowd(width=900, height=600)[0])
     expected, caching = detector.detect("crowd.png", NAMES, tile=400), Detector("shapes", cache_images=True)
@@ -58,6 +62,7 @@ def test_seen_tiles_need_neither_network_nor_decoder(detector, monkeypatch):
     assert_equal(caching.detect("crowd.png", NAMES, tile=400), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tile", [None, 320])
 def test_the_limit_is_never_silent(detector, tile, recwarn):
     everything = detector.detect(PICTURE, NAMES, tile=tile)
@@ -78,6 +83,7 @@ def test_a_class_has_its_own_threshold(detector):
         names(class_conf={"red cirle": 0.3})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_fused", [False, True])
 def test_the_command_has_them_all(shapes, is_fused):
     model = (*SHAPES, "--classes", ",".join(NAMES))

@@ -58,6 +58,7 @@ def write_voc(stem, left, top, right, bottom):
     return text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--resume"], ["--conf=0.6"]])
 @pytest.mark.parametrize("named", [["yolo"], ["csv"], ["yolo", "voc", "coco", "csv"]])
 def test_a_correction_follows_its_photo_into_every_format_whether_named_or_not(named, options):
@@ -74,6 +75,7 @@ def test_a_correction_follows_its_photo_into_every_format_whether_named_or_not(n
     assert [float(row["x1"]) for row in rows if row["source"] == "day/c.jpg"] == [BOX[0]]
 
 
+@pytest.mark.slow
 def test_only_an_explicit_option_replaces_a_correction():
     corrected("coco")
     detect("in", "--save-dir=plain", "--imgsz=320", "--format=yolo", "--format=coco")
@@ -101,6 +103,7 @@ def test_a_voc_file_keeps_what_we_do_not_read_and_a_later_edit_wins():
     assert voc_boxes("c") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("renames", [["a t", "b a", "t b"], ["b t", "a b"], ["a b"]])
 def test_corrections_follow_content_when_names_are_swapped_or_shifted(renames):
     corrected()
@@ -134,6 +137,7 @@ def test_a_correction_waits_for_a_photo_that_was_taken_away():
     assert files_in(LABELS) == ["b.txt", "back.txt"] and coco_boxes("back.jpg") == [BOX]
 
 
+@pytest.mark.slow
 def test_a_correction_fits_a_photo_that_was_saved_again_but_not_another_picture():
     corrected("coco")
     cv2.imwrite("in/a.jpg", cv2.imread("in/a.jpg"), [cv2.IMWRITE_JPEG_QUALITY, 80])
@@ -233,6 +237,7 @@ def test_an_edit_that_is_saved_during_a_run_counts(monkeypatch):
     assert (LABELS / "b.txt").read_text() == EDIT and voc_boxes("b") == coco_boxes("b.jpg") == [BOX]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replaced", ["0.jpg", "a.jpg", "b.jpg"])
 def test_a_file_replaced_during_a_run_never_gets_its_predecessors_labels(monkeypatch, replaced):
     drawings("in/0.jpg", "in/a.jpg", "in/b.jpg", "spare.jpg")
@@ -253,6 +258,7 @@ def test_a_source_that_cannot_be_written_is_skipped_and_leaves_no_image():
     assert files_in("out/yolo/images") == ["b.jpg"] and in_coco("b.jpg")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--resume"]])
 def test_a_source_keeps_its_side_when_folders_are_added_or_it_is_renamed(options):
     drawings(*(f"day1/{number}.jpg" for number in range(8)), "day2/new.jpg")
@@ -271,6 +277,7 @@ def test_a_source_keeps_its_side_when_folders_are_added_or_it_is_renamed(options
     assert set(before) < set(sides()) and len(sides()) == len(files_in(LABELS)) == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_folders_corrections_are_read(version):
     shutil.copytree(ROOT / "tests/formats/outputs-0/photos", "in")
@@ -285,6 +292,7 @@ def test_a_stored_folders_corrections_are_read(version):
     assert Path("out/detections.csv").read_text().count("a.jpg") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--resume"]])
 def test_a_label_file_may_be_renamed_with_its_photo(options):
     corrected("coco")
@@ -303,6 +311,7 @@ def test_a_label_file_that_no_run_wrote_is_named_and_left_alone():
     assert (LABELS / "c.txt").read_text() == EDIT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["--resume"]])
 def test_twins_keep_their_own_corrections_and_sides_when_their_tree_moves(options):
     drawings("in/x/a.jpg")

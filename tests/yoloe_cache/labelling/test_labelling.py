@@ -87,6 +87,7 @@ def test_pycocotools_scores_the_coco_file_with_the_users_ids(scenes):
         assert scoring.stats[1] >= 0.9 and not scenes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "config"), [("yolo", "yolo11n.yaml"), ("yolo-seg", "yolo11n-seg.yaml")])
 def test_stock_trains_on_the_yolo_output_as_it_is(scenes, kind, config, monkeypatch):
     import ultralytics
@@ -107,6 +108,7 @@ def test_stock_trains_on_the_yolo_output_as_it_is(scenes, kind, config, monkeypa
         )
 
 
+@pytest.mark.slow
 def test_odd_images_give_stocks_boxes(shapes):
     Path("odd").mkdir()
     picture, upright = Image.open(PICTURE), Image.Exif()
@@ -185,6 +187,7 @@ def test_no_input_is_written_over():
     assert Path("set/images/a.jpg").read_bytes() == PICTURE.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["coco.json", "index.html", "images/a.jpg", "yolo/data.yaml", "yolo/labels/a.txt"]
 )
@@ -215,6 +218,7 @@ def test_unreadable_and_huge_files_are_named_and_the_rest_goes_on():
     assert files_in("out/images") == ["z.jpg"]
 
 
+@pytest.mark.slow
 def test_videos_are_tracked_each_from_its_start_and_never_cached():
     Path("in").mkdir()
     for name in ("a.avi", "b.avi"):
@@ -254,6 +258,7 @@ def test_names_stay_text_and_ids_are_kept():
     assert Path("out/yolo/labels/=1+1.txt").read_text().startswith("2 ")
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_only_whole_files():
     pictures(*(f"in/{number}.jpg" for number in range(400)))
     command = [

@@ -102,6 +102,7 @@ def corners(box):
     return [*box[:2], box[0] + box[2], box[1] + box[3]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("subset", SUBSETS)
 def test_torchvision_reads_cvat_and_voc(job, subset):
     from torchvision.datasets import CocoDetection, VOCDetection
@@ -236,6 +237,7 @@ def test_a_sources_side_depends_on_its_name_alone():
         assert subset_of(source(name), 0.5) == subset_of(source(unicodedata.normalize("NFD", name)), 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("share", "side"), [(0.001, "validation"), (0.999, "training")])
 def test_an_empty_side_is_reported_and_still_loads(share, side):
     from supervision import DetectionDataset

@@ -25,6 +25,7 @@ def cluster():
         yield running
 
 
+@pytest.mark.slow
 def test_a_job_that_loses_a_worker_writes_a_plain_runs_files_and_can_be_resumed(cluster):
     drawings(*(f"in/{number:02}.jpg" for number in range(40)))
     write_video("in/10.avi", 4)
@@ -46,6 +47,7 @@ def test_a_job_that_loses_a_worker_writes_a_plain_runs_files_and_can_be_resumed(
     assert sources_of(detect(*job, "--save-dir=out", "--resume", classes=None, status=1)) == ["in/20.png"]
 
 
+@pytest.mark.slow
 def test_a_cluster_makes_the_same_index(cluster):
     drawings("in/a.jpg", "in/b.jpg")
     write_video("in/v.avi", 2)
@@ -60,6 +62,7 @@ def test_a_cluster_makes_the_same_index(cluster):
     assert spread == pytest.approx(plain, abs=1e-3) and len(plain) == 4
 
 
+@pytest.mark.slow
 def test_a_worker_runs_on_the_device_that_ray_gave_it(cluster):
     code = """
         import os, sys, types
@@ -90,6 +93,7 @@ def test_a_gpu_is_numbered_as_torch_sees_it(asked, given, visible, expected, mon
     assert worker_device(asked) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("address", ["local", "ray://127.0.0.1:1"])
 def test_only_a_running_cluster_is_joined(address):
     drawings("a.jpg")

@@ -58,6 +58,7 @@ def covered():
     return sorted({line.split(",")[0] for line in Path("out/detections.csv").read_text().splitlines()[1:]})
 
 
+@pytest.mark.slow
 def test_only_what_is_new_or_changed_is_done_and_the_files_equal_a_plain_runs():
     job = "in", "--format=coco", "--format=html", "--format=cvat"
     drawings(*(f"in/{name}.jpg" for name in ("changed", "gone", "holed", "same", "touched")), "spare.jpg")
@@ -77,6 +78,7 @@ def test_only_what_is_new_or_changed_is_done_and_the_files_equal_a_plain_runs():
     assert contents("out") == contents("plain")
 
 
+@pytest.mark.slow
 def test_other_settings_are_a_change_and_fewer_formats_are_not():
     drawings("a.jpg")
     options = ["a.jpg", "--classes-file=labels.yaml"]
@@ -151,6 +153,7 @@ def test_a_killed_job_carries_on(file, moment):
     assert contents("out") == contents("plain")
 
 
+@pytest.mark.slow
 def test_edits_survive_new_settings_a_split_and_a_wider_root():
     drawings("in/day/a.jpg", "in/day/b.jpg")
     detect("in/day", *JOB)
@@ -264,6 +267,7 @@ def test_a_stored_journal_is_resumed():
     assert resume("photos") == [] and Path("out/detections.csv").read_text() == table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["--runtime=torch", "--track"])
 def test_a_replaced_default_encoder_is_a_change(checkpoint, option):
     write_video("v.avi", 1)

@@ -76,6 +76,7 @@ def viewed_width(page):
     )
 
 
+@pytest.mark.slow
 def test_it_filters_and_shows_names_as_text(opened):
     odd = "<img src=x onerror=document.title=1> #?%41\\"
     label = "</script><!--<b>it's $HOME `id` {{ 1 }}=人"
@@ -105,6 +106,7 @@ def test_it_filters_and_shows_names_as_text(opened):
     assert page.title() == "Detections" and not page.locator("img, b").count()
 
 
+@pytest.mark.slow
 def test_the_flags_give_what_the_sliders_show(opened):
     rng, names = np.random.default_rng(6), NAMES[:4]
     Path("in").mkdir()
@@ -123,6 +125,7 @@ def test_the_flags_give_what_the_sliders_show(opened):
     assert counts(page) == after and 0 < after.total() < before.total()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("percent", [29, 30, 50, 57])  # float32 rounds these down, up or not at all.
 def test_a_score_must_exceed_its_threshold(opened, percent):
     at = np.float32(percent / 100)
@@ -135,6 +138,7 @@ def test_a_score_must_exceed_its_threshold(opened, percent):
     assert page.locator(".cell.dropped").count() == 2
 
 
+@pytest.mark.slow
 def test_a_persons_labels_are_marked_and_no_threshold_hides_them(opened):
     write_page({0: "a"}, [[(0, 1)], [(0, 1)], []], corrected={1, 2}, conf=0.1)
     page = opened()
@@ -160,6 +164,7 @@ def test_sliders_stop_at_what_the_run_kept(opened):
     assert pasted(page) == ["--conf", "0.125", "--class-conf", "b=0.5"]
 
 
+@pytest.mark.slow
 def test_keys_and_mouse_zoom_into_a_small_object_at_full_resolution(opened):
     Path("in").mkdir()
     wide = np.full((320, 1920, 3), 128, np.uint8)
@@ -193,6 +198,7 @@ def test_keys_and_mouse_zoom_into_a_small_object_at_full_resolution(opened):
     assert page.locator("#viewer-title").text_content() == "b.png (2 of 2)" and viewed_width(page) == 960
 
 
+@pytest.mark.slow
 def test_the_folder_can_move_and_the_page_alone_keeps_the_thumbnails_that_fit(opened, monkeypatch):
     pictures("in/a.jpg", os.fsdecode(b"in/b\xe9.jpg"))
     detect("in", "--save-dir=first", "--format=html")
@@ -211,6 +217,7 @@ def test_the_folder_can_move_and_the_page_alone_keeps_the_thumbnails_that_fit(op
     assert viewed_width(page) == 320 and page.locator("#stage .box").count() == 3
 
 
+@pytest.mark.slow
 def test_a_video_shows_a_frame_a_second_and_counts_them_all(opened):
     write_video("a.avi", 40)
     fps = cv2.VideoCapture("a.avi").get(cv2.CAP_PROP_FPS)
@@ -222,6 +229,7 @@ def test_a_video_shows_a_frame_a_second_and_counts_them_all(opened):
     assert counts(page) == found(lines)
 
 
+@pytest.mark.slow
 def test_only_what_is_in_view_is_rendered(opened):
     names = {number: f"class {number}" for number in range(1203)}
     write_page(names, [[(0, 0.2 + n / 12_500), (n % 1203, 0.15)] for n in range(10_000)], conf=0.1)
@@ -237,6 +245,7 @@ def test_only_what_is_in_view_is_rendered(opened):
     assert counts(page) == {"class 1202": 8}
 
 
+@pytest.mark.slow
 def test_a_class_files_thresholds_reach_the_sliders_and_the_provenance(opened):
     pictures("a.jpg")
     Path("labels.yaml").write_text("red circle: {conf: 0.5}\nyellow circle: {conf: 0.2}\nblue square:")

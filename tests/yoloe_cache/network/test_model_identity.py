@@ -18,6 +18,7 @@ def sha256(path):
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
+@pytest.mark.slow
 def test_the_provenance_holds_digests_of_the_files_that_count():
     model = {"model": "shapes", "weights": sha256(bundled.CHECKPOINT)}
     encoder = {"encoder": sha256(bundled.ENCODER)}
@@ -37,6 +38,7 @@ print({"torch", "onnxruntime", "ultralytics"} & set(sys.modules))
     assert run_python(code).split() == ["shapes:toy", "set()"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["model", "ema"])
 def test_the_encoders_name_is_the_loaded_networks(key):
     network = torch.load(bundled.CHECKPOINT, weights_only=False)["model"]

@@ -119,6 +119,7 @@ def test_a_moved_archive_is_followed_and_an_unplugged_one_is_kept(index):
     assert paths_in(index) == ["drive/c.jpg", "out/a.jpg", "out/b.jpg"]
 
 
+@pytest.mark.slow
 def test_the_model_settings_and_classes_are_remembered_and_new_ones_redo_what_they_change():
     drawings("in/a.jpg")
     write_video("in/v.avi", 4)
@@ -172,6 +173,7 @@ def test_ctrl_c_keeps_what_was_done_and_an_unfinished_video_is_redone(index):
     assert found_in(index) == afresh("in")
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_write_leaves_an_index_that_answers_and_that_the_next_run_finishes(index, monkeypatch):
     drawings("in/a.jpg", "in/gone.jpg")
     index.update("in", imgsz=160)
@@ -207,6 +209,7 @@ def test_a_kill_at_any_write_leaves_an_index_that_answers_and_that_the_next_run_
     assert last > 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["objects", "files"])
 @pytest.mark.parametrize("harm", ["flip", "cut", "empty", "delete", "swap"])
 def test_a_damaged_segment_costs_only_its_own_photos(index, monkeypatch, suffix, harm):
@@ -308,6 +311,7 @@ def test_an_empty_index_says_so(index):
     assert "is empty" not in said and "Nothing matches" in said
 
 
+@pytest.mark.slow
 def test_only_files_that_an_earlier_release_may_have_misread_are_done_again(index, monkeypatch):
     drawings("in/a.jpg", "in/b.png", "in/c.tif", "in/d.tif")
     Image.open("in/a.jpg").convert("RGBA").save("in/clear.jpg", "PNG")
@@ -333,6 +337,7 @@ def test_only_files_that_an_earlier_release_may_have_misread_are_done_again(inde
     assert index.update("in") == Update(unchanged=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_before", [True, False])
 @pytest.mark.parametrize("suffix", ["jpg", "avi"])
 def test_a_file_that_is_replaced_while_it_is_read_shares_no_objects(index, monkeypatch, suffix, is_before):

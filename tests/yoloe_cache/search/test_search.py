@@ -44,6 +44,7 @@ def best_first(lines):
     return sorted(found, key=lambda line: -line["detections"][0]["confidence"])
 
 
+@pytest.mark.slow
 def test_unseen_texts_find_the_images_that_detect_finds(scenes):
     assert len(broad_names()) > 1000 and not set(QUERIES) & set(broad_names())
     detector, index = Detector("shapes", cache_images=True), PhotoIndex("index")
@@ -58,6 +59,7 @@ def test_unseen_texts_find_the_images_that_detect_finds(scenes):
     assert len(wanted) > 50 and len(found & wanted) >= 0.98 * max(len(wanted), len(found))
 
 
+@pytest.mark.slow
 def test_verified_results_equal_detects_and_recall_counts_them(scenes):
     expected = best_first(detect(str(scenes), classes="red circle,blue square")[0])
     assert search("red circle", "blue square", "--verify", "--all") == expected
@@ -72,6 +74,7 @@ def test_verified_results_equal_detects_and_recall_counts_them(scenes):
     assert " of 7 images" in run("search", "red circle", "--recall=7").stdout
 
 
+@pytest.mark.slow
 def test_video_frames_and_tiles_are_verified_as_they_were_indexed():
     Path("in").mkdir()
     write_video("in/v.avi", 8)
@@ -99,6 +102,7 @@ def test_an_object_across_tiles_is_one_box():
     np.testing.assert_allclose(found["box"], [430, 420, 710, 700], atol=25)
 
 
+@pytest.mark.slow
 def test_examples_and_npz_files_are_queries_too(scenes):
     example = {"image": str(bundled.PICTURE), "boxes": [[59, 59, 211, 211]]}
     Path("like.yaml").write_text(json.dumps({"like this": example}))
@@ -158,6 +162,7 @@ def test_mistakes_are_named(arguments, cause):
     assert cause in run("search", *arguments, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_new_text_needs_no_torch_even_if_torch_made_the_index():
     drawings("a.jpg")
     run("index", "a.jpg", "--model=shapes", "--runtime=torch")

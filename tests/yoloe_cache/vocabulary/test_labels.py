@@ -22,6 +22,7 @@ def example(*boxes, image=PICTURE):
     return {"image": image, "boxes": list(boxes)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nms", [None, False])
 def test_a_labels_score_is_the_best_of_its_prompts(in_full_size, nms):
     ours, stock = CachedYOLOE(CHECKPOINTS[2]), stock_yoloe(CHECKPOINTS[2])
@@ -39,6 +40,7 @@ def test_two_prompts_of_one_label_give_one_box(shapes):
     assert found(result) == ["it"]
 
 
+@pytest.mark.slow
 def test_labels_survive_an_npz_and_a_checkpoint_and_are_repeated_names_to_stock(shapes):
     shapes.set_classes(LABELS)
     shapes.save_prompt_embeddings("labels.npz")
@@ -57,6 +59,7 @@ def test_a_template_wraps_the_prompts_and_not_the_labels(shapes, passes):
     assert result.names == {0: "circle", 1: "{0}"} and "circle" in found(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_one_box_equals_stocks_refer_image(in_full_size, name):
     box, stock, ours = [220, 405, 345, 860], stock_yoloe(name), CachedYOLOE(name)
@@ -83,6 +86,7 @@ def test_examples_from_several_images_mix_with_texts_and_are_saved(shapes):
     assert columns == [(100, "red"), (300, "mine"), (500, "mine"), (500, "mine")]
 
 
+@pytest.mark.slow
 def test_an_example_is_cached_by_pixels_boxes_size_and_weights(shapes, monkeypatch):
     runs, embedder = [], predictors.box_embedder
     monkeypatch.setattr(predictors, "box_embedder", lambda *arguments: runs.append(1) or embedder(*arguments))
@@ -106,6 +110,7 @@ def test_a_model_edited_in_place_shares_no_example_with_its_checkpoint(shapes):
     assert torch.allclose(cached, computed, atol=1e-5) and not torch.allclose(edited, computed, atol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("value", "message"),
     [

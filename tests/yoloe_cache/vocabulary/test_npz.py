@@ -56,6 +56,7 @@ def test_renamed_weights_are_accepted_unless_the_file_is_stocks(saved):
         renamed.load_prompt_embeddings("stock.npz")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["reprta", "proto"])
 def test_other_weights_of_the_same_name_are_refused(saved, part):
     other = stock_yoloe(bundled.CHECKPOINT)
@@ -81,6 +82,7 @@ def test_a_reader_never_sees_half_a_file(shapes, saved):
         writing.result()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

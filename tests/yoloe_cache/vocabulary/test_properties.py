@@ -52,6 +52,7 @@ def content(saved):
     return saved.names, saved.embeddings.tobytes(), saved.embeddings.shape, saved.model
 
 
+@pytest.mark.slow
 @seeded
 @given(embeddings())
 def test_an_npz_is_read_back_exactly(saved):
@@ -63,6 +64,7 @@ def test_an_npz_is_read_back_exactly(saved):
     )
 
 
+@pytest.mark.slow
 @seeded
 @given(embeddings(), st.data())
 def test_a_damaged_npz_never_gives_other_names_or_numbers(saved, data):
@@ -90,6 +92,7 @@ FORMATS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", FORMATS)
 @settings(seeded, max_examples=60)
 @given(
@@ -145,6 +148,7 @@ def check_read_or_refused(file, data):
             assert labels and all(isinstance(label, str) and label.strip() for label in labels)
 
 
+@pytest.mark.slow
 @seeded
 @given(documents)
 def test_any_document_is_read_or_refused_by_name(document):
