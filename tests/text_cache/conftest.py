@@ -1,3 +1,6 @@
+import functools
+import os
+
 import pytest
 import torch
 
@@ -29,3 +32,25 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def gguf_files(tmp_path_factory):
+    """A function that gives the path of a tiny seeded model. Tests share the files, and don't edit them."""
+    if not os.environ.get("REQUIRE_LLAMA"):
+        pytest.importorskip("llama_cpp")
+        pytest.importorskip("gguf")
+    from tests.support.gguf_files import write_tiny
+
+    folder = tmp_path_factory.mktemp("gguf")
+
+    @functools.cache
+    def path_of(kind="llama", seed=0):
+        return write_tiny(folder / f"{kind}-{seed}.gguf", kind, seed)
+
+    return path_of
+
+
+@pytest.fixture(scope="session")
+def gguf_file(gguf_files):
+    return gguf_files()
