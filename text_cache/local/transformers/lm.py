@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
-import psutil
 import torch
 from torch import Tensor
 
-from cache_core import Budget, Cache, Namespace
-from cache_core.budget import GB
+from cache_core import Budget, Cache
 from cache_core.digests import Digests
-from cache_core.stores.locations import LOCATION_VARIABLE, MEMORY, Location
+from cache_core.stores.locations import Location
+from text_cache.local.runs import Run
+from text_cache.local.storage import DAY, kv_location, open_kv_cache
 from text_cache.local.transformers import loading, upstream
 from text_cache.local.transformers.documents import DEFAULT_RECOMPUTE
 from text_cache.local.transformers.documents.documents import Documents
@@ -21,17 +21,15 @@ from text_cache.local.transformers.documents.modules import PromptModules
 from text_cache.local.transformers.documents.schema import Schema
 from text_cache.local.transformers.dropin import ModelWrapper
 from text_cache.local.transformers.kv.batch import Batch, token_matrix
-from text_cache.local.transformers.kv.engine import Engine, OnUsage, Prefill, Session, Usage, usage_reporter
+from text_cache.local.transformers.kv.codec import TensorCodec
+from text_cache.local.transformers.kv.engine import Engine, Prefill, Session
 from text_cache.local.transformers.kv.fingerprint import Remember
 from text_cache.local.transformers.kv.layers import Unsupported, stock_copy
 from text_cache.local.transformers.kv.request import after_prompt, generation_options, read_generation
 from text_cache.local.transformers.kv.reuse import Reuse
-from text_cache.local.transformers.kv.runs import Run, RunCodec
 from text_cache.local.transformers.kv.scoring import checked_continuations, score_behind, score_uncached
 from text_cache.local.transformers.kv.snapshots import SnapshotReuse
-
-DAY = 86_400
-HOT_SHARE_OF_MEMORY = 0.1
+from text_cache.local.usage import OnUsage, Usage, count_bypass, usage_reporter
 
 Publish = Callable[[Callable[[], None]], Usage]
 
@@ -69,12 +67,9 @@ class CachedLM(ModelWrapper):
             )
         loading.check_decoder_only(base.config, type(base).__name__)
         self.model, self.tokenizer = model, tokenizer
-        hot_bytes = int(HOT_SHARE_OF_MEMORY * _memory_of(base.device))
-        namespace = Namespace("kv", default_hot_bytes=hot_bytes, default_disk_bytes=4 * GB)
-        codec = RunCodec(base.device)
-        self.cache: Cache[Run] = Cache(
-            namespace, codec, _location(cache), budget=budget, ttl=ttl, sliding=True, write_behind=True
-        )
+        codec, device = TensorCodec(base.device), base.device
+        memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+        self.cache: Cache[Run] = open_kv_cache(codec, cache, budget, ttl, memory)
         self._engine = Engine(model, self.cache, codec, _remember)
 
     @classmethod
@@ -89,7 +84,7 @@ class CachedLM(ModelWrapper):
         **options: Any,
     ) -> Self:
         """Load a model and its tokenizer. `options` go to `AutoModelForCausalLM.from_pretrained`."""
-        digests = Digests(_location(cache))
+        digests = Digests(kv_location(cache))
         model, tokenizer, files = loading.load(name, options)
         model = model if device is None else model.to(device)
 
@@ -108,7 +103,8 @@ class CachedLM(ModelWrapper):
     ) -> Any:
         """Run `model.generate` from the longest cached prefix. Only calls with equal `salt` share one.
 
-        `on_usage` is called before the first new token, with `.cached_tokens` and `.computed_tokens`.
+        `on_usage` is called before the first new token, with `.cached_tokens`, `.computed_tokens` and
+        `.divergence`, which is where the prompt left a stored one.
         """
         options |= upstream.named_generation_arguments(args, options)
         options, engine = generation_options(options, self.tokenizer), self._engine
@@ -156,7 +152,7 @@ class CachedLM(ModelWrapper):
             with self._reusing(session, batch, 1, []) as (reuse, publish):
                 logits = engine.forward(batch, reuse.covered, cache=reuse.cache).logits
                 usage = publish(reuse.store)
-        return Prefill(logits[:, -1].clone(), usage.cached_tokens, usage.computed_tokens)
+        return Prefill(logits[:, -1].clone(), usage.cached_tokens, usage.computed_tokens, usage.divergence)
 
     @torch.no_grad()
     def score(
@@ -217,6 +213,7 @@ class CachedLM(ModelWrapper):
             engine.computing(layers.layout, len(batch.rows) * copies, batch.columns) as workspace,
         ):
             reuse = kind(engine.prefixes, layers, session.root, batch, workspace)
+            usage = reuse.usage(getattr(self.tokenizer, "decode", None))
             if isinstance(reuse, SnapshotReuse):
                 reuse.advance(engine.forward, [*end_tokens, *self._message_ends()])
 
@@ -224,8 +221,8 @@ class CachedLM(ModelWrapper):
                 if engine.is_model_unchanged(session):
                     store()
                 end_turn()
-                reuse.count()
-                return Usage(reuse.cached_tokens, batch.tokens - reuse.cached_tokens)
+                reuse.count(usage)
+                return usage
 
             try:
                 yield reuse, publish
@@ -248,15 +245,4 @@ class CachedLM(ModelWrapper):
         if isinstance(ids, Tensor) and ids.ndim == 2:
             rows = len(ids)
             tokens = ids.numel() if mask is None else int(torch.as_tensor(mask).count_nonzero())
-        self.cache.count({"misses": rows, "computed_tokens": tokens, "bypasses": 1, f"bypass: {reason}": 1})
-        return Usage(0, tokens)
-
-
-def _location(cache: Location) -> Location:
-    return MEMORY if cache is None and not os.environ.get(LOCATION_VARIABLE) else cache
-
-
-def _memory_of(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return int(psutil.virtual_memory().total)
+        return count_bypass(self.cache, reason, tokens, rows)

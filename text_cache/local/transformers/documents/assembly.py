@@ -16,17 +16,18 @@ import torch
 from torch import Tensor
 
 from cache_core import make_key
+from text_cache.local.runs import PrefixMatch, Run, Step
 from text_cache.local.transformers import upstream
 from text_cache.local.transformers.documents.recompute import blend
 from text_cache.local.transformers.documents.rotation import move
 from text_cache.local.transformers.documents.self_check import self_check
 from text_cache.local.transformers.documents.tokens import PartTokenizer
 from text_cache.local.transformers.kv.batch import Batch
-from text_cache.local.transformers.kv.engine import Engine, OnUsage, Prefill, Session, Usage, usage_reporter
+from text_cache.local.transformers.kv.engine import Engine, Prefill, Session
 from text_cache.local.transformers.kv.layers import Unsupported, stock_copy
 from text_cache.local.transformers.kv.request import generation_options, read_generation
 from text_cache.local.transformers.kv.reuse import Reuse
-from text_cache.local.transformers.kv.runs import PrefixMatch, Run, Step
+from text_cache.local.usage import OnUsage, Usage, usage_reporter
 
 
 class Piece(NamedTuple):

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from text_cache.local.transformers.documents.assembly import AssembledPrompt, Assembler, Piece
-from text_cache.local.transformers.kv.engine import Engine, Usage
+from text_cache.local.transformers.kv.engine import Engine
+from text_cache.local.usage import Usage
 
 
 class Documents(Assembler):

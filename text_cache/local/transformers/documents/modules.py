@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from text_cache.local.transformers.documents.assembly import AssembledPrompt, Assembler, Piece
 from text_cache.local.transformers.documents.schema import Module, Schema, Slot, modules_of, select
 from text_cache.local.transformers.documents.tokens import SEPARATOR
-from text_cache.local.transformers.kv.engine import Engine, Usage
+from text_cache.local.transformers.kv.engine import Engine
+from text_cache.local.usage import Usage
 
 
 class Blank(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from text_cache.local.transformers.kv.runs import Tokens
+from text_cache.local.runs import Tokens
 
 
 @dataclass(frozen=True)

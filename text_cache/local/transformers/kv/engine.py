@@ -1,9 +1,9 @@
 """What prefixes, documents and modules share: one model, what is known of it, and its cache."""
 
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +11,15 @@ from torch import Tensor
 
 from cache_core import Cache, make_key
 from cache_core.forks import ForkAware, ForkSafeLock, ForkSafeRLock
+from text_cache.local.arrivals import Arrivals
+from text_cache.local.divergence import Divergence
+from text_cache.local.runs import Prefixes, Run
 from text_cache.local.transformers import upstream
-from text_cache.local.transformers.kv.arrivals import Arrivals
 from text_cache.local.transformers.kv.attention import reusing_prefixes
 from text_cache.local.transformers.kv.batch import Batch
+from text_cache.local.transformers.kv.codec import TensorCodec
 from text_cache.local.transformers.kv.fingerprint import Fingerprint, Fingerprinter, Remember
 from text_cache.local.transformers.kv.layers import Unsupported
-from text_cache.local.transformers.kv.runs import Prefixes, Run, RunCodec
 from text_cache.local.transformers.kv.support import Forward, Support, try_reuse
 from text_cache.local.transformers.kv.workspace import Layout, Workspace
 
@@ -27,23 +29,7 @@ class Prefill:
     logits: Tensor  # For the next token: (rows, vocabulary).
     cached_tokens: int
     computed_tokens: int
-
-
-@dataclass(frozen=True)
-class Usage:
-    """One request's prompt tokens, summed over its rows and without padding."""
-
-    cached_tokens: int
-    computed_tokens: int
-
-
-OnUsage = Callable[[Usage], object]
-
-
-def usage_reporter(on_usage: OnUsage | None) -> OnUsage:
-    if on_usage is not None and not callable(on_usage):
-        raise TypeError(f"on_usage is a function, such as a list's append, not {type(on_usage).__name__}.")
-    return on_usage or (lambda _: None)
+    divergence: Divergence | None = field(default=None, repr=False)
 
 
 class Session(NamedTuple):
@@ -57,7 +43,7 @@ class Session(NamedTuple):
 
 class Engine(ForkAware):
     def __init__(
-        self, model: upstream.Model, cache: Cache[Run], codec: RunCodec, remember: Remember | None
+        self, model: upstream.Model, cache: Cache[Run], codec: TensorCodec, remember: Remember | None
     ) -> None:
         self.model, self.cache, self._codec = model, cache, codec
         self.prefixes = Prefixes(cache)

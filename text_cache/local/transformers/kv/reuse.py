@@ -5,10 +5,12 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
+from text_cache.local.divergence import Decode
+from text_cache.local.runs import Prefixes, Tokens
 from text_cache.local.transformers.kv.batch import Batch
 from text_cache.local.transformers.kv.layers import Layers
-from text_cache.local.transformers.kv.runs import Prefixes, Tokens
 from text_cache.local.transformers.kv.workspace import Held, Workspace
+from text_cache.local.usage import Usage, count_reuse
 
 
 class Reuse:
@@ -44,15 +46,16 @@ class Reuse:
         """Tell whether `store` would add to `store_before_answer`. An answer's last token has no KV."""
         return int(self.cache.get_seq_length()) > self._batch.columns
 
-    def count(self) -> None:
+    def usage(self, decode: Decode | None) -> Usage:
+        """Describe what was reused. Ask before storing, or the prompts are compared with themselves."""
+        find = partial(self._prefixes.divergence, self._root, decode=decode)
+        divergence = next(filter(None, map(find, self._batch.rows, self._paths)), None)
+        return Usage(self.cached_tokens, self._batch.tokens - self.cached_tokens, divergence)
+
+    def count(self, usage: Usage) -> None:
         hits = [path for path, reused in zip(self._paths, self._reused, strict=True) if reused]
-        counts = {
-            "hits": len(hits),
-            "misses": len(self._paths) - len(hits),
-            "cached_tokens": self.cached_tokens,
-            "computed_tokens": self._batch.tokens - self.cached_tokens,
-        }
-        self._prefixes.cache.count(counts, hot_hits=sum(not path.from_store for path in hits))
+        hot_hits = sum(not path.from_store for path in hits)
+        count_reuse(self._prefixes.cache, usage, hits=len(hits), hot_hits=hot_hits, rows=len(self._paths))
 
     def store(self, sequences: Tensor | None = None, end_tokens: list[int] | None = None) -> None:
         """Store the prompts and, given a sequence for each row, what was generated after them."""

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from cache_core import make_key
+from text_cache.local.runs import Keys, Prefixes, Run, Tokens, chain_bytes, run_bytes
 from text_cache.local.transformers.kv.reuse import Reuse
-from text_cache.local.transformers.kv.runs import Keys, Prefixes, Run, Tokens, chain_bytes, run_bytes
 from text_cache.local.transformers.kv.support import Forward
 
 # A stop costs a pass of the model and a whole state, which saving fewer tokens doesn't repay. It also keeps

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from text_cache.local.runs import PrefixMatch, Run, Step
 from text_cache.local.transformers import upstream
 from text_cache.local.transformers.kv.attention import reusing_prefixes
 from text_cache.local.transformers.kv.batch import Batch
 from text_cache.local.transformers.kv.layers import Layers, Unsupported
-from text_cache.local.transformers.kv.runs import PrefixMatch, Run, Step
 from text_cache.local.transformers.kv.workspace import Workspace
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from text_cache.local.transformers.kv.runs import PrefixMatch, Tokens, shared_length
+from text_cache.local.runs import PrefixMatch, Tokens, shared_length
 
 SPARE_TOKENS = 256
 # Up to this size, a workspace serves however short a prompt. Mapping a new one for the next long prompt would

@@ -7,48 +7,28 @@ a run in the middle starts a new run there, so nothing is ever split.
 
 import hashlib
 import warnings
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from cache_core import Cache, Codec, packing
+from cache_core import Cache
 from cache_core.forks import ForkSafeLock
+from text_cache.local.divergence import SHOWN_TOKENS, Decode, Divergence
 
 RUN_TOKENS = 32
+RECENT_SEQUENCES = 64
 
 Tokens = NDArray[np.int32]
+Payload = tuple[Any, ...]  # KV in an engine's own form: tensors or arrays, each with `.nbytes`.
 
 
 class Run(NamedTuple):
     tokens: Tokens
-    tensors: tuple[Tensor, ...]  # One for each group of a `Layout`: (streams, heads, tokens, width).
-
-
-class RunCodec(Codec[Run]):
-    def __init__(self, device: torch.device) -> None:
-        self.device = device  # Where runs from a store are kept. A run serves a model on any device.
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self  # As its cache is.
-
-    def encode(self, value: Run) -> bytes:
-        # As bytes, because numpy has no bfloat16.
-        arrays = [tensor.cpu().view(torch.uint8).numpy() for tensor in value.tensors]
-        dtypes = [str(tensor.dtype).removeprefix("torch.") for tensor in value.tensors]
-        return packing.pack([value.tokens, *arrays], dtypes)
-
-    def decode(self, data: memoryview) -> Run:
-        (tokens, *arrays), dtypes = packing.unpack(data)
-        tensors = (torch.from_numpy(a).view(getattr(torch, d)) for a, d in zip(arrays, dtypes, strict=True))
-        return Run(tokens.copy(), tuple(tensor.to(self.device) for tensor in tensors))
-
-    def size(self, value: Run) -> int:
-        return run_bytes(len(value.tokens), [tensor.nbytes for tensor in value.tensors])
+    tensors: Payload
 
 
 def run_bytes(tokens: int, tensor_bytes: Sequence[int]) -> int:
@@ -116,10 +96,28 @@ class Prefixes:
     def __init__(self, cache: Cache[Run]) -> None:
         self.cache = cache
         self._storing = ForkSafeLock()
+        # No key leads from a run to those behind it, so only these can explain a miss at a run's start.
+        self._recent: deque[tuple[str, Tokens]] = deque(maxlen=RECENT_SEQUENCES)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Cache[Run]]]:
+        return type(self), (self.cache,)  # A pickle holds no prompts.
 
     def match(self, root: str, tokens: Tokens) -> PrefixMatch:
         """Find the longest cached prefix."""
         return self._follow(Keys(root, tokens), PrefixMatch())
+
+    def divergence(
+        self, root: str, tokens: Tokens, path: PrefixMatch, decode: Decode | None
+    ) -> Divergence | None:
+        """Tell where `tokens`, whose match is `path`, left a stored sequence. Ask before storing them.
+
+        There is no such place if they are all cached, or only go on from the end of a stored sequence.
+        """
+        position = path.length
+        if position >= len(tokens) or not len(stored := self._other_branch(root, tokens, path)):
+            return None
+        shared, own = tokens[max(position - SHOWN_TOKENS, 0) : position], tokens[position:][:SHOWN_TOKENS]
+        return Divergence(position, shared.tolist(), own.tolist(), stored[:SHOWN_TOKENS].tolist(), decode)
 
     def store(
         self,
@@ -127,7 +125,7 @@ class Prefixes:
         tokens: Tokens,
         matched: PrefixMatch,
         token_bytes: Sequence[int],
-        read: Callable[[int, int], tuple[Tensor, ...]],
+        read: Callable[[int, int], Payload],
     ) -> int:
         """Store what follows `matched`, as far as the budget allows, and return the length now cached.
 
@@ -136,6 +134,7 @@ class Prefixes:
         keys = Keys(root, tokens)
         # Two threads that found the same gap would otherwise write different runs under one key.
         with self._storing:
+            self._recent.appendleft((root, tokens.copy()))
             path = self._follow(keys, PrefixMatch(list(matched.steps)))
             spans = self._spans_that_fit(path, len(tokens), token_bytes)
             if spans:
@@ -148,6 +147,25 @@ class Prefixes:
     def touch(self, path: PrefixMatch) -> None:
         """Mark a path as used from its leaf up, so that LRU evicts leaves before their parents."""
         self.cache.touch([step.key for step in reversed(path.steps)])
+
+    def _other_branch(self, root: str, tokens: Tokens, path: PrefixMatch) -> Tokens:
+        """Return the tokens with which a stored sequence goes on from the end of `path`, if any are known."""
+        position, last = path.length, path.steps[-1] if path.steps else None
+        in_run = last.run.tokens[position - last.start :] if last else tokens[:0]
+        if not len(in_run) and position % RUN_TOKENS:  # A run ends early only where its sequence did.
+            return in_run
+        recent = [other for its_root, other in self._recent.copy() if its_root == root]
+        lengths = [shared_length(other, tokens) for other in recent]
+        if max(lengths, default=-1) != position:  # A longer one was evicted, which is no divergence.
+            return in_run
+        nearest = [other for other, length in zip(recent, lengths, strict=True) if length == position]
+        if any(len(other) == position for other in nearest):
+            return tokens[:0]
+        latest = nearest[0]
+        is_stored = len(in_run) and latest[position] == in_run[0]
+        if is_stored or self.cache.peek_many([Keys(root, latest[: position + 1]).at(position)])[0]:
+            return latest[position:]
+        return in_run
 
     def _follow(self, keys: Keys, path: PrefixMatch) -> PrefixMatch:
         tokens = keys.tokens

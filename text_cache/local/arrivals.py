@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from cache_core.forks import ResetOnFork
-from text_cache.local.transformers.kv.runs import Tokens, shared_length
+from text_cache.local.runs import Tokens, shared_length
 
 # Waiting must save this many tokens, and this share of those that are waited for. Otherwise prompts with
 # only a chat template's opening in common would queue up.
