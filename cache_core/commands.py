@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from cache_core.console import cache_option, json_option, size_option
+from cache_core.stats import describe_token_reuse, token_reuse
 from cache_core.stores import open_store
 from cache_core.stores.base import Store, Usage
 from cache_core.stores.locations import resolve_location, shown
@@ -30,7 +31,8 @@ def stats(cache: str | None, as_json: bool) -> None:
     """Show each kind's size, and its counts summed over all processes."""
     usage, location = _store(cache).usage(), shown(resolve_location(cache))
     if as_json:
-        click.echo(json.dumps({"cache": location, "kinds": {kind: asdict(u) for kind, u in usage.items()}}))
+        kinds = {kind: {"token_reuse": token_reuse(u.counters), **asdict(u)} for kind, u in usage.items()}
+        click.echo(json.dumps({"cache": location, "kinds": kinds}))
     elif usage:
         click.echo(f"Cache: {location}")
         print_usage(usage)
@@ -72,6 +74,9 @@ def print_usage(usage: Mapping[str, Usage]) -> None:
         hits, misses = counters.pop("hits", 0), counters.pop("misses", 0)
         sizes = decimal(used.bytes), "-" if used.budget is None else decimal(used.budget)
         rate = f"{hits / (hits + misses):.0%}" if hits + misses else "-"
+        if reuse := describe_token_reuse(counters):
+            click.echo(f"{kind}: {reuse}")
+            rate = "-"  # One shared token makes a hit, so the rate would flatter.
         table.add_row(Text(kind), f"{used.entries:,}", *sizes, f"{hits:,}", f"{misses:,}", rate)
         others += [f"{kind}: {name.replace('_', ' ')}: {count:,}" for name, count in counters.items()]
     Console().print(table)

@@ -36,6 +36,14 @@ class CacheCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         snapshots = [([name, cache.namespace.kind], cache.stats) for name, cache in self._caches.items()]
+        reuse = GaugeMetricFamily(
+            PREFIX + "token_reuse_ratio", "The share of prompt tokens that were reused.", labels=LABELS
+        )
+        for labels, stats in snapshots:
+            if stats.token_reuse is not None:
+                reuse.add_metric(labels, stats.token_reuse)
+        if reuse.samples:
+            yield reuse
         for field, meaning in _OF_A_CACHE.items():
             counter = CounterMetricFamily(PREFIX + field, meaning, labels=LABELS)
             for labels, stats in snapshots:

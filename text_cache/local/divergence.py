@@ -39,7 +39,7 @@ class Divergence:
     def _texts(self) -> tuple[str, str, str]:
         # Each side is decoded behind the shared tokens, because a token may be a part of a character.
         texts = [self._decode(tokens) for tokens in self._tokens]
-        shared = os.path.commonprefix(texts)
+        shared = os.path.commonprefix(texts)  # noqa: RUF071 (these are not paths)
         return shared, texts[1][len(shared) :], texts[2][len(shared) :]
 
     def __getstate__(self) -> dict[str, Any]:

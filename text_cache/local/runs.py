@@ -134,7 +134,8 @@ class Prefixes:
         keys = Keys(root, tokens)
         # Two threads that found the same gap would otherwise write different runs under one key.
         with self._storing:
-            self._recent.appendleft((root, tokens.copy()))
+            if len(tokens):
+                self._recent.appendleft((root, tokens.copy()))
             path = self._follow(keys, PrefixMatch(list(matched.steps)))
             spans = self._spans_that_fit(path, len(tokens), token_bytes)
             if spans:
