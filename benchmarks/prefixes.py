@@ -1,12 +1,10 @@
-"""The first token behind a prefix: ours beside no cache, a deep copy, continuous batching and llama.cpp.
+"""The first token behind a prefix: ours beside no cache, a deep copy and continuous batching.
 
 Every side generates one token in float32, and every request ends in 8 tokens that no cache has seen.
-llama.cpp runs only if LLAMA_CPP_PYTHON names a Python that has it.
 """
 
 import copy
 import json
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +15,6 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.llama_peer import PYTHON_VARIABLE, llama_peer
 from benchmarks.measure import THREADS, Figures, duration, medians, process, report, timed, workplace
 from cache_core import Budget
 from tests.support.language import GPT2, SMOL
@@ -135,45 +132,6 @@ def beside_transformers(name: str, length: int, miss_rounds: int) -> None:
         print(f"Rechecking the model takes {duration(check)}.")
 
 
-def beside_llama_cpp(name: str, length: int) -> None:
-    """A saved state is a file in the page cache, read by a process that has run before."""
-    lm, saved = load(name), load(name, "saved", Budget(hot=0))
-    prefix, question = prefix_of(lm, length), new_tokens()
-    prompt = torch.cat([prefix, question], dim=1)
-    print(f"\n{name}, {length:,} cached + {NEW_TOKENS} new tokens, beside llama.cpp")
-
-    def from_saved_state() -> Figures:
-        figures = after_another_prompt(saved, prefix)
-        saved.cache.flush()  # Writing must not run into the peer's turn.
-        return figures
-
-    with llama_peer(lm.model, length + 256) as peer:
-
-        def compare(title: str, ours: Callable[[], Figures], rounds: int, *call: Any, steps: int = 1) -> None:
-            sides = {flash: partial(peer.timed, flash, *call) for flash in (False, True)}
-            times = seconds_of(sides | {"ours": ours}, rounds)
-            flash = times[True] < times[False]
-            title = f"{title}; llama.cpp, flash attention {'on' if flash else 'off'}"
-            report(title, times[flash] / steps, times["ours"])
-
-        compare("miss", partial(missing, lm, prefix), MISS_ROUNDS, "run", 0, prompt[0].tolist())
-        logits, hit = lm.prefill(prompt).logits[0], (length, question[0].tolist())
-        errors = []
-        for flash in (False, True):
-            peer.timed(flash, "save", length)
-            for action in ("run", "restore_and_run"):
-                peer.timed(flash, action, *hit)
-                errors.append(peer.checked_error(logits))
-        compare("hit", asking(prefix, lm.generate), HIT_ROUNDS, "run", *hit)
-        saved.prefill(prefix)
-        saved.cache.flush()
-        compare("hit from a saved state", from_saved_state, 7, "restore_and_run", *hit)
-        answer = "decode", length, new_tokens(DECODED_TOKENS)[0].tolist()
-        decoding = partial(decoding_step, prefix, lm.generate)
-        compare("a decoding step", decoding, 3, *answer, steps=DECODED_TOKENS)
-    print(f"Its logits are within {max(errors):.2g} of ours.")
-
-
 def in_new_processes(source: str) -> None:
     """A process's first call, served by the store that PROMPT_CACHE_URL names."""
     child = partial(process, "-m", "benchmarks.prefixes")
@@ -200,9 +158,3 @@ if __name__ == "__main__":
             beside_transformers(GPT2, 409, MISS_ROUNDS)
             beside_transformers(SMOL, PREFIX_TOKENS, MISS_ROUNDS)
             beside_transformers(SMOL, 2 * PREFIX_TOKENS, 1)
-            if os.environ.get(PYTHON_VARIABLE):
-                beside_llama_cpp(SMOL, PREFIX_TOKENS)
-            else:
-                print(
-                    f"\nSkipped llama.cpp: set {PYTHON_VARIABLE} to a Python with llama-cpp-python and gguf."
-                )
