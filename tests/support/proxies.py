@@ -7,18 +7,26 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-@contextmanager
 def proxy(upstream, *options):
+    return serving("--upstream", upstream, *options)
+
+
+@contextmanager
+def serving(*options):
     """The process, with its `url`. Afterwards it has its `log`."""
     program = Path(sys.executable).with_name("text-cache")
-    command = [program, "serve", "--upstream", upstream, "--port", "0", *map(str, options)]
+    command = [program, "serve", "--port", "0", *map(str, options)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:
-            greeting = process.stdout.readline()
-            found = re.match(r"Listening on (\S+),", greeting)
-            assert found, greeting + process.stdout.read()
-            process.url = found[1]
+            before = ""
+            for line in process.stdout:
+                if found := re.match(r"Listening on (\S+),", line):
+                    process.url = found[1]
+                    break
+                before += line
+            else:
+                raise AssertionError(before)
             yield process
         finally:
             process.terminate()
-            process.log = process.stdout.read()
+            process.log = before + process.stdout.read()

@@ -3,19 +3,25 @@
 import signal
 import socket
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from cache_core import Budget
 from cache_core.budget import MB
-from cache_core.console import cache_option, size_option
+from cache_core.console import cache_option, option_group, size_option
+from cache_core.stores.locations import resolve_location
 from text_cache.cli.durations import duration
 from text_cache.responses.cache import ResponseCache
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
+
+    from text_cache.local.usage import Usage
 
 TOKEN_VARIABLE = "TEXT_CACHE_TOKEN"
 DEFAULT_MAX_BODY = 64 * MB
@@ -24,8 +30,42 @@ KEEP_ALIVE_SECONDS = 75  # Longer than clients' and load balancers', so that the
 OPEN_FILES = 10_240  # The most that macOS allows.
 
 
+@dataclass(frozen=True)
+class LocalOptions:
+    model: str | None
+    device: str | None
+    dtype: str | None
+    context: int | None
+    hot_budget: int | None
+    disk_budget: int | None
+    max_queue: int
+    replay: bool
+    explain: bool
+
+
 @click.command()
-@click.option("--upstream", metavar="URL", required=True, help="Each request's path is appended to this.")
+@click.option("--upstream", metavar="URL", help="Each request's path is appended to this.")
+@option_group(
+    "local",
+    LocalOptions,
+    click.option("--model", metavar="NAME", help="Or serve a GGUF file, a Hugging Face name or a folder."),
+    click.option("--device", help="cpu, cuda, cuda:1, mps... [default: a GPU if there is one]"),
+    click.option(
+        "--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="For a transformers model."
+    ),
+    click.option("--context", type=click.IntRange(1), help="The most tokens of a prompt and its answer."),
+    size_option("--hot-budget", "Memory for the model's KV."),
+    size_option("--disk-budget", "Disk space for KV; the folder remembers it. [default: 4GB]"),
+    click.option(
+        "--max-queue",
+        type=click.IntRange(0),
+        default=32,
+        show_default=True,
+        help="Requests that may wait for the model. More get a 429.",
+    ),
+    click.option("--replay", is_flag=True, help="Also store the model's whole answers, as the proxy does."),
+    click.option("--explain", is_flag=True, help="Log where each prompt left a stored one. Shows prompts."),
+)
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65_535), default=8080, show_default=True, help="0 for any.")
 @cache_option
@@ -59,7 +99,8 @@ OPEN_FILES = 10_240  # The most that macOS allows.
 @size_option("--max-body", "The largest request. [default: 64MB]")
 @size_option("--max-size", "Space for responses; the store remembers it.")
 def serve(
-    upstream: str,
+    upstream: str | None,
+    local: LocalOptions,
     host: str,
     port: int,
     cache: str | None,
@@ -71,14 +112,25 @@ def serve(
     max_size: int | None,
     **settings: Any,
 ) -> None:
-    """Run a caching proxy before OpenAI, Anthropic, vLLM or Ollama.
+    """Run a caching proxy before a provider, or serve a local model.
 
     \b
       text-cache serve --upstream https://api.openai.com
+      text-cache serve --model model.gguf
       export OPENAI_BASE_URL=http://127.0.0.1:8080/v1
     """
     from text_cache.server.proxy import checked_upstream, proxy_app
 
+    if bool(upstream) == bool(local.model):
+        raise click.UsageError("Give either --upstream URL or --model NAME.")
+    if upstream:
+        _refuse_given((field.name for field in fields(local)), "needs --model")
+    else:
+        _refuse_given(["breakpoints"], "needs --upstream")
+        if not local.replay:
+            _refuse_given(
+                [*settings, "only_temperature_0", "max_size"], "is for whole answers, so add --replay"
+            )
     if share_between_keys and not token:
         raise click.UsageError(
             f"With --share-between-keys any key would get stored answers, so set --token or {TOKEN_VARIABLE}."
@@ -89,20 +141,58 @@ def serve(
         raise click.UsageError(
             "A token is ASCII text with no space at its ends, since it is sent in a header."
         )
-    url = checked_upstream(upstream)
-    with _listening(host, port) as listener:
+    url = checked_upstream(upstream) if upstream else None
+    access: dict[str, Any] = {
+        "max_body": DEFAULT_MAX_BODY if max_body is None else max_body,
+        "token": token,
+        "share_between_keys": share_between_keys,
+    }
+
+    def open_responses() -> ResponseCache:
         store_if = _is_unsampled if only_temperature_0 else None
-        responses = ResponseCache(cache, budget=Budget(disk=max_size), store_if=store_if, **settings)
-        app = proxy_app(
-            responses,
-            url,
-            max_body=DEFAULT_MAX_BODY if max_body is None else max_body,
-            token=token,
-            share_between_keys=share_between_keys,
-            breakpoints=breakpoints,
-        )
+        return ResponseCache(cache, budget=Budget(disk=max_size), store_if=store_if, **settings)
+
+    with _listening(host, port) as listener:
+        if url:
+            app = proxy_app(open_responses(), url, breakpoints=breakpoints, **access)
+        else:
+            app = _model_app(local, cache, open_responses() if local.replay else None, host=host, **access)
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        _run(app, listener, f"Listening on {address}, in place of {url}. Ctrl+C stops.")
+        role = f"in place of {url}" if url else f"with {local.model}"
+        _run(app, listener, f"Listening on {address}, {role}. Ctrl+C stops.")
+
+
+def _refuse_given(names: Iterable[str], reason: str) -> None:
+    context = click.get_current_context()
+    given = {name for name in names if context.get_parameter_source(name) is ParameterSource.COMMANDLINE}
+    for option in context.command.params:
+        if option.name in given:
+            raise click.UsageError(f"{option.opts[0]} {reason}.")
+
+
+def _model_app(
+    local: LocalOptions, cache: str | None, responses: ResponseCache | None, **access: Any
+) -> "ASGIApp":
+    from text_cache.local.chat import load_chat_model
+    from text_cache.server.local import model_app
+
+    model = load_chat_model(
+        str(local.model),
+        cache=resolve_location(cache),
+        budget=Budget(local.hot_budget, local.disk_budget),
+        device=local.device,
+        dtype=local.dtype,
+        context=local.context,
+    )
+    on_usage = _log_usage if local.explain else None
+    return model_app(model, responses, max_queue=local.max_queue, on_usage=on_usage, **access)
+
+
+def _log_usage(usage: "Usage") -> None:
+    reused = (
+        f"Reused {usage.cached_tokens:,} of {usage.cached_tokens + usage.computed_tokens:,} prompt tokens."
+    )
+    click.echo(f"{reused} {usage.divergence}" if usage.divergence else reused, err=True)
 
 
 def _is_unsampled(request: dict[str, Any], response: Any) -> bool:
