@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test quick lint stress ship oldest
+.PHONY: demo test quick lint llama stress ship oldest
 
 demo: .venv/installed
 	$(BIN)/yoloe-cache demo
@@ -16,6 +16,11 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Compiles llama.cpp on all cores, without its multimodal library. Its tests skip until then.
+llama: .venv/installed-dev
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" CMAKE_BUILD_PARALLEL_LEVEL=$$(getconf _NPROCESSORS_ONLN) \
+		$(BIN)/pip install -e ".[llama]"
 
 stress: .venv/installed-dev
 	$(BIN)/python -m tests.stress

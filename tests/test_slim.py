@@ -113,6 +113,17 @@ for package, name in (text_cache, "CachedLM"), (yoloe_cache, "CachedYOLOE"):
     assert run_slim(code).count(REMEDY) == 2
 
 
+def test_cached_llama_names_its_extra():
+    code = """
+sys.modules["llama_cpp"] = None
+try:
+    from text_cache import CachedLlama
+except ImportError as error:
+    print(error)
+"""
+    assert 'Install the "llama" extra' in run_slim(code)
+
+
 @pytest.mark.parametrize("name", [FULL["project"]["name"], SLIM["project"]["name"]])
 def test_the_version_is_found_under_either_name(name, monkeypatch):
     from importlib import metadata

@@ -1,0 +1,392 @@
+"""The oracle is a stock `Llama` that computes the same tokens in the same batches."""
+
+import pickle
+import weakref
+
+import numpy as np
+import pytest
+
+import text_cache
+from cache_core import Budget
+from tests.support.processes import run_python
+from text_cache.local.runs import Run
+from text_cache.local.usage import Usage
+
+SMALL = {"n_ctx": 512, "n_threads": 1, "n_threads_batch": 1, "verbose": False}
+PROMPT, OTHER = (np.random.default_rng(seed).integers(40, 120, 150).tolist() for seed in (1, 2))
+MESSAGES = [{"role": "system", "content": "Be brief. " * 8}, {"role": "user", "content": "Which way?"}]
+WAY = {"type": "object", "properties": {"way": {"enum": ["left", "right"]}}, "required": ["way"]}
+TOOLS = [{"type": "function", "function": {"name": "turn", "parameters": WAY}}]
+
+
+@pytest.fixture
+def llama_cpp(gguf_file):
+    import llama_cpp
+
+    return llama_cpp
+
+
+@pytest.fixture
+def cached(gguf_file, tmp_path):
+    def load(path=gguf_file, **options):
+        return text_cache.CachedLlama(path, **SMALL | {"cache": tmp_path / "kv"} | options)
+
+    return load
+
+
+@pytest.fixture
+def stock(llama_cpp, gguf_file):
+    return lambda path=gguf_file, **options: llama_cpp.Llama(str(path), **SMALL | options)
+
+
+def answer(llm, prompt, steps=4, **options):
+    """Return each step's logits, from which its greedy token follows."""
+    logits = []
+    tokens = llm.generate(
+        prompt, temp=0, logits_processor=[lambda _, row: logits.append(row.copy()) or row], **options
+    )
+    for _ in range(steps):
+        next(tokens)
+    tokens.close()
+    return np.array(logits)
+
+
+def ask(llm, prompt, **options):
+    usages = []
+    return answer(llm, prompt, on_usage=usages.append, **options), usages[0]
+
+
+def assert_reuses(llm, prompt, length, oracle, source):
+    """Check a hit of `length` tokens, whose KV was computed as a part of the prompt `source`."""
+    logits, usage = ask(llm, prompt)
+    assert usage == Usage(length, len(prompt) - length)
+    oracle.eval(source)
+    oracle.n_tokens = length
+    oracle.eval(prompt[length:])
+    np.testing.assert_array_equal(logits, answer(oracle, prompt))
+
+
+def test_a_miss_and_resident_hits_equal_stock_and_restore_nothing(cached, stock, llama_cpp, monkeypatch):
+    llm, oracle = cached(), stock()
+    assert isinstance(llm, llama_cpp.Llama)
+    monkeypatch.delattr(llama_cpp, "llama_state_seq_set_data")
+    for prompt, length in (PROMPT, 0), (PROMPT, 149), (PROMPT[:70] + OTHER, 70), ([7], 0), ([7], 0):
+        logits, usage = ask(llm, prompt)
+        assert usage.cached_tokens == length
+        np.testing.assert_array_equal(logits, answer(oracle, prompt))
+    assert (llm.cache.stats.hits, llm.cache.stats.misses) == (2, 3)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"flash_attn": True}, {"flash_attn": True, "type_k": 8, "type_v": 8}]
+)
+@pytest.mark.parametrize("length", [1, 32, 77, 149])
+def test_a_restart_goes_on_from_any_token(cached, stock, options, length):
+    first = cached(**options)
+    answer(first, PROMPT)
+    first.close()
+    assert_reuses(cached(**options), PROMPT[:length] + [7] * 9, length, stock(**options), PROMPT)
+
+
+def test_redis_shares_prefixes(cached, stock, redis_server):
+    first, second = cached(cache=redis_server.url), cached(cache=redis_server.url)
+    answer(first, PROMPT)
+    first.cache.flush()
+    assert_reuses(second, PROMPT, 149, stock(), PROMPT)
+    assert second.cache.stats.tiers["redis"].hits == 1
+
+
+def test_another_process_stores_without_torch(cached, stock, gguf_file, tmp_path):
+    code = f"""
+import sys; sys.modules.update(torch=None, transformers=None)
+from text_cache import CachedLlama
+llm = CachedLlama(sys.argv[1], cache=sys.argv[2], **{SMALL})
+llm({PROMPT}, max_tokens=1)
+"""
+    run_python(code, str(gguf_file), str(tmp_path / "kv"))
+    assert_reuses(cached(), PROMPT, 149, stock(), PROMPT)
+
+
+def test_interleaved_conversations_equal_each_alone(cached, stock):
+    llm = cached()
+    conversations = [(list(PROMPT), stock()), (list(OTHER), stock())]
+    for turn in range(3):
+        for history, oracle in conversations:
+            logits, usage = ask(llm, history)
+            assert usage.computed_tokens == (6 if turn else 150)  # The answer's last token has no KV.
+            np.testing.assert_array_equal(logits, answer(oracle, history))
+            history += logits.argmax(1).tolist() + [50 + turn] * 5
+
+
+def test_only_runs_that_are_not_resident_are_restored(cached, stock, llama_cpp, monkeypatch):
+    llm, loads, load = cached(), [], llama_cpp.llama_state_seq_set_data
+    answer(llm, PROMPT)
+    answer(llm, PROMPT[:100] + OTHER)
+    monkeypatch.setattr(llama_cpp, "llama_state_seq_set_data", lambda *args: loads.append(1) or load(*args))
+    assert_reuses(llm, PROMPT, 149, stock(), PROMPT)
+    assert len(loads) == 2
+
+
+def test_nothing_is_cut_out_before_an_answer_ends(cached):
+    llm = cached()
+    tokens = llm.generate(PROMPT)
+    next(tokens), next(tokens)
+    assert not llm.cache.keys()
+    answer(llm, OTHER)  # The unfinished request is stored before it is overwritten.
+    with pytest.raises(RuntimeError, match="another request"):
+        next(tokens)
+    assert ask(llm, PROMPT)[1].cached_tokens == 149
+
+
+@pytest.mark.parametrize("kind", ["llama", "recurrent"])
+def test_salts_separate_stored_and_resident_kv(cached, gguf_files, kind, monkeypatch):
+    llm, lengths = cached(gguf_files(kind)), []
+    evaluate = llm.eval
+    monkeypatch.setattr(llm, "eval", lambda tokens: lengths.append(len(tokens)) or evaluate(tokens))
+    for salt in "ann", "bob", None, "", "ann":
+        llm(PROMPT, max_tokens=1, salt=salt)
+    assert lengths == [150] * 4 + [1 if kind == "llama" else 150]
+
+
+def test_a_stream_keeps_its_salt_until_it_is_read(cached):
+    llm, usages = cached(), []
+    chat = {"messages": MESSAGES, "max_tokens": 2, "stream": True, "on_usage": usages.append}
+    for stream in [llm.create_chat_completion(**chat, salt=salt) for salt in ("ann", "bob", "ann")]:
+        list(stream)
+    assert [usage.cached_tokens > 0 for usage in usages] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    "chat_format, options",
+    [
+        (None, {}),
+        (None, {"stream": True}),
+        (None, {"temperature": 1.5, "seed": 3, "repeat_penalty": 1.3}),
+        (None, {"response_format": {"type": "json_object", "schema": WAY}}),
+        (None, {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "turn"}}}),
+        ("chatml-function-calling", {"tools": TOOLS, "tool_choice": "auto"}),
+    ],
+)
+def test_chat_is_unchanged(cached, stock, chat_format, options):
+    def said(llm, **ours):
+        reply = llm.create_chat_completion(MESSAGES, **{"max_tokens": 24, "temperature": 0} | options, **ours)
+        if options.get("stream"):
+            return [chunk["choices"] for chunk in reply]
+        message = reply["choices"][0]["message"]
+        return message["content"], [call["function"] for call in message.get("tool_calls", [])]
+
+    llm, oracle = (load(chat_format=chat_format, n_ctx=2048) for load in (cached, stock))
+    usages = []
+    assert said(llm, salt="ann") == said(oracle)
+    answer(llm, OTHER)
+    assert said(llm, salt="ann", on_usage=usages.append) == said(oracle)
+    assert usages[0].computed_tokens == 1
+
+
+@pytest.mark.parametrize(
+    "options, shared",
+    [
+        ({"n_ctx": 1024, "n_batch": 64, "seed": 5}, True),
+        ({"flash_attn": True}, False),
+        ({"type_k": 0}, False),
+        ({"rope_freq_base": 500.0}, False),
+        ({"rope_freq_scale": 0.5}, False),
+        ({"yarn_attn_factor": 2.0}, False),
+        ({"kv_overrides": {"llama.attention.layer_norm_rms_epsilon": 0.1}}, False),
+        ({"n_ctx": 8192}, False),
+    ],
+)
+def test_keys_cover_the_settings_that_kv_depends_on(cached, options, shared):
+    first = cached()
+    answer(first, PROMPT)
+    first.close()
+    assert bool(ask(cached(**options), PROMPT)[1].cached_tokens) == shared
+
+
+def test_keys_come_from_the_files_content(cached, tmp_path):
+    from tests.support.gguf_files import write_tiny
+
+    for name, seed, length in ("a", 0, 0), ("a", 1, 0), ("b", 0, 149):
+        llm = cached(write_tiny(tmp_path / f"{name}.gguf", seed=seed))
+        assert ask(llm, PROMPT)[1].cached_tokens == length
+        llm.close()
+
+
+def test_keys_cover_an_adapter_and_its_scale(cached, stock, tmp_path):
+    import gguf
+
+    from tests.support.gguf_files import WIDTH
+
+    def adapter(seed):
+        writer = gguf.GGUFWriter(tmp_path / "lora.gguf", "llama")
+        writer.add_type("adapter")
+        writer.add_string("adapter.type", "lora")
+        for name, shape in ("a", (4, WIDTH)), ("b", (WIDTH, 4)):
+            weights = np.random.default_rng(seed).normal(0, 0.2, shape).astype(np.float32)
+            writer.add_tensor(f"blk.0.attn_q.weight.lora_{name}", weights)
+        writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+        writer.close()
+        return str(tmp_path / "lora.gguf")
+
+    for seed, scale in (None, 1), (0, 1), (1, 1), (1, 0.5):
+        options = {"lora_path": None if seed is None else adapter(seed), "lora_scale": scale}
+        llm = cached(**options)
+        assert ask(llm, PROMPT)[1].cached_tokens == 0
+        llm.close()
+    assert_reuses(cached(**options), PROMPT, 149, stock(**options), PROMPT)
+
+
+@pytest.mark.parametrize(
+    "kind, options, reason",
+    [
+        ("sliding", {}, "sliding window"),
+        ("recurrent", {}, "recurrent model"),
+        ("hybrid", {}, "hybrid model"),
+        ("llama", {"embedding": True}, "embeddings"),
+        ("llama", {"logits_all": True}, "logits_all"),
+        ("llama", {"logits_all": True, "draft_model": lambda ids: ids[-2:]}, "draft model"),
+    ],
+)
+def test_what_cannot_be_restored_runs_as_stock(cached, stock, gguf_files, kind, options, reason):
+    llm, oracle = cached(gguf_files(kind), **options), stock(gguf_files(kind), **options)
+    for prompt in PROMPT, OTHER, PROMPT, PROMPT[:70] + OTHER:
+        np.testing.assert_array_equal(answer(llm, prompt), answer(oracle, prompt))
+    assert llm.cache.stats.counters[f"bypass: {reason}"] == 4
+    assert not llm.cache.keys()
+
+
+def test_a_model_that_restores_wrongly_fails_its_trial(cached, monkeypatch):
+    from text_cache.local.llama import context
+
+    def spoiled(*args, cut=context.cut):
+        state = cut(*args)
+        state[-2:] = 64
+        return state
+
+    monkeypatch.setattr(context, "cut", spoiled)
+    llm = cached()
+    answer(llm, PROMPT)
+    assert llm.cache.stats.counters["bypass: failed self-check"] == 1
+
+
+def test_what_follows_a_loaded_state_is_not_stored(cached, stock):
+    llm, oracle, foreign = cached(), stock(), stock(rope_freq_base=500.0)
+    foreign.eval(PROMPT[:100])
+    for model in llm, oracle:
+        model.load_state(foreign.save_state())
+    for _ in range(2):
+        np.testing.assert_array_equal(answer(llm, PROMPT), answer(oracle, PROMPT))
+    assert llm.cache.stats.counters["bypass: loaded state"] == 2 and not llm.cache.keys()
+    np.testing.assert_array_equal(answer(llm, PROMPT[:5] + OTHER), answer(stock(), PROMPT[:5] + OTHER))
+    assert llm.cache.keys()
+
+
+def test_kv_that_a_multimodal_handler_decodes_is_kept_and_not_stored(cached, stock):
+    def handler(llama, **_):
+        """Fill the context as the LLaVA handler does: the image's positions have no true token ids."""
+        llama.reset()
+        llama.eval(PROMPT[:40])
+        llama._batch.set_batch(OTHER[:40], llama.n_tokens, False)
+        llama._ctx.decode(llama._batch)
+        llama.input_ids[40:80] = 0
+        llama.n_tokens = 80
+        llama.eval(PROMPT[40:50])
+        return answer(llama, llama.input_ids[: llama.n_tokens].tolist())
+
+    handler.clip_model_path = "projector.gguf"
+    llm = cached(chat_handler=handler)
+    expected = stock(chat_handler=handler).create_chat_completion(MESSAGES)
+    np.testing.assert_array_equal(llm.create_chat_completion(MESSAGES, salt="ann"), expected)
+    assert llm.cache.stats.counters["bypass: multimodal"] == 1 and not llm.cache.keys()
+
+
+def test_going_on_without_a_reset_keeps_the_context(cached, stock):
+    llm, oracle = cached(), stock()
+    answer(llm, PROMPT, salt="ann"), answer(oracle, PROMPT)
+    np.testing.assert_array_equal(answer(llm, OTHER, reset=False), answer(oracle, OTHER, reset=False))
+    assert ask(llm, PROMPT)[1].cached_tokens == 0
+
+
+@pytest.mark.parametrize("damage", ["short", "zeros", "noise", "layers", "elsewhere"])
+def test_rejected_bytes_are_a_miss_and_are_replaced(cached, stock, damage):
+    llm = cached()
+    answer(llm, PROMPT)
+    runs = llm.cache.get_many(llm.cache.keys())
+    first, key = (
+        next(k for k, run in runs.items() if run.tokens.tolist() == PROMPT[i : i + 32]) for i in (0, 64)
+    )
+    (state,) = runs[key].tensors
+    noise = np.random.default_rng(0).integers(0, 256, len(state), np.uint8)
+    layers = 16 + 32 * 12 + 16  # Behind the header and the cells' positions.
+    bad = {
+        "short": state[:-9],
+        "zeros": 0 * state,
+        "noise": np.concatenate([state[:16], noise[16:]]),
+        "layers": np.concatenate([state[:layers], noise[layers:]]),
+        "elsewhere": runs[first].tensors[0],
+    }
+    llm.cache.put(key, Run(runs[key].tokens, (bad[damage],)))
+    llm.close()
+    llm = cached()
+    assert_reuses(llm, PROMPT, 64, stock(), PROMPT)
+    answer(llm, OTHER)
+    assert ask(llm, PROMPT)[1].cached_tokens == 149
+    assert llm.cache.stats.counters["rejected_runs"] == 1
+
+
+def test_usage_says_where_a_prompt_left_even_after_the_model_is_closed(cached):
+    llm, usages = cached(), []
+    for time in "09:41", "09:57":
+        llm(f"It is {time} now.", max_tokens=1, on_usage=usages.append)
+    llm.close()
+    first, second = (usage.divergence for usage in usages)
+    assert first is None
+    assert (second.shared, second.prompt, second.stored) == ("It is 09:", "57 now.", "41 now.")
+
+
+def test_a_budget_keeps_a_prompts_start(cached):
+    llm = cached(cache="memory://", budget=Budget(hot=30_000))
+    with pytest.warns(UserWarning, match="only its start"):
+        answer(llm, PROMPT)
+        llm.reset()
+        assert 64 <= ask(llm, PROMPT)[1].cached_tokens < 149
+    assert llm.cache.stats.bytes <= 30_000
+
+
+def test_a_pickle_shares_the_cache_and_a_dropped_model_is_freed(cached):
+    llm = cached()
+    llm.create_chat_completion(MESSAGES, max_tokens=1)
+    llm(PROMPT, max_tokens=1)
+    assert ask(pickle.loads(pickle.dumps(llm)), PROMPT)[1].cached_tokens == 149
+    reference = weakref.ref(llm)
+    del llm
+    assert reference() is None
+
+
+def test_bad_arguments_are_named(cached, llama_cpp):
+    llm = cached()
+    with pytest.raises(TypeError, match="salt is a string"):
+        llm("Hi", salt=3, stream=True)
+    with pytest.raises(TypeError, match="on_usage is a function"):
+        llm.create_chat_completion(MESSAGES, on_usage=[])
+    with pytest.raises(ValueError, match="does not exist"):
+        cached("missing.gguf")
+    with pytest.warns(UserWarning, match="ignores set_cache"):
+        llm.set_cache(llama_cpp.LlamaRAMCache())
+
+
+def test_upstreams_private_parts_are_where_we_expect(stock, gguf_file):
+    from text_cache.local.llama import upstream
+
+    class Adjusted(upstream.AdjustableLlama):
+        def _adjust_context(self):
+            assert self.model and not hasattr(self, "_ctx")
+            self.context_params.n_ctx = 1024
+
+    assert Adjusted(str(gguf_file), **SMALL).n_ctx() == 1024
+    llm = stock(logits_all=True)
+    assert upstream.keeps_all_logits(llm) and not upstream.has_fresh_logits(llm)
+    llm.eval(PROMPT[:3])
+    assert upstream.has_fresh_logits(llm)
+    reply = upstream.complete(llm, lambda *_, **__: iter(llm.tokenize(b"Hi", False)), "Hello", max_tokens=2)
+    assert reply["choices"][0]["text"] == "Hi"

@@ -1,0 +1,1 @@
+"""Prefixes on llama.cpp. Nothing here needs torch."""
