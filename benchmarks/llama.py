@@ -50,7 +50,7 @@ def expecting(llm: Llama, cached: int) -> dict[str, Any]:
     """Options that stop the benchmark if our side reuses more or fewer tokens than the row says."""
 
     def check(usage: Any) -> None:
-        if usage.cached_tokens != cached:
+        if usage.cached_tokens not in (cached, cached + 1):  # Two random endings may begin alike.
             sys.exit(f"Expected {cached} cached tokens, but got {usage}.")
 
     return {"on_usage": check} if isinstance(llm, CachedLlama) else {}
@@ -59,7 +59,7 @@ def expecting(llm: Llama, cached: int) -> dict[str, Any]:
 def settle(llm: Llama) -> None:
     """Wait for our writes, which must not run into the peer's turn."""
     if isinstance(llm, CachedLlama):
-        llm.kv_cache.flush()
+        llm.cache.flush()
 
 
 def hit(llm: Llama, prefix: list[int], cached: int | None = None) -> Figures:
@@ -72,7 +72,7 @@ def hit(llm: Llama, prefix: list[int], cached: int | None = None) -> Figures:
 def miss(llm: Llama, prefix: list[int]) -> Figures:
     llm.reset()
     if isinstance(llm, CachedLlama):
-        llm.kv_cache.clear()
+        llm.cache.clear()
     return hit(llm, prefix, cached=0)
 
 
