@@ -14,6 +14,7 @@ from click.core import ParameterSource
 from cache_core import Budget
 from cache_core.budget import MB
 from cache_core.console import cache_option, option_group, size_option
+from cache_core.digests import Digests
 from cache_core.stores.locations import resolve_location
 from text_cache.cli.durations import duration
 from text_cache.responses.cache import ResponseCache
@@ -174,18 +175,23 @@ def _model_app(
     local: LocalOptions, cache: str | None, responses: ResponseCache | None, **access: Any
 ) -> "ASGIApp":
     from text_cache.local.chat import load_chat_model
-    from text_cache.server.local import model_app
+    from text_cache.server.identity import model_identity
+    from text_cache.server.local import Replays, model_app
 
+    name, location = str(local.model), resolve_location(cache)
     model = load_chat_model(
-        str(local.model),
-        cache=resolve_location(cache),
+        name,
+        cache=location,
         budget=Budget(local.hot_budget, local.disk_budget),
         device=local.device,
         dtype=local.dtype,
         context=local.context,
     )
+    replays = None
+    if responses:
+        replays = Replays(responses, model_identity(name, Digests(location), local.dtype, model.context))
     on_usage = _log_usage if local.explain else None
-    return model_app(model, responses, max_queue=local.max_queue, on_usage=on_usage, **access)
+    return model_app(model, replays, max_queue=local.max_queue, on_usage=on_usage, **access)
 
 
 def _log_usage(usage: "Usage") -> None:

@@ -1,7 +1,7 @@
 """The application before a local model."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx2
 from starlette.types import ASGIApp
@@ -17,9 +17,14 @@ from text_cache.server.origins import refusing_web_pages
 from text_cache.server.transport import SALT, ModelTransport
 
 
+class Replays(NamedTuple):
+    responses: ResponseCache
+    model_identity: str
+
+
 def model_app(
     model: ChatModel,
-    responses: ResponseCache | None = None,
+    replays: Replays | None = None,
     *,
     host: str,
     max_body: int,
@@ -28,15 +33,16 @@ def model_app(
     share_between_keys: bool = False,
     on_usage: OnUsage | None = None,
 ) -> ASGIApp:
-    """Serve the model behind OpenAI's API. Whole answers are replayed only if `responses` is given."""
+    """Serve the model behind OpenAI's API. Whole answers are replayed only if `replays` is given."""
     client = httpx2.AsyncClient(transport=ModelTransport(model, max_queue, on_usage), trust_env=False)
     caches: dict[str, Cache[Any]] = {"model": model.cache}
     address = "http://model.invalid"  # Nothing connects to it.
-    if responses:
+    if replays:
+        responses = replays.responses
         client = responses.http_client(client, breakpoints=False, share_between_keys=share_between_keys)
         caches["proxy"] = responses.cache
         # The address is in each response's key, so other weights under the same name get no replay.
-        address = f"http://{make_key(model.fingerprint)[:32]}.model.invalid"
+        address = f"http://{make_key(replays.model_identity)[:32]}.model.invalid"
 
     async def add_salt(request: httpx2.Request) -> None:  # The response cache doesn't send its header on.
         request.extensions[SALT] = _prefix_salt(request.headers, share_between_keys)

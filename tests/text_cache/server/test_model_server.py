@@ -16,12 +16,14 @@ import pytest
 import uvicorn
 from click.testing import CliRunner
 
+from cache_core.digests import Digests
 from tests.support.processes import ROOT
 from text_cache import ResponseCache
 from text_cache.cli import main
 from text_cache.local.chat import ChatRequest, ContextExceeded, Finish, Text, ToolCall, Unsupported
 from text_cache.local.usage import Usage
-from text_cache.server.local import model_app
+from text_cache.server.identity import model_identity
+from text_cache.server.local import Replays, model_app
 
 HELLO = [{"role": "user", "content": "Hello"}]
 BODY = {"model": "m", "messages": HELLO}
@@ -77,7 +79,8 @@ def until(condition):
 def served(model=None, responses=None, **options):
     """The model, with the `port` that it is served on, its `url` and an `http` client."""
     model = model or Scripted()
-    app = model_app(model, responses, **{"host": "127.0.0.1", "max_body": 9999, "max_queue": 1} | options)
+    replays = responses and Replays(responses, model.fingerprint)
+    app = model_app(model, replays, **{"host": "127.0.0.1", "max_body": 9999, "max_queue": 1} | options)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="on", ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -285,6 +288,17 @@ def test_a_web_page_from_elsewhere_is_refused(model, headers, status):
     assert model.http.post(CHAT, json=BODY, headers=headers).status_code == status
     assert model.http.get("/metrics", headers=headers).status_code == status
     assert len(model.requests) == (status == 200)
+
+
+def test_a_models_identity_follows_its_files_and_settings_but_not_its_name(tmp_path):
+    def identity(name, template="a", dtype=None):
+        (folder := tmp_path / name).mkdir()
+        (folder / "model.safetensors").write_text("weights")
+        (folder / "chat_template.jinja").write_text(template)
+        return model_identity(str(folder), Digests("memory://"), dtype)
+
+    assert identity("one") == identity("copy")
+    assert len({identity("plain"), identity("edited", "b"), identity("halved", dtype="float16")}) == 3
 
 
 def test_shutdown_flushes_the_kv(monkeypatch):
