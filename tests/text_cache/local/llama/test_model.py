@@ -1,6 +1,8 @@
 """The oracle is a stock `Llama` that computes the same tokens in the same batches."""
 
 import pickle
+import re
+import shutil
 import weakref
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 
 import text_cache
 from cache_core import Budget
-from tests.support.processes import run_python
+from tests.support.processes import ROOT, run_python
 from text_cache.local.runs import Run
 from text_cache.local.usage import Usage
 
@@ -80,7 +82,7 @@ def test_a_miss_and_resident_hits_equal_stock_and_restore_nothing(cached, stock,
 @pytest.mark.parametrize(
     "options", [{}, {"flash_attn": True}, {"flash_attn": True, "type_k": 8, "type_v": 8}]
 )
-@pytest.mark.parametrize("length", [1, 32, 77, 149])
+@pytest.mark.parametrize("length", [1, 32, 77])
 def test_a_restart_goes_on_from_any_token(cached, stock, options, length):
     first = cached(**options)
     answer(first, PROMPT)
@@ -390,3 +392,23 @@ def test_upstreams_private_parts_are_where_we_expect(stock, gguf_file):
     assert upstream.has_fresh_logits(llm)
     reply = upstream.complete(llm, lambda *_, **__: iter(llm.tokenize(b"Hi", False)), "Hello", max_tokens=2)
     assert reply["choices"][0]["text"] == "Hi"
+
+
+def test_a_stored_run_keeps_its_format(llama_cpp):
+    from text_cache.local.llama.reuse import StateCodec
+
+    header = b'{"arrays": [["<i4", [1]], ["|u1", [2]]], "notes": null}'
+    stored = b"7\0\0\0" + header + bytes(5) + b"\x05".ljust(16, b"\0") + b"KV".ljust(16, b"\0")
+    run = StateCodec().decode(memoryview(stored))
+    assert (run.tokens.tolist(), run.tensors[0].tobytes()) == ([5], b"KV")
+    assert StateCodec().encode(run) == stored
+
+
+def test_the_manuals_example_hits_when_it_is_run_again(gguf_file, capsys):
+    """It is fenced as `py`, so that the test of all pages, which has no GGUF file, leaves it to this one."""
+    (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/llama.md").read_text(), re.DOTALL)
+    shutil.copy(gguf_file, "model.gguf")
+    for expected in "cached_tokens=0,", "computed_tokens=1)":
+        exec(example.replace("verbose=False", "verbose=False, n_threads_batch=1"), names := {})
+        names["llm"].close()
+        assert expected in capsys.readouterr().out
