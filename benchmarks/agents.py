@@ -54,15 +54,16 @@ def replay(port: int, prompts: list[Messages]) -> Counter[str]:
     return totals
 
 
-def beside_llama_server(program: Path, model: Path, cache: Path, length: int) -> None:
+def beside_llama_server(program: Path, model: Path, cache: Path, length: int, flash: bool) -> None:
     """Both servers start empty, and each half of the replay is one life of a server."""
     vocabulary = Llama(str(model), vocab_only=True, verbose=False)
     system = vocabulary.detokenize(vocabulary.tokenize(SYSTEM.encode() * (length // 400 + 1))[:length])
     turns = zip(*(conversation(system.decode(), agent) for agent in range(AGENTS)), strict=True)
     prompts = [messages for turn in turns for messages in turn]
     command = Path(sys.executable).with_name("text-cache")
+    threads = "--threads", THREADS, "--threads-batch", THREADS
     commands = {
-        "llama-server": [program, "--offline", "--threads", THREADS, "--threads-batch", THREADS],
+        "llama-server": [program, "--offline", "--flash-attn", "on" if flash else "off", *threads],
         "ours": [command, "serve", "--cache", cache, "--context", 8192],
     }
     totals, middle = {side: Counter[str]() for side in commands}, len(prompts) // 2

@@ -168,11 +168,20 @@ def parsed() -> argparse.Namespace:
         return Path(name).absolute()
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"Any of: {', '.join(PARTS)}. The last two are peers.")
+    parser.add_argument(
+        "parts",
+        nargs="*",
+        help=f"Any of: {', '.join(PARTS)}. `transformers` adds CachedLM to the first three.",
+    )
     parser.add_argument("--precision", choices=FILES, help="Only this one.")
     parser.add_argument("--tokens", type=int, default=2048, help="The prefix's length.")
     parser.add_argument("--repeats", type=int, default=3, help="How often a miss is timed.")
-    parser.add_argument("--flash-attention", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument(
+        "--flash-attention",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="For all but our server, which has no such option.",
+    )
     parser.add_argument("--models", type=absolute, help="A folder that keeps the GGUF files between runs.")
     parser.add_argument("--llama-server", type=absolute, default=shutil.which("llama-server"))
     options = parser.parse_args()
@@ -196,8 +205,9 @@ def main(options: argparse.Namespace) -> None:
             if "agents" in options.parts:
                 from benchmarks.agents import beside_llama_server
 
+                cache = folder / f"{precision}-agents"
                 beside_llama_server(
-                    options.llama_server, model, folder / f"{precision}-agents", options.tokens
+                    options.llama_server, model, cache, options.tokens, options.flash_attention
                 )
 
 
