@@ -1,10 +1,17 @@
-"""`text-cache serve` in a process of its own."""
+"""`text-cache serve` in a process of its own, or its application in a thread."""
 
 import re
+import socket
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
+
+import uvicorn
+
+from text_cache.server.local import model_app
 
 
 def proxy(upstream, *options):
@@ -30,3 +37,19 @@ def serving(*options):
         finally:
             process.terminate()
             process.log = before + process.stdout.read()
+
+
+@contextmanager
+def serving_in_thread(model, replays=None, **options):
+    app = model_app(model, replays, **{"host": "127.0.0.1", "max_body": 9999, "max_queue": 1} | options)
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="on", ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        port = listener.getsockname()[1]
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield SimpleNamespace(port=port, url=f"http://127.0.0.1:{port}")
+        finally:
+            server.should_exit = True
+            thread.join()

@@ -1,4 +1,4 @@
-"""The fields of a chat completion that a local model honours. Any other is refused by name."""
+"""The fields of a chat completion that the server takes, and their types. The model checks their values."""
 
 import json
 import re
@@ -7,20 +7,10 @@ from typing import Any, NamedTuple
 
 from text_cache.server.errors import ApiError
 
-MAX_STOPS = 64
-
 
 class Rule(NamedTuple):
     accepts: Callable[[Any], object]
     expected: str
-
-
-def _number(low: float, high: float) -> Rule:
-    return Rule(lambda v: type(v) in (int, float) and low <= v <= high, f"a number from {low} to {high}")
-
-
-def _whole(low: int, high: int = 2**31 - 1) -> Rule:
-    return Rule(lambda v: type(v) is int and low <= v <= high, f"a whole number from {low:,} to {high:,}")
 
 
 def _one_of(*values: Any) -> Rule:
@@ -31,17 +21,18 @@ def _one_of(*values: Any) -> Rule:
 
 
 def _is_stop(value: Any) -> bool:
-    stops = value if isinstance(value, list) else [value]
-    return len(stops) <= MAX_STOPS and all(isinstance(stop, str) and stop for stop in stops)
+    return all(isinstance(stop, str) for stop in (value if isinstance(value, list) else [value]))
 
 
 def _is_bias(value: Any) -> bool:
     return isinstance(value, dict) and all(
-        re.fullmatch("[0-9]{1,9}", token) and _number(-100, 100).accepts(bias)
-        for token, bias in value.items()
+        re.fullmatch("[0-9]{1,9}", token) and _NUMBER.accepts(bias) for token, bias in value.items()
     )
 
 
+_NUMBER = Rule(lambda v: type(v) in (int, float), "a number")
+_WHOLE = Rule(lambda v: type(v) is int, "a whole number")
+_COUNT = Rule(lambda v: type(v) is int and v > 0, "a whole number from 1")
 _TEXT = Rule(lambda v: isinstance(v, str), "a string")
 _LIST = Rule(lambda v: isinstance(v, list), "a list")
 _OBJECT = Rule(lambda v: isinstance(v, dict), "an object")
@@ -49,26 +40,18 @@ _FLAG = _one_of(True, False)
 _ANY = Rule(lambda v: True, "anything")
 
 SAMPLING = {
-    "temperature": _number(0, 2),
-    "top_p": _number(0, 1),
-    "top_k": _whole(0),
-    "min_p": _number(0, 1),
-    "seed": _whole(-(2**63), 2**63 - 1),
-    "frequency_penalty": _number(-2, 2),
-    "presence_penalty": _number(-2, 2),
+    **dict.fromkeys(("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty"), _NUMBER),
+    **dict.fromkeys(("top_k", "seed"), _WHOLE),
 }
 _REQUEST = {
     **SAMPLING,
     "messages": Rule(lambda v: isinstance(v, list) and v, "a list of at least one message"),
-    "max_tokens": _whole(1),
-    "max_completion_tokens": _whole(1),
-    "stop": Rule(_is_stop, f"a string or up to {MAX_STOPS} strings, none of them empty"),
-    "logit_bias": Rule(_is_bias, "an object of token ids, each with a number from -100 to 100"),
+    "max_tokens": _COUNT,
+    "max_completion_tokens": _COUNT,
+    "stop": Rule(_is_stop, "a string or a list of strings"),
+    "logit_bias": Rule(_is_bias, "an object of token ids, each with a number"),
     "tools": _LIST,
-    "tool_choice": Rule(
-        lambda v: isinstance(v, dict) or v in ("none", "auto", "required"),
-        '"none", "auto", "required" or a function',
-    ),
+    "tool_choice": Rule(lambda v: isinstance(v, str | dict), "a string or an object"),
     "parallel_tool_calls": _FLAG,
     "response_format": _OBJECT,
     "stream": _FLAG,
@@ -91,6 +74,7 @@ _MESSAGE = {
     "name": _TEXT,
     "tool_calls": _LIST,
     "tool_call_id": _TEXT,
+    "reasoning_content": _TEXT,
     # The SDKs leave these in an answer that is sent back.
     "annotations": _ANY,
     "parsed": _ANY,
@@ -105,20 +89,18 @@ _SCHEMA = {"name": _TEXT, "description": _TEXT, "schema": _OBJECT, "strict": _FL
 
 
 def checked_fields(content: bytes) -> dict[str, Any]:
-    """Return a body's fields without those that are null, and with each message's content as one string."""
+    """Return a body's fields without those that are null. Any unknown one is refused by name."""
     try:
         body = json.loads(content)
-        json.dumps(body, ensure_ascii=False).encode()  # Tokenizers can't take half a surrogate pair.
     except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"The body is not JSON in valid Unicode: {error}.") from error
+        raise ApiError(400, f"The body is not JSON: {error}.") from error
     fields = _checked(body, "", _REQUEST, ["messages"])
-    fields["messages"] = [_message(one, f"messages[{n}]") for n, one in enumerate(fields["messages"])]
+    for n, message in enumerate(fields["messages"]):
+        _check_message(message, f"messages[{n}]")
     fields["stream_options"] = _checked(fields.get("stream_options", {}), "stream_options", _STREAM_OPTIONS)
-    names = [_function_name(tool, f"tools[{n}]") for n, tool in enumerate(fields.get("tools", []))]
-    choice = fields.get("tool_choice")
-    is_unknown = isinstance(choice, dict) and _function_name(choice, "tool_choice") not in names
-    if is_unknown or (choice == "required" and not names):
-        raise ApiError(400, "tool_choice asks for a function that is not in tools.", "tool_choice")
+    for n, tool in enumerate(fields.get("tools", [])):
+        function = _checked(tool, f"tools[{n}]", _TOOL, ["type", "function"])["function"]
+        _checked(function, f"tools[{n}].function", _FUNCTION, ["name"])
     if "response_format" in fields:
         wanted = _checked(fields["response_format"], "response_format", _FORMAT, ["type"])
         if wanted["type"] == "json_schema":
@@ -145,28 +127,12 @@ def _checked(value: Any, path: str, rules: dict[str, Rule], required: Collection
     return given
 
 
-def _message(value: Any, path: str) -> dict[str, Any]:
+def _check_message(value: Any, path: str) -> None:
     is_answer = isinstance(value, dict) and value.get("role") == "assistant"
-    given = _checked(value, path, _MESSAGE, ["role"] if is_answer else ["role", "content"])
-    content = given.get("content", "")
-    if isinstance(content, list):
-        parts = [
-            _checked(one, f"{path}.content[{n}]", _PART, ["type", "text"]) for n, one in enumerate(content)
-        ]
-        content = "\n".join(part["text"] for part in parts)
-    message = {"role": "system" if given["role"] == "developer" else given["role"], "content": content}
-    if calls := given.get("tool_calls"):
-        message["tool_calls"] = [_call(one, f"{path}.tool_calls[{n}]") for n, one in enumerate(calls)]
-    return message | {name: given[name] for name in ("name", "tool_call_id") if name in given}
-
-
-def _call(value: Any, path: str) -> dict[str, Any]:
-    call = _checked(value, path, _CALL, ["id", "function"])
-    called = _checked(call["function"], f"{path}.function", _CALLED, ["name", "arguments"])
-    function = {"name": called["name"], "arguments": called["arguments"]}
-    return {"id": call["id"], "type": "function", "function": function}
-
-
-def _function_name(value: Any, path: str) -> str:
-    function = _checked(value, path, _TOOL, ["type", "function"])["function"]
-    return str(_checked(function, f"{path}.function", _FUNCTION, ["name"])["name"])
+    message = _checked(value, path, _MESSAGE, ["role"] if is_answer else ["role", "content"])
+    if isinstance(parts := message.get("content"), list):
+        for n, part in enumerate(parts):
+            _checked(part, f"{path}.content[{n}]", _PART, ["type", "text"])
+    for n, call in enumerate(message.get("tool_calls", [])):
+        called = _checked(call, f"{path}.tool_calls[{n}]", _CALL, ["id", "function"])["function"]
+        _checked(called, f"{path}.tool_calls[{n}].function", _CALLED, ["name", "arguments"])

@@ -3,9 +3,7 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
-import threading
 import time
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
@@ -13,17 +11,17 @@ from http.client import HTTPConnection
 import httpx2
 import openai
 import pytest
-import uvicorn
 from click.testing import CliRunner
 
 from cache_core.digests import Digests
 from tests.support.processes import ROOT
+from tests.support.proxies import serving_in_thread
 from text_cache import ResponseCache
 from text_cache.cli import main
 from text_cache.local.chat import ChatRequest, ContextExceeded, Finish, Text, ToolCall, Unsupported
 from text_cache.local.usage import Usage
 from text_cache.server.identity import model_identity
-from text_cache.server.local import Replays, model_app
+from text_cache.server.local import Replays
 
 HELLO = [{"role": "user", "content": "Hello"}]
 BODY = {"model": "m", "messages": HELLO}
@@ -79,21 +77,10 @@ def until(condition):
 def served(model=None, responses=None, **options):
     """The model, with the `port` that it is served on, its `url` and an `http` client."""
     model = model or Scripted()
-    replays = responses and Replays(responses, model.fingerprint)
-    app = model_app(model, replays, **{"host": "127.0.0.1", "max_body": 9999, "max_queue": 1} | options)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="on", ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        model.port = listener.getsockname()[1]
-        model.url = f"http://127.0.0.1:{model.port}"
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            with httpx2.Client(base_url=model.url, verify=False) as model.http:
-                yield model
-        finally:
-            server.should_exit = True
-            thread.join()
+    with serving_in_thread(model, responses and Replays(responses, model.fingerprint), **options) as server:
+        model.port, model.url = server.port, server.url
+        with httpx2.Client(base_url=model.url, verify=False) as model.http:
+            yield model
 
 
 @pytest.fixture(scope="module")
@@ -148,8 +135,9 @@ def test_the_fields_reach_the_model(model):
     body = {"messages": [{"role": "developer", "content": parts}], "stop": "x", "logit_bias": {"5": -100}}
     harmless = {"n": 1, "user": "ann", "audio": None, "store": False}
     assert model.http.post(CHAT, json=body | sampling | harmless | {"max_completion_tokens": 9}).is_success
-    system = [{"role": "system", "content": "a\nb"}]
-    assert model.requests == [ChatRequest(system, stop=["x"], logit_bias={5: -100}, max_tokens=9, **sampling)]
+    assert model.requests == [
+        ChatRequest(body["messages"], stop=["x"], logit_bias={5: -100}, max_tokens=9, **sampling)
+    ]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -163,7 +151,7 @@ def test_the_fields_reach_the_model(model):
         ({"temperature": "0"}, "temperature"),
         ({"max_tokens": True}, "max_tokens"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens"),
-        ({"stop": [""]}, "stop"),
+        ({"stop": [1]}, "stop"),
         ({"logit_bias": {"a": 1}}, "logit_bias"),
         ({"messages": []}, "messages"),
         ({"messages": None}, "messages"),
@@ -171,7 +159,6 @@ def test_the_fields_reach_the_model(model):
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         (saying([{"type": "image_url", "image_url": {"url": "x"}}]), "messages[0].content[0].type"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
-        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "tool_choice"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
     ],
@@ -184,7 +171,7 @@ def test_a_field_that_cannot_be_honoured_is_named(model, fields, param, stream):
     assert not model.requests
 
 
-@pytest.mark.parametrize("content", [b"", b"[]", b"\xff", b"[" * 9000, json.dumps(saying("\ud83d")).encode()])
+@pytest.mark.parametrize("content", [b"", b"[]", b"\xff", b"[" * 9000])
 def test_a_malformed_body_is_refused(model, content):
     reply = model.http.post(CHAT, content=content)
     assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")

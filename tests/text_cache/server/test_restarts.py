@@ -1,19 +1,24 @@
 """`text-cache serve --model` on both engines, with tiny seeded models."""
 
+import json
+
 import openai
 import pytest
 
 from tests.support.language import tiny
-from tests.support.proxies import serving
+from tests.support.proxies import serving, serving_in_thread
+from text_cache.local.chat import load_chat_model
 
 SYSTEM = {"role": "system", "content": "Answer in a word or two, and name the page of the manual. " * 2}
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}\n{% endfor %}<assistant>"
 
 
 @pytest.fixture(params=["llama.cpp", "transformers"])
-def model_path(request, tmp_path):
+def start(request, tmp_path):
+    """A function that starts a server over the same folder each time."""
     if request.param == "llama.cpp":
-        return request.getfixturevalue("gguf_file")
+        model = request.getfixturevalue("gguf_file")
+        return lambda: serving("--model", model, "--cache", tmp_path / "kv", "--context", 500)
     from tokenizers import Tokenizer, decoders, models
     from transformers import PreTrainedTokenizerFast
 
@@ -21,7 +26,8 @@ def model_path(request, tmp_path):
     letters.decoder = decoders.Fuse()
     PreTrainedTokenizerFast(tokenizer_object=letters, chat_template=TEMPLATE).save_pretrained(tmp_path / "lm")
     tiny(vocab_size=128).save_pretrained(tmp_path / "lm")
-    return tmp_path / "lm"
+    # A new process would spend many seconds on importing torch.
+    return lambda: serving_in_thread(load_chat_model(tmp_path / "lm", cache=tmp_path / "kv", context=500))
 
 
 def ask(server, messages, key="ann"):
@@ -33,9 +39,7 @@ def ask(server, messages, key="ann"):
 
 
 @pytest.mark.slow
-def test_a_conversation_survives_a_restart(model_path, tmp_path, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    options = ("--model", model_path, "--cache", tmp_path / "kv", "--context", 500)
+def test_a_conversation_survives_a_restart(start):
     messages, computed_before = [SYSTEM], 0
 
     def take_turn(server, question):
@@ -48,16 +52,41 @@ def test_a_conversation_survives_a_restart(model_path, tmp_path, monkeypatch):
         messages.append({"role": "assistant", "content": text})
         computed_before = prompt_tokens
 
-    with serving(*options) as first:
-        take_turn(first, "How do I reset it?")
-        take_turn(first, "And then?")
-        ask(first, [SYSTEM, {"role": "user", "content": "A private matter"}])
-    with serving(*options, "--explain") as second:
-        take_turn(second, "Is that all?")
-        ask(second, [SYSTEM, {"role": "user", "content": "How do I clean it?"}])
-        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
-            ask(second, [SYSTEM] * 20)
-    assert (first.returncode, second.returncode) == (0, 0)
-    assert "private" not in first.log
-    assert "it has 'clean it?" in second.log
-    assert "in place of 'reset it?" in second.log
+    with start() as server:
+        take_turn(server, "How do I reset it?")
+        take_turn(server, "And then?")
+    with start() as server:
+        take_turn(server, "Is that all?")
+        with pytest.raises(openai.BadRequestError, match="the context is 500"):
+            ask(server, [SYSTEM] * 20)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("explains", [False, True])
+def test_prompts_are_logged_only_on_request(gguf_file, explains):
+    with serving("--model", gguf_file, *["--explain"] * explains) as server:
+        for verb in ("fix", "clean"):
+            ask(server, [SYSTEM, {"role": "user", "content": f"How do I {verb} it?"}])
+    assert server.returncode == 0
+    assert [text in server.log for text in ("it has 'clean it?", "in place of 'fix it?")] == [explains] * 2
+
+
+@pytest.mark.slow
+def test_json_and_forced_calls_are_served_and_replayed_after_a_restart(gguf_file, tmp_path):
+    schema = {"type": "object", "properties": {"dry": {"type": "boolean"}}, "required": ["dry"]}
+    schema["additionalProperties"] = False
+    wanted = {"type": "json_schema", "json_schema": {"name": "weather", "schema": schema}}
+    tools = [{"type": "function", "function": {"name": "report", "parameters": schema}}]
+    for kind in ("miss", "exact"):
+        with serving("--model", gguf_file, "--cache", tmp_path, "--replay") as server:
+            client = openai.OpenAI(base_url=server.url + "/v1", api_key="key", max_retries=0, timeout=60)
+            replies = [
+                client.chat.completions.with_raw_response.create(
+                    model="m", messages=[SYSTEM], seed=1, **fields
+                )
+                for fields in ({"response_format": wanted}, {"tools": tools, "tool_choice": "required"})
+            ]
+        answer, call = (reply.parse().choices[0].message for reply in replies)
+        for text in (answer.content, call.tool_calls[0].function.arguments):
+            assert json.loads(text) in ({"dry": True}, {"dry": False})
+        assert [reply.headers["x-response-cache"] for reply in replies] == [kind] * 2
