@@ -23,6 +23,7 @@ def main() -> None:
       text-cache generate --document oslo.txt --document kyoto.txt "Where is the best view?"
       text-cache generate --schema guides.yaml --use system,lisbon "What should I see?"
       text-cache chat --model HuggingFaceTB/SmolLM2-135M-Instruct
+      text-cache chat --model model.gguf
       text-cache serve --upstream https://api.openai.com
       text-cache responses list
     """

@@ -2,14 +2,14 @@
 
 import json
 import sys
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from click.core import ParameterSource
 
 from cache_core.console import ModelCommand, json_option, one_line, print_result, printable
+from text_cache.cli.assistant import Answer
 from text_cache.cli.options import (
     ModelOptions,
     document_option,
@@ -20,9 +20,7 @@ from text_cache.cli.options import (
     schema_option,
 )
 from text_cache.local.transformers.documents import DEFAULT_RECOMPUTE
-
-if TYPE_CHECKING:
-    from text_cache.cli.assistant import Answer
+from text_cache.local.usage import Usage
 
 length_option = click.option("--max-new-tokens", type=click.IntRange(1), default=128, show_default=True)
 temperature_option = click.option(
@@ -69,17 +67,21 @@ def generate(
     has_share = click.get_current_context().get_parameter_source("recompute") != ParameterSource.DEFAULT
     if has_share and not (texts or schema):
         raise click.UsageError("--recompute needs a --document or a --schema.")
+    if not schema and (use or slots):
+        raise click.UsageError("--use and --slot need a --schema.")
     if schema:
         names, values = read_choice(loaded := read_schema(schema, options), use, slots)
-        assistant = options.load()
-        modules = assistant.lm.modules(loaded, recompute)
-        answer = assistant.answer_from(modules, modules.prompt(prompt, names, values), **decoding)
-    elif use or slots:
-        raise click.UsageError("--use and --slot need a --schema.")
+        assistant = options.load_for_parts()
+        from text_cache.cli.assembled import answer_from, lm_of
+
+        modules = lm_of(assistant).modules(loaded, recompute)
+        answer = answer_from(assistant, modules, modules.prompt(prompt, names, values), **decoding)
     elif texts:
-        assistant = options.load()
-        source = assistant.lm.documents(assistant.system or "", recompute=recompute)
-        answer = assistant.answer_from(source, source.prompt(prompt, texts), **decoding)
+        assistant = options.load_for_parts()
+        from text_cache.cli.assembled import answer_from, lm_of
+
+        source = lm_of(assistant).documents(assistant.system or "", recompute=recompute)
+        answer = answer_from(assistant, source, source.prompt(prompt, texts), **decoding)
     else:
         answer = options.load().answer([{"role": "user", "content": prompt}], **decoding)
     _finish(answer, as_json)
@@ -121,10 +123,16 @@ def chat(options: ModelOptions, as_json: bool, **decoding: Any) -> None:
 def warm(options: ModelOptions, schema: Path | None, documents: tuple[Path, ...], as_json: bool) -> None:
     """Compute and store a system text, modules or documents, so that even the first question hits."""
     if texts := read_documents(documents, schema):
-        done = options.load().warm_documents(texts)
+        assistant = options.load_for_parts()
+        from text_cache.cli.assembled import lm_of
+
+        source = lm_of(assistant).documents(assistant.system or "")
+        done = assistant.warm(lambda: source.warm(texts, options.salt))
     elif schema:
-        modules = read_schema(schema, options)
-        done = options.load().warm_modules(modules)
+        loaded, assistant = read_schema(schema, options), options.load_for_parts()
+        from text_cache.cli.assembled import lm_of
+
+        done = assistant.warm(lambda: lm_of(assistant).modules(loaded).warm(options.salt))
     elif options.system_file is None and not (options.system or "").strip():
         raise click.UsageError(
             "Give the text to store with --system or --system-file, a --document or a --schema."
@@ -133,8 +141,9 @@ def warm(options: ModelOptions, schema: Path | None, documents: tuple[Path, ...]
         raise ValueError(f"{options.system_file} is empty.")
     else:
         done = assistant.warm()
-    counts = {"cached_tokens": done.cached_tokens, "computed_tokens": done.computed_tokens}
-    print_result(json.dumps(counts) if as_json else f"{_counts(done)} in {done.first_token_seconds:.2f} s.")
+    line = f"{_share(done.usage)} in {done.first_token_seconds:.2f} s."
+    print_result(json.dumps(_fields(done.usage)) if as_json else line)
+    _explain(done.usage)
 
 
 def _show(text: str) -> None:
@@ -145,10 +154,27 @@ def _hide(text: str) -> None:
     pass
 
 
-def _counts(answer: "Answer") -> str:
-    return f"Prompt: {answer.cached_tokens:,} tokens cached, {answer.computed_tokens:,} computed"
+def _share(usage: Usage) -> str:
+    cached, computed = usage.cached_tokens, usage.computed_tokens
+    share = 100 * cached // max(cached + computed, 1)
+    return f"{share}% of the prompt was cached: {cached:,} tokens cached, {computed:,} computed"
 
 
-def _finish(answer: "Answer", as_json: bool) -> None:
-    print_result(json.dumps(asdict(answer)) if as_json else "")
-    click.echo(f"{_counts(answer)}. First token after {1000 * answer.first_token_seconds:,.0f} ms.", err=True)
+def _fields(usage: Usage) -> dict[str, Any]:
+    fields: dict[str, Any] = {"cached_tokens": usage.cached_tokens, "computed_tokens": usage.computed_tokens}
+    if left := usage.divergence:
+        fields["divergence"] = {key: getattr(left, key) for key in ("position", "shared", "prompt", "stored")}
+    return fields
+
+
+def _explain(usage: Usage) -> None:
+    if usage.divergence:
+        click.echo(str(usage.divergence), err=True)
+
+
+def _finish(answer: Answer, as_json: bool) -> None:
+    seconds = answer.first_token_seconds
+    fields = {"text": answer.text, **_fields(answer.usage), "first_token_seconds": seconds}
+    print_result(json.dumps(fields) if as_json else "")
+    click.echo(f"{_share(answer.usage)}. First token after {1000 * seconds:,.0f} ms.", err=True)
+    _explain(answer.usage)

@@ -1,19 +1,18 @@
-"""`demo`: GPT-2 answers two questions behind one long system prompt, and again in a new process."""
+"""`demo`: a model answers two questions behind one long system prompt, and again in a new process."""
 
 import multiprocessing
 import shutil
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from typing import TYPE_CHECKING
+from contextlib import closing
+from typing import Any
 
 import click
 
 from cache_core.console import ModelCommand, print_result
-from cache_core.installs import needing_full_install
-
-if TYPE_CHECKING:
-    from text_cache.local.transformers.lm import CachedLM
+from text_cache.local.chat import is_gguf, load_chat_model
+from text_cache.local.usage import Usage
 
 MODEL = "openai-community/gpt2"
 SYSTEM = (
@@ -24,48 +23,87 @@ QUESTIONS = (" Question: Can I return a lens?", " Question: Do you ship abroad?"
 
 
 @click.command(cls=ModelCommand)
-def demo() -> None:
-    """Show prefix reuse with GPT-2 (a 550 MB download), in a temporary cache."""
+@click.option("--model", default=MODEL, help="A Hugging Face name, a folder or a .gguf file.")
+def demo(model: str) -> None:
+    """Show prefix reuse in a temporary cache, by default with GPT-2 (a 550 MB download)."""
     with tempfile.TemporaryDirectory() as folder:
         first, second = f"{folder}/first", f"{folder}/second"
-        lm = _load(first)
-        warmed = lm.prefill(lm.tokenizer(SYSTEM).input_ids)
+        engine = _load(model, first)
+        warmed, _ = engine.cached(SYSTEM)
         print_result(f"Cached a system prompt of {warmed.computed_tokens} tokens.\n")
-        lm.cache.flush()
+        engine.cache.flush()
         shutil.copytree(first, second)  # Before the questions are stored too.
         for question in QUESTIONS:
-            print_result(_ask(lm, question))
-        lm.cache.flush()
+            print_result(_ask(engine, question))
+        engine.cache.flush()
         print_result("\nIn a new process, with the system prompt read from disk:")
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            print_result(process.submit(_ask_again, second).result())
+            print_result(process.submit(_ask_again, model, second).result())
 
 
-def _load(folder: str) -> "CachedLM":
-    with needing_full_install("The demo"):
-        from text_cache.cli.assistant import load_quietly
+class _Transformers:
+    compared = "next-token scores"
 
-    return load_quietly(MODEL, folder, device="cpu")
+    def __init__(self, model: Any) -> None:
+        self._lm, self.cache = model.lm, model.cache
+
+    def cached(self, text: str) -> tuple[Usage, Any]:
+        done = self._lm.prefill(self._lm.tokenizer(text).input_ids)
+        return Usage(done.cached_tokens, done.computed_tokens), done.logits
+
+    def agrees_uncached(self, text: str, logits: Any) -> bool:
+        import torch
+
+        with torch.no_grad():
+            ids = self._lm.tokenizer(text, return_tensors="pt").input_ids
+            return torch.allclose(
+                logits, self._lm.model(ids, logits_to_keep=1).logits[:, -1], atol=1e-3, rtol=0
+            )
 
 
-def _ask_again(folder: str) -> str:
-    return _ask(_load(folder), QUESTIONS[0])
+class _Llama:
+    compared = "next token"  # llama.cpp's scores depend on how a prompt is split into batches.
+
+    def __init__(self, model: Any) -> None:
+        from llama_cpp import Llama
+
+        self._llm, self.cache = model.llm, model.cache
+        self._stock = Llama(self._llm.model_path, n_ctx=model.context, verbose=False)
+
+    def cached(self, text: str) -> tuple[Usage, Any]:
+        usages: list[Usage] = []
+        token = self._next_token(self._llm, text, on_usage=usages.append)
+        return usages[0], token
+
+    def agrees_uncached(self, text: str, token: Any) -> bool:
+        self._stock.reset()
+        return bool(token == self._next_token(self._stock, text))
+
+    @staticmethod
+    def _next_token(llm: Any, text: str, **options: Any) -> int:
+        with closing(llm.generate(llm.tokenize(text.encode()), temp=0, **options)) as tokens:
+            return int(next(tokens))
 
 
-def _ask(lm: "CachedLM", question: str) -> str:
-    import torch
+def _load(name: str, folder: str) -> _Transformers | _Llama:
+    return (_Llama if is_gguf(name) else _Transformers)(load_chat_model(name, cache=folder, device="cpu"))
 
-    ids = lm.tokenizer(SYSTEM + question, return_tensors="pt").input_ids
+
+def _ask_again(name: str, folder: str) -> str:
+    return _ask(_load(name, folder), QUESTIONS[0])
+
+
+def _ask(engine: _Transformers | _Llama, question: str) -> str:
     start = time.perf_counter()
-    ours = lm.prefill(ids)
+    usage, result = engine.cached(SYSTEM + question)
     middle = time.perf_counter()
-    with torch.no_grad():
-        full = lm.model(ids, logits_to_keep=1).logits[:, -1]
+    same = engine.agrees_uncached(SYSTEM + question, result)
     end = time.perf_counter()
-    same = torch.allclose(ours.logits, full, atol=1e-3, rtol=0)
+    total = usage.cached_tokens + usage.computed_tokens
     return (
         f"{question.strip()}\n"
-        f"  Computed {ours.computed_tokens} of {ours.cached_tokens + ours.computed_tokens} tokens, "
-        f"same next-token scores: {same}\n"
+        f"  {100 * usage.cached_tokens // total}% cached. "
+        f"Computed {usage.computed_tokens} of {total} tokens, "
+        f"same {engine.compared}: {same}\n"
         f"  {1000 * (middle - start):.0f} ms with the cache, {1000 * (end - middle):.0f} ms without"
     )

@@ -3,19 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from cache_core import Budget
 from cache_core.console import cache_option, option_group, size_option
-from cache_core.installs import needing_full_install
 from cache_core.stores.locations import resolve_location
 from cache_core.texts import read_text
+from text_cache.cli.assistant import Assistant
+from text_cache.local.chat import is_gguf, load_chat_model
 from text_cache.local.transformers.documents.schema import Schema, select
-
-if TYPE_CHECKING:
-    from text_cache.cli.assistant import Assistant
 
 
 @dataclass(frozen=True)
@@ -26,6 +23,7 @@ class ModelOptions:
     salt: str | None
     device: str | None
     dtype: str | None
+    context: int | None
     cache: str | None
     hot_budget: int | None
     disk_budget: int | None
@@ -37,15 +35,25 @@ class ModelOptions:
             raise click.UsageError("Give --system or --system-file, not both.")
         return read_text(self.system_file).strip()
 
-    def load(self) -> "Assistant":
-        system, location = self.system_text(), resolve_location(self.cache)
-        with needing_full_install("Running a language model"):
-            from text_cache.cli.assistant import Assistant, load_quietly
-
-        budget = Budget(self.hot_budget, self.disk_budget)
-        return Assistant(
-            load_quietly(self.model, location, budget, self.device, self.dtype), system, self.salt
+    def load(self) -> Assistant:
+        system = self.system_text()
+        model = load_chat_model(
+            self.model,
+            cache=resolve_location(self.cache),
+            budget=Budget(self.hot_budget, self.disk_budget),
+            device=self.device,
+            dtype=self.dtype,
+            context=self.context,
         )
+        return Assistant(model, system, self.salt)
+
+    def load_for_parts(self) -> Assistant:
+        """Load a model that can run documents and modules."""
+        if is_gguf(self.model):
+            raise click.UsageError("--document and --schema need a transformers model, not a GGUF file.")
+        if self.context:
+            raise click.UsageError("--context doesn't apply to --document and --schema. Leave it out.")
+        return self.load()
 
 
 model_options = option_group(
@@ -55,7 +63,7 @@ model_options = option_group(
         "--model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         show_default=True,
-        help="A Hugging Face name or a folder.",
+        help="A Hugging Face name, a folder or a .gguf file.",
     ),
     click.option("--system", metavar="TEXT", help="The text that every prompt starts with."),
     click.option(
@@ -69,6 +77,12 @@ model_options = option_group(
         "--dtype",
         type=click.Choice(["float32", "bfloat16", "float16"]),
         help="[default: float32 on the CPU, the model's own elsewhere]",
+    ),
+    click.option(
+        "--context",
+        type=click.IntRange(2, 2**24),
+        metavar="TOKENS",
+        help="For prompt and answer. [default: the model's own, and at most 8,192 for a GGUF file]",
     ),
     cache_option,
     size_option("--hot-budget", "Memory for KV. [default: a tenth of the device's]"),

@@ -1,0 +1,165 @@
+"""Chat with a GGUF file, through `CachedLlama`."""
+
+import codecs
+import ctypes
+import re
+import secrets
+import threading
+from collections import Counter
+from collections.abc import Callable, Generator
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Self
+
+import llama_cpp
+from llama_cpp.llama_chat_format import Jinja2ChatFormatter
+
+from cache_core import Budget
+from cache_core.stores.locations import Location
+from text_cache.local.answering import EngineChat, Plan, Tools
+from text_cache.local.chat import ChatRequest, Json
+from text_cache.local.llama import grammars
+from text_cache.local.llama.model import CachedLlama
+from text_cache.local.messages import Message
+from text_cache.local.usage import Usage
+
+DEFAULT_CONTEXT = 8_192  # llama.cpp reserves all of it at once, and a model's own may take tens of GB.
+_SEEDS = 2**32 - 1  # The next value asks llama.cpp for a random seed.
+_SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+
+
+class LlamaChat(EngineChat):
+    def __init__(self, llm: CachedLlama, name: str, context: int) -> None:
+        self.llm, self.name, self.context, self.cache = llm, name, context, llm.cache
+        self.vocabulary_size = llm.n_vocab()
+        self._vocabulary: Any = llama_cpp.llama_model_get_vocab(llm.model)
+        self._turn = threading.Lock()
+        ends = (llm.token_eos(), llm.token_bos())
+        eos, bos = (self._piece(token, True).decode() if token >= 0 else "" for token in ends)
+        self._formatters = {
+            key: Jinja2ChatFormatter(template, eos, bos)
+            for key in ("", ".tool_use")
+            if (template := llm.metadata.get(f"tokenizer.chat_template{key}"))
+        }
+        self.has_template = "" in self._formatters
+        self._special = {
+            text: token
+            for token in range(self.vocabulary_size)
+            if llama_cpp.llama_vocab_get_attr(self._vocabulary, token) & _SPECIAL
+            and (text := llama_cpp.llama_vocab_get_text(self._vocabulary, token).decode(errors="replace"))
+        }
+        spellings = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True)))
+        self._spelling = re.compile(f"({spellings or '(?!)'})")
+
+    @classmethod
+    def load(
+        cls, path: str, cache: Location, budget: Budget | None, device: str | None, context: int | None
+    ) -> Self:
+        if not Path(path).is_file():
+            raise ValueError(f"Can't load the model {path!r}: there is no such file.")
+        if device not in (None, "cpu"):
+            raise ValueError("llama.cpp uses the GPU that it was built for. Give --device cpu, or no device.")
+        llm = CachedLlama(
+            path,
+            n_ctx=context or DEFAULT_CONTEXT,
+            n_gpu_layers=0 if device else -1,
+            verbose=False,
+            cache=cache,
+            budget=budget,
+        )
+        trained = llama_cpp.llama_model_n_ctx_train(llm.model)
+        return cls(llm, Path(path).name, context or min(trained, DEFAULT_CONTEXT))
+
+    def _apply_template(self, messages: list[Message], tools: Tools) -> str:
+        formatter: Any = self._formatters.get(".tool_use" if tools else "") or self._formatters[""]
+        return str(formatter(messages=messages, tools=tools).prompt)
+
+    def _tokenise(self, messages: list[Message], tools: Tools) -> list[int]:
+        if not self.has_template:
+            return self.llm.tokenize(self._render(messages, tools).encode())
+        # A mark inside each special token that the request spells hides it until the template has run.
+        mark = secrets.token_hex(16)
+        prompt = self._render(self._marked(messages, mark), self._marked(tools, mark))
+        if mark not in prompt:
+            return self.llm.tokenize(prompt.encode(), add_bos=False, special=True)
+        tokens: list[int] = []
+        for place, part in enumerate(self._spelling.split(prompt)):
+            if place % 2:
+                tokens.append(self._special[part])
+            else:
+                tokens += self.llm.tokenize(part.replace(mark, "").encode(), add_bos=False)
+        return tokens
+
+    def _marked(self, value: Any, mark: str) -> Any:
+        if isinstance(value, str):
+            return self._spelling.sub(lambda found: found[0][0] + mark + found[0][1:], value)
+        if isinstance(value, dict):
+            return {self._marked(key, mark): self._marked(item, mark) for key, item in value.items()}
+        return [self._marked(item, mark) for item in value] if isinstance(value, list | tuple) else value
+
+    def _answer_grammar(self, schema: Json) -> str:
+        return grammars.answer_grammar(schema, self._vocabulary)
+
+    def _call_grammar(self, functions: dict[str, Json]) -> str:
+        return grammars.call_grammar(functions, self._vocabulary)
+
+    def _generate(
+        self, plan: Plan, salt: str | None, cancelled: threading.Event
+    ) -> Generator[Usage | int, None, None]:
+        request = plan.request
+        usages: list[Usage] = []
+        counts: Counter[int] = Counter()
+        with self._turn:
+            self.llm.set_seed(secrets.randbelow(_SEEDS) if request.seed is None else request.seed % _SEEDS)
+            tokens: Any = self.llm.generate(
+                plan.prompt,
+                temp=request.temperature and max(request.temperature, 1e-4),
+                top_k=request.top_k,
+                top_p=request.top_p,
+                min_p=request.min_p,
+                logits_processor=_adjustments(request, counts),
+                grammar=llama_cpp.LlamaGrammar.from_string(plan.grammar) if plan.grammar else None,
+                salt=salt,
+                on_usage=usages.append,
+            )
+            with closing(tokens):
+                for token in tokens:
+                    if usages:
+                        yield usages.pop()
+                    counts[token] += 1
+                    yield token
+
+    def _prefill(self, tokens: list[int], salt: str | None) -> Usage:
+        usages: list[Usage] = []
+        with self._turn, closing(self.llm.generate(tokens, salt=salt, on_usage=usages.append)) as answer:
+            next(answer)
+        return usages[0]
+
+    def _decoder(self, with_special_tokens: bool) -> Callable[[int], str]:
+        characters = codecs.getincrementaldecoder("utf-8")("replace")
+        return lambda token: characters.decode(self._piece(token, with_special_tokens))
+
+    def _is_end(self, token: int) -> bool:
+        return bool(llama_cpp.llama_vocab_is_eog(self._vocabulary, token))
+
+    def _piece(self, token: int, special: bool) -> bytes:
+        """`Llama.detokenize` loses tokens of over 32 bytes, such as long indents."""
+        size = len(llama_cpp.llama_vocab_get_text(self._vocabulary, token)) + 8
+        buffer = ctypes.create_string_buffer(size)
+        length = llama_cpp.llama_token_to_piece(self._vocabulary, token, buffer, size, 0, special)
+        return buffer.raw[:length]
+
+
+def _adjustments(request: ChatRequest, counts: Counter[int]) -> llama_cpp.LogitsProcessorList | None:
+    """Penalise over the whole answer, as OpenAI does. llama.cpp's own penalties see only 64 tokens."""
+    if not (request.logit_bias or request.frequency_penalty or request.presence_penalty):
+        return None
+
+    def adjust(_: Any, logits: Any) -> Any:
+        for token, bias in request.logit_bias.items():
+            logits[token] += bias
+        for token, count in counts.items():
+            logits[token] -= request.frequency_penalty * count + request.presence_penalty
+        return logits
+
+    return llama_cpp.LogitsProcessorList([adjust])

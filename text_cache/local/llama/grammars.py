@@ -1,0 +1,76 @@
+"""Turning JSON schemas into grammars that llama.cpp is known to accept."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import llama_cpp
+from llama_cpp.llama_grammar import SchemaConverter
+
+from text_cache.local.chat import Json, Unsupported
+
+MAX_REPEATS = 1_000  # Each becomes a level of nesting in the grammar.
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
+# The converter passes over these without a word.
+_IGNORED = {
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "uniqueItems", "contains"),
+    *("not", "if", "patternProperties", "propertyNames", "minProperties", "maxProperties"),
+    *("dependentRequired", "dependentSchemas"),
+}
+
+
+def answer_grammar(schema: Json, vocabulary: Any) -> str:
+    return _grammar("response_format", [(None, schema, True)], vocabulary)
+
+
+def call_grammar(functions: dict[str, Json], vocabulary: Any) -> str:
+    """Allow one object with a function's name and its arguments."""
+    nothing = {"type": "object", "properties": {}}
+    choices = [(name, f.get("parameters") or nothing, bool(f.get("strict"))) for name, f in functions.items()]
+    return _grammar("tools", list(choices), vocabulary)
+
+
+def _grammar(field: str, choices: list[tuple[str | None, Json, bool]], vocabulary: Any) -> str:
+    converter: Any = SchemaConverter(prop_order={}, allow_fetch=False, dotall=False, raw_pattern=False)
+    try:
+        schemas = []
+        for name, given, is_strict in choices:
+            _check(given, is_strict)
+            schema = converter.resolve_refs(copy.deepcopy(given), name or "answer")
+            call = {
+                "properties": {"name": {"const": name}, "arguments": schema},
+                "required": ["name", "arguments"],
+            }
+            schemas.append(call if name else schema)
+        converter.visit({"anyOf": schemas}, "")
+        grammar = str(converter.format_grammar())
+    except Exception as error:  # The converter reports with assertions and lookups that fail.
+        raise Unsupported(field, f"The schema in {field} can't be enforced: {error}") from error
+    # `Llama` would follow the null pointer that a refused grammar gives.
+    if not (sampler := llama_cpp.llama_sampler_init_grammar(vocabulary, grammar.encode(), b"root")):
+        raise Unsupported(field, f"llama.cpp can't make a grammar of the schema in {field}.")
+    llama_cpp.llama_sampler_free(sampler)
+    return grammar
+
+
+def _check(schema: Json, is_strict: bool) -> None:
+    for part in _parts(schema):
+        if is_strict and (ignored := sorted(_IGNORED & part.keys())):
+            raise ValueError(f"grammars have no {ignored[0]}.")
+        if any(part.get(count, 0) > MAX_REPEATS for count in _COUNTS):
+            raise ValueError(f"a length may be {MAX_REPEATS:,} at most.")
+        if not part.get("$ref", "#/").startswith("#/"):
+            raise ValueError("a $ref must start with #/.")
+
+
+def _parts(schema: object) -> Iterator[Json]:
+    """Yield the schema and all that are inside it."""
+    if isinstance(schema, list):
+        for one in schema:
+            yield from _parts(one)
+    elif isinstance(schema, dict):
+        yield schema
+        for key in ("properties", "$defs", "definitions"):
+            yield from _parts(list(schema.get(key, {}).values()))
+        for key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
+            yield from _parts(schema.get(key))
