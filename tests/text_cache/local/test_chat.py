@@ -162,6 +162,17 @@ def test_grammars_give_json_and_forced_calls(llama):
     assert ask(llama, response_format={"type": "json_object"})[0].startswith("{")
 
 
+@pytest.mark.parametrize("value", ['a "b"', "line\nbreak", "C:\\new", "café"])
+def test_a_constant_comes_out_as_it_went_in(llama, value):
+    schema = {"properties": {value: {"type": ["string", "null"], "enum": [value]}}, "required": [value]}
+    assert json.loads(ask(llama, response_format=json_schema(schema), max_tokens=None)[0]) == {value: value}
+
+
+def test_a_string_has_no_raw_line_break(llama):
+    schema, bias = {"type": "string", "minLength": 2, "maxLength": 2}, {tokens_of(llama, "\n")[0]: 100}
+    assert json.loads(ask(llama, response_format=json_schema(schema), logit_bias=bias, max_tokens=None)[0])
+
+
 @pytest.mark.parametrize(
     "schema",
     [

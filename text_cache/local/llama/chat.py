@@ -2,12 +2,13 @@
 
 import codecs
 import ctypes
+import io
 import re
 import secrets
 import threading
 from collections import Counter
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, redirect_stderr
 from pathlib import Path
 from typing import Any, Self
 
@@ -59,16 +60,16 @@ class LlamaChat(EngineChat):
             raise ValueError(f"Can't load the model {path!r}: there is no such file.")
         if device not in (None, "cpu"):
             raise ValueError("llama.cpp uses the GPU that it was built for. Give --device cpu, or no device.")
+        context = context or _default_context(path)
         llm = CachedLlama(
             path,
-            n_ctx=context or DEFAULT_CONTEXT,
+            n_ctx=context,
             n_gpu_layers=0 if device else -1,
             verbose=False,
             cache=cache,
             budget=budget,
         )
-        trained = llama_cpp.llama_model_n_ctx_train(llm.model)
-        return cls(llm, Path(path).name, context or min(trained, DEFAULT_CONTEXT))
+        return cls(llm, Path(path).name, context)
 
     def _apply_template(self, messages: list[Message], tools: Tools) -> str:
         formatter: Any = self._formatters.get(".tool_use" if tools else "") or self._formatters[""]
@@ -76,12 +77,12 @@ class LlamaChat(EngineChat):
 
     def _tokenise(self, messages: list[Message], tools: Tools) -> list[int]:
         if not self.has_template:
-            return self.llm.tokenize(self._render(messages, tools).encode())
+            return list(self.llm.tokenize(self._render(messages, tools).encode()))
         # A mark inside each special token that the request spells hides it until the template has run.
         mark = secrets.token_hex(16)
         prompt = self._render(self._marked(messages, mark), self._marked(tools, mark))
         if mark not in prompt:
-            return self.llm.tokenize(prompt.encode(), add_bos=False, special=True)
+            return list(self.llm.tokenize(prompt.encode(), add_bos=False, special=True))
         tokens: list[int] = []
         for place, part in enumerate(self._spelling.split(prompt)):
             if place % 2:
@@ -148,6 +149,16 @@ class LlamaChat(EngineChat):
         buffer = ctypes.create_string_buffer(size)
         length = llama_cpp.llama_token_to_piece(self._vocabulary, token, buffer, size, 0, special)
         return buffer.raw[:length]
+
+
+def _default_context(path: str) -> int:
+    # Without its weights, a model is said to have no context, and llama.cpp warns of that.
+    with (
+        redirect_stderr(io.StringIO()),
+        closing(llama_cpp.Llama(path, vocab_only=True, verbose=False)) as header,
+    ):
+        trained = header.metadata.get(f"{header.metadata.get('general.architecture')}.context_length")
+    return min(int(trained or DEFAULT_CONTEXT), DEFAULT_CONTEXT)
 
 
 def _adjustments(request: ChatRequest, counts: Counter[int]) -> llama_cpp.LogitsProcessorList | None:

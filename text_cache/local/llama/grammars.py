@@ -1,6 +1,7 @@
 """Turning JSON schemas into grammars that llama.cpp is known to accept."""
 
 import copy
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,34 @@ _IGNORED = {
 }
 
 
+class _Converter(SchemaConverter):  # type: ignore[misc]
+    """Mends the places where the package's grammars allow invalid JSON, or JSON outside the schema."""
+
+    def __init__(self) -> None:
+        super().__init__(prop_order={}, allow_fetch=False, dotall=False, raw_pattern=False)
+        self._rule_of_ref: dict[str, str] = {}
+
+    def visit(self, schema: Json, name: str) -> Any:
+        if isinstance(types := schema.get("type"), list):  # The package would drop the other keywords.
+            rest = {key: value for key, value in schema.items() if key != "type"}
+            schema = rest if "enum" in rest else {"anyOf": [rest | {"type": one} for one in types]}
+        return super().visit(schema, name)
+
+    def format_grammar(self) -> str:
+        """JSON has no raw line breaks or other control characters in its strings."""
+        return str(super().format_grammar()).replace(r'[^"\\]', r'[^"\\\x00-\x1f]')
+
+    def _format_literal(self, literal: str) -> str:
+        return json.dumps(json.dumps(json.loads(literal), ensure_ascii=False), ensure_ascii=False)
+
+    def _resolve_ref(self, ref: str) -> str:
+        """Number the rules, because two tools' definitions may share a name."""
+        if ref not in self._rule_of_ref:
+            name = self._rule_of_ref[ref] = f"ref{len(self._rule_of_ref)}-rule"
+            self._rules[name] = self.visit(self._refs[ref], f"{name}-body")
+        return self._rule_of_ref[ref]
+
+
 def answer_grammar(schema: Json, vocabulary: Any) -> str:
     return _grammar("response_format", [(None, schema, True)], vocabulary)
 
@@ -31,7 +60,7 @@ def call_grammar(functions: dict[str, Json], vocabulary: Any) -> str:
 
 
 def _grammar(field: str, choices: list[tuple[str | None, Json, bool]], vocabulary: Any) -> str:
-    converter: Any = SchemaConverter(prop_order={}, allow_fetch=False, dotall=False, raw_pattern=False)
+    converter = _Converter()
     try:
         schemas = []
         for name, given, is_strict in choices:
@@ -43,7 +72,7 @@ def _grammar(field: str, choices: list[tuple[str | None, Json, bool]], vocabular
             }
             schemas.append(call if name else schema)
         converter.visit({"anyOf": schemas}, "")
-        grammar = str(converter.format_grammar())
+        grammar = converter.format_grammar()
     except Exception as error:  # The converter reports with assertions and lookups that fail.
         raise Unsupported(field, f"The schema in {field} can't be enforced: {error}") from error
     # `Llama` would follow the null pointer that a refused grammar gives.
