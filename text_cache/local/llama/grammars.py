@@ -20,7 +20,7 @@ _IGNORED = {
 }
 
 
-class _Converter(SchemaConverter):  # type: ignore[misc]
+class _Converter(SchemaConverter):
     """Mends the places where the package's grammars allow invalid JSON, or JSON outside the schema."""
 
     def __init__(self) -> None:
