@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from text_cache.local import messages as forms
-from text_cache.local.chat import (
+from text_cache.local.chat_model import (
     ChatModel,
     ChatRequest,
     ContextExceeded,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from text_cache.local.chat import ChatRequest, Json, Unsupported
+from text_cache.local.chat_model import ChatRequest, Json, Unsupported
 
 Message = dict[str, Any]
 Render = Callable[[list[Message], Sequence[Json] | None], str]

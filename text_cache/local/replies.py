@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Protocol
 
-from text_cache.local.chat import Text, ToolCall, Unsupported
+from text_cache.local.chat_model import Text, ToolCall, Unsupported
 from text_cache.local.messages import Render
 
 BARE_CALL = '{"name"'

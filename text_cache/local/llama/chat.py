@@ -18,7 +18,7 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 from cache_core import Budget
 from cache_core.stores.locations import Location
 from text_cache.local.answering import EngineChat, Plan, Tools
-from text_cache.local.chat import ChatRequest, Json
+from text_cache.local.chat_model import ChatRequest, Json
 from text_cache.local.llama import grammars
 from text_cache.local.llama.model import CachedLlama
 from text_cache.local.messages import Message

@@ -8,7 +8,7 @@ from typing import Any
 import llama_cpp
 from llama_cpp.llama_grammar import SchemaConverter
 
-from text_cache.local.chat import Json, Unsupported
+from text_cache.local.chat_model import Json, Unsupported
 
 MAX_REPEATS = 1_000  # Each becomes a level of nesting in the grammar.
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")

@@ -16,7 +16,7 @@ from torch import Tensor
 from cache_core import Budget
 from cache_core.stores.locations import Location
 from text_cache.local.answering import EngineChat, Plan, Tools
-from text_cache.local.chat import ChatRequest, Json, Text, ToolCall, Unsupported
+from text_cache.local.chat_model import ChatRequest, Json, Text, ToolCall, Unsupported
 from text_cache.local.messages import Message
 from text_cache.local.replies import Reader, tool_call
 from text_cache.local.transformers import upstream
