@@ -13,7 +13,7 @@ from benchmarks.measure import THREADS, Figures, medians, report, timed, workpla
 from benchmarks.prefixes import load, prefix_of
 from tests.support.language import SMOL
 from text_cache import CachedLM
-from text_cache.local.transformers.kv.engine import Usage
+from text_cache.local.usage import Usage
 
 CHOICES, CHOICE_TOKENS, SCORED_PREFIX = 8, 4, 1000
 REQUESTS, QUESTION_TOKENS, SYSTEM_TOKENS = 8, 8, 2000

@@ -23,9 +23,9 @@ from tests.support.diaries import GOODS, shopping_diary
 from tests.support.language import SMOL
 from tests.support.lookups import FACTS, TOWNS, world
 from text_cache import CachedLM
+from text_cache.local.runs import shared_length
 from text_cache.local.transformers import upstream
 from text_cache.local.transformers.kv.attention import reusing_prefixes
-from text_cache.local.transformers.kv.runs import shared_length
 
 SHARES = (0, 0.15, 0.3, 0.5)
 TIMED_QUESTIONS, TIMED_LONG_QUESTIONS = 7, 3
