@@ -72,7 +72,8 @@ def script(model, monkeypatch, text):
 def test_llama_answers_as_stock_does(llama, gguf_file):
     from llama_cpp import Llama
 
-    stock = Llama(str(gguf_file), verbose=False).create_chat_completion(HELLO, max_tokens=12, temperature=0)
+    llama = Llama(str(gguf_file), flash_attn=True, verbose=False)
+    stock = llama.create_chat_completion(HELLO, max_tokens=12, temperature=0)
     assert ask(llama) == (stock["choices"][0]["message"]["content"], [], "length")
 
 

@@ -65,6 +65,7 @@ class LlamaChat(EngineChat):
             path,
             n_ctx=context,
             n_gpu_layers=0 if device else -1,
+            flash_attn=True,  # As in llama.cpp's own server.
             verbose=False,
             cache=cache,
             budget=budget,
