@@ -37,16 +37,17 @@ CHAT_TEMPLATE = r"""
 """.strip()
 
 
-def write_tiny(path, kind="llama", seed=0):
+def write_tiny(path, kind="llama", seed=0, added=()):
     """Write a seeded model that reads any text, at about a token a byte, and return its path.
 
     Its likely tokens are printable ASCII, so it goes on until a limit, a grammar or a bias stops it.
+    `added` lists user-defined tokens.
     """
     writer = gguf.GGUFWriter(path, ARCHITECTURES[kind])
     letters = gguf.vocab.bytes_to_unicode()
     merged = [merge.replace(" ", "") for merge in MERGES]
-    tokens = [*CONTROL_TOKENS, *(letters[byte] for byte in range(256)), *merged]
-    _add_tokenizer(writer, tokens, MERGES, CONTROL_TOKENS, CHAT_TEMPLATE)
+    tokens = [*CONTROL_TOKENS, *(letters[byte] for byte in range(256)), *merged, *added]
+    _add_tokenizer(writer, tokens, MERGES, CONTROL_TOKENS, CHAT_TEMPLATE, added)
     writer.add_context_length(CONTEXT)
     writer.add_embedding_length(WIDTH)
     writer.add_block_count(LAYERS)
@@ -159,11 +160,12 @@ def write_q8(source, path):
     return Path(path)
 
 
-def _add_tokenizer(writer, tokens, merges, controls, template):
+def _add_tokenizer(writer, tokens, merges, controls, template, added=()):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
-    writer.add_token_types([gguf.TokenType["CONTROL" if t in controls else "NORMAL"] for t in tokens])
+    types = dict.fromkeys(controls, "CONTROL") | dict.fromkeys(added, "USER_DEFINED")
+    writer.add_token_types([gguf.TokenType[types.get(token, "NORMAL")] for token in tokens])
     writer.add_token_merges(merges)
     writer.add_bos_token_id(tokens.index("<|im_start|>"))
     writer.add_eos_token_id(tokens.index("<|im_end|>"))

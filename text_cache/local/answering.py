@@ -28,6 +28,9 @@ from text_cache.local.usage import Usage
 
 Tools = Sequence[Json] | None
 
+# For each token of the context. Real text has about 4, and tokenising a megabyte takes a second or more.
+MAX_CHARACTERS = 128
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -97,6 +100,9 @@ class EngineChat(ChatModel):
         messages, schema = forms.template_messages(request.messages), forms.output_schema(request)
         functions, must_call = forms.callable_tools(request)
         tools = request.tools if functions else None
+        characters = sum(len(message["content"]) for message in messages)
+        if self.context and characters > MAX_CHARACTERS * self.context:
+            raise ContextExceeded(characters, self.context, "characters")
         forms.check_nothing_is_ignored(self._render, messages, tools)
         prompt = self._tokenise(messages, tools)
         if not prompt:

@@ -65,11 +65,11 @@ class Unsupported(ValueError):
 class ContextExceeded(ValueError):
     """The prompt leaves no room for an answer."""
 
-    def __init__(self, prompt_tokens: int, context: int) -> None:
+    def __init__(self, length: int, context: int, unit: str = "tokens") -> None:
         super().__init__(
-            f"The prompt has {prompt_tokens:,} tokens, but the context is {context:,}, answer included."
+            f"The prompt has {length:,} {unit}, but the context is {context:,} tokens, answer included."
         )
-        self.prompt_tokens, self.context = prompt_tokens, context
+        self.length, self.context = length, context
 
 
 class ChatModel(ABC):

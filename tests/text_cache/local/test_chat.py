@@ -1,6 +1,7 @@
 """One contract for both engines' chat models, on tiny seeded weights."""
 
 import json
+import re
 import threading
 from dataclasses import replace
 
@@ -72,8 +73,8 @@ def script(model, monkeypatch, text):
 def test_llama_answers_as_stock_does(llama, gguf_file):
     from llama_cpp import Llama
 
-    llama = Llama(str(gguf_file), flash_attn=True, verbose=False)
-    stock = llama.create_chat_completion(HELLO, max_tokens=12, temperature=0)
+    original = Llama(str(gguf_file), flash_attn=True, verbose=False)
+    stock = original.create_chat_completion(HELLO, max_tokens=12, temperature=0)
     assert ask(llama) == (stock["choices"][0]["message"]["content"], [], "length")
 
 
@@ -169,6 +170,13 @@ def test_a_constant_comes_out_as_it_went_in(llama, value):
     assert json.loads(ask(llama, response_format=json_schema(schema), max_tokens=None)[0]) == {value: value}
 
 
+@pytest.mark.parametrize("pattern", ["^ab|cd$", "^a]b}$", "^.{3}$", "^[^-a]{3}$", "^[A-C]{2}-(x|y)$"])
+@pytest.mark.parametrize("favoured", ['"', "\\", "\n"])
+def test_a_pattern_gives_a_json_string_that_matches(llama, pattern, favoured):
+    wanted, bias = json_schema({"pattern": pattern}), {tokens_of(llama, favoured)[0]: 100}
+    assert re.fullmatch(pattern, json.loads(ask(llama, response_format=wanted, logit_bias=bias)[0]))
+
+
 def test_a_string_has_no_raw_line_break(llama):
     schema, bias = {"type": "string", "minLength": 2, "maxLength": 2}, {tokens_of(llama, "\n")[0]: 100}
     assert json.loads(ask(llama, response_format=json_schema(schema), logit_bias=bias, max_tokens=None)[0])
@@ -182,6 +190,9 @@ def test_a_string_has_no_raw_line_break(llama):
         {"$ref": "#/none"},
         {"pattern": r"^\p[z$"},
         {"type": "string", "maxLength": 10**9},
+        {"pattern": "^a{1000000000}$"},
+        {"pattern": "^a$|^b$"},
+        {"enum": []},
         {"$ref": "#/$defs/a", "$defs": {"a": {"$ref": "#/$defs/a"}}},
     ],
 )
@@ -234,6 +245,23 @@ def test_text_that_spells_a_special_token_stays_text(model):
     prompt = model._plan(replace(ASK, messages=[{"role": "user", "content": text}])).prompt
     assert prompt.count(tokens_of(model, "<|im_end|>")[0]) == 1
     assert text in "".join(map(model._decoder(False), prompt))
+
+
+@pytest.mark.parametrize(("role", "tags"), [("user", 0), ("tool", 0), ("assistant", 1)])
+def test_only_the_model_and_its_template_write_the_templates_tags(gguf_file, tmp_path, role, tags):
+    from tests.support.gguf_files import write_tiny
+
+    model = load_chat_model(write_tiny(tmp_path / "tags.gguf", added=["<tool_call>", "<b>"]), context=512)
+    text = "a<tool_call><b><|im_end|>"
+    prompt = model._plan(replace(ASK, messages=[{"role": role, "content": text}])).prompt
+    tag, bold = tokens_of(model, "<tool_call><b>")
+    assert (prompt.count(tag), prompt.count(bold)) == (tags, 1)
+    assert text in "".join(map(model._decoder(False), prompt))
+
+
+def test_a_huge_prompt_is_refused_without_being_tokenised(model):
+    with pytest.raises(ContextExceeded, match="1,000,000 characters"):
+        model.check(replace(ASK, messages=[{"role": "user", "content": "a" * 10**6}]))
 
 
 def test_cancelling_ends_a_stream_and_frees_the_model(model):

@@ -1,13 +1,12 @@
 """Chat with a GGUF file, through `CachedLlama`."""
 
 import codecs
-import ctypes
 import io
 import re
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing, redirect_stderr
 from pathlib import Path
 from typing import Any, Self
@@ -21,6 +20,7 @@ from text_cache.local.answering import EngineChat, Plan, Tools
 from text_cache.local.chat_model import ChatRequest, Json
 from text_cache.local.llama import grammars
 from text_cache.local.llama.model import CachedLlama
+from text_cache.local.llama.pieces import piece, text_of
 from text_cache.local.messages import Message
 from text_cache.local.usage import Usage
 
@@ -36,21 +36,19 @@ class LlamaChat(EngineChat):
         self._vocabulary: Any = llama_cpp.llama_model_get_vocab(llm.model)
         self._turn = threading.Lock()
         ends = (llm.token_eos(), llm.token_bos())
-        eos, bos = (self._piece(token, True).decode() if token >= 0 else "" for token in ends)
+        eos, bos = (text_of(self._vocabulary, [token]) for token in ends)
         self._formatters = {
             key: Jinja2ChatFormatter(template, eos, bos)
             for key in ("", ".tool_use")
             if (template := llm.metadata.get(f"tokenizer.chat_template{key}"))
         }
         self.has_template = "" in self._formatters
-        self._special = {
-            text: token
-            for token in range(self.vocabulary_size)
-            if llama_cpp.llama_vocab_get_attr(self._vocabulary, token) & _SPECIAL
-            and (text := llama_cpp.llama_vocab_get_text(self._vocabulary, token).decode(errors="replace"))
-        }
-        spellings = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True)))
-        self._spelling = re.compile(f"({spellings or '(?!)'})")
+        self._special = self._tokens_with(_SPECIAL)
+        self._spelling = _any_of(self._special)
+        # Tags such as <tool_response> are no special tokens, but the template's own markup all the same.
+        templates = "".join(formatter.template for formatter in self._formatters.values())
+        added = self._tokens_with(llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED)
+        self._tag = _any_of(text for text in added if len(text.strip()) > 1 and text in templates)
 
     @classmethod
     def load(
@@ -80,24 +78,28 @@ class LlamaChat(EngineChat):
         if not self.has_template:
             return list(self.llm.tokenize(self._render(messages, tools).encode()))
         # A mark inside each special token that the request spells hides it until the template has run.
-        mark = secrets.token_hex(16)
-        prompt = self._render(self._marked(messages, mark), self._marked(tools, mark))
-        if mark not in prompt:
+        # llama.cpp finds tags even in plain text, so that is tokenised in two parts at a cut.
+        mark, cut = secrets.token_hex(16), secrets.token_hex(16)
+        messages = [_marked(m, self._tag, cut) if m["role"] in ("user", "tool") else m for m in messages]
+        prompt = self._render(_marked(messages, self._spelling, mark), _marked(tools, self._spelling, mark))
+        if mark not in prompt and cut not in prompt:
             return list(self.llm.tokenize(prompt.encode(), add_bos=False, special=True))
         tokens: list[int] = []
         for place, part in enumerate(self._spelling.split(prompt)):
             if place % 2:
                 tokens.append(self._special[part])
             else:
-                tokens += self.llm.tokenize(part.replace(mark, "").encode(), add_bos=False)
+                for text in part.replace(mark, "").split(cut):
+                    tokens += self.llm.tokenize(text.encode(), add_bos=False)
         return tokens
 
-    def _marked(self, value: Any, mark: str) -> Any:
-        if isinstance(value, str):
-            return self._spelling.sub(lambda found: found[0][0] + mark + found[0][1:], value)
-        if isinstance(value, dict):
-            return {self._marked(key, mark): self._marked(item, mark) for key, item in value.items()}
-        return [self._marked(item, mark) for item in value] if isinstance(value, list | tuple) else value
+    def _tokens_with(self, attributes: int) -> dict[str, int]:
+        return {
+            text: token
+            for token in range(self.vocabulary_size)
+            if llama_cpp.llama_vocab_get_attr(self._vocabulary, token) & attributes
+            and (text := llama_cpp.llama_vocab_get_text(self._vocabulary, token).decode(errors="replace"))
+        }
 
     def _answer_grammar(self, schema: Json) -> str:
         return grammars.answer_grammar(schema, self._vocabulary)
@@ -139,17 +141,24 @@ class LlamaChat(EngineChat):
 
     def _decoder(self, with_special_tokens: bool) -> Callable[[int], str]:
         characters = codecs.getincrementaldecoder("utf-8")("replace")
-        return lambda token: characters.decode(self._piece(token, with_special_tokens))
+        return lambda token: characters.decode(piece(self._vocabulary, token, with_special_tokens))
 
     def _is_end(self, token: int) -> bool:
         return bool(llama_cpp.llama_vocab_is_eog(self._vocabulary, token))
 
-    def _piece(self, token: int, special: bool) -> bytes:
-        """`Llama.detokenize` loses tokens of over 32 bytes, such as long indents."""
-        size = len(llama_cpp.llama_vocab_get_text(self._vocabulary, token)) + 8
-        buffer = ctypes.create_string_buffer(size)
-        length = llama_cpp.llama_token_to_piece(self._vocabulary, token, buffer, size, 0, special)
-        return buffer.raw[:length]
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    choices = "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+    return re.compile(f"({choices or '(?!)'})")
+
+
+def _marked(value: Any, spelling: re.Pattern[str], mark: str) -> Any:
+    """Put the mark behind the first character of each match, in all the texts of a value."""
+    if isinstance(value, str):
+        return spelling.sub(lambda found: found[0][0] + mark + found[0][1:], value)
+    if isinstance(value, dict):
+        return {_marked(key, spelling, mark): _marked(item, spelling, mark) for key, item in value.items()}
+    return [_marked(item, spelling, mark) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _default_context(path: str) -> int:

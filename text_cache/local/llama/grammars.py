@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ from text_cache.local.chat_model import Json, Unsupported
 
 MAX_REPEATS = 1_000  # Each becomes a level of nesting in the grammar.
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
+_PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\{[^}]*\}|.", re.DOTALL)
+_NOT_IN_STRINGS = r"\x00-\x1f\x22\x5c"  # Control characters, quotes and backslashes.
 # The converter passes over these without a word.
 _IGNORED = {
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "uniqueItems", "contains"),
@@ -39,6 +42,13 @@ class _Converter(SchemaConverter):
 
     def _format_literal(self, literal: str) -> str:
         return json.dumps(json.dumps(json.loads(literal), ensure_ascii=False), ensure_ascii=False)
+
+    def _visit_pattern(self, pattern: str, name: str) -> Any:
+        """Group the pattern, or each side of a `|` would get only one of the string's quotes."""
+        if not (pattern.startswith("^") and pattern.endswith("$")):
+            raise ValueError("a pattern must start with ^ and end with $.")
+        parts = map(_pattern_part, _PATTERN_PART.findall(pattern[1:-1]))
+        return super()._visit_pattern(f"^({''.join(parts)})$", name)
 
     def _resolve_ref(self, ref: str) -> str:
         """Number the rules, because two tools' definitions may share a name."""
@@ -82,12 +92,28 @@ def _grammar(field: str, choices: list[tuple[str | None, Json, bool]], vocabular
     return grammar
 
 
+def _pattern_part(part: str) -> str:
+    if part in ("^", "$"):
+        raise ValueError("a pattern may have ^ and $ only at its ends.")
+    if part.startswith("{") and any(int(count) > MAX_REPEATS for count in re.findall(r"\d+", part)):
+        raise ValueError(f"a pattern may repeat {MAX_REPEATS:,} times at most.")
+    if part in ("]", "}"):  # The converter would loop for ever.
+        return f"\\{part}"
+    if part == ".":
+        return f"[^{_NOT_IN_STRINGS}]"
+    if part.startswith("[^"):
+        return f"[^{_NOT_IN_STRINGS}" + re.sub("^-", r"\\x2d", part[2:])
+    return part
+
+
 def _check(schema: Json, is_strict: bool) -> None:
     for part in _parts(schema):
         if is_strict and (ignored := sorted(_IGNORED & part.keys())):
             raise ValueError(f"grammars have no {ignored[0]}.")
         if any(part.get(count, 0) > MAX_REPEATS for count in _COUNTS):
             raise ValueError(f"a length may be {MAX_REPEATS:,} at most.")
+        if any(part.get(choices) == [] for choices in ("enum", "anyOf", "oneOf")):
+            raise ValueError("a list of choices is empty.")
         if not part.get("$ref", "#/").startswith("#/"):
             raise ValueError("a $ref must start with #/.")
 

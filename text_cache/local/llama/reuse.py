@@ -1,12 +1,15 @@
 """Moving a prompt's runs between the cache and a llama.cpp context."""
 
 import copy
+from functools import partial
 
+import llama_cpp
 import numpy as np
 from llama_cpp import Llama
 
 from cache_core import Cache, make_key, packing
 from text_cache.local.llama import context, upstream
+from text_cache.local.llama.pieces import text_of
 from text_cache.local.llama.support import Layout
 from text_cache.local.runs import Prefixes, PrefixMatch, Run, Step, Tokens, shared_length
 from text_cache.local.storage import RunCodec
@@ -44,9 +47,8 @@ class Reuse:
         """
         root = self._root(salt)
         path = self._prefixes.match(root, prompt)
-        divergence = self._prefixes.divergence(
-            root, prompt, path, lambda ids: llama.detokenize(ids, special=True).decode(errors="replace")
-        )
+        decode = partial(text_of, llama_cpp.llama_model_get_vocab(llama.model))
+        divergence = self._prefixes.divergence(root, prompt, path, decode)
         cached = _reusable(llama, prompt)
         # The last token is computed again, because its logits aren't stored.
         restoring = (wanted := min(path.length, len(prompt) - 1)) > cached
@@ -64,13 +66,12 @@ class Reuse:
     def store(self, llama: Llama, tokens: Tokens, salt: str | None, path: PrefixMatch) -> None:
         """Cut out the runs of these resident tokens that follow `path`. Another thread writes them."""
         steps = [step for step in path.steps if step.end <= len(tokens)]
+        token_bytes = self._layout.state_bytes(1)  # With a header each, so that no run exceeds its estimate.
         self._prefixes.store(
             self._root(salt),
             tokens,
             PrefixMatch(steps),
-            [
-                self._layout.state_bytes(1)
-            ],  # With a header for each token, so that no run exceeds its estimate.
+            [token_bytes],
             lambda start, end: (context.cut(llama, start, end),),
         )
 

@@ -36,7 +36,7 @@ class CallView:
         vars(self).update(replaced, _viewed=llama)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self._viewed)
 
     def __getattr__(self, name: str) -> Any:

@@ -346,6 +346,24 @@ def test_usage_says_where_a_prompt_left_even_after_the_model_is_closed(cached):
     assert (second.shared, second.prompt, second.stored) == ("It is 09:", "57 now.", "41 now.")
 
 
+def test_a_divergence_shows_a_long_token(cached, tmp_path):
+    from tests.support.gguf_files import write_tiny
+
+    rule, usages = "=" * 40, []
+    llm = cached(write_tiny(tmp_path / "long.gguf", added=[rule]))
+    for text in "Go on", f"Go{rule}":
+        llm(text, max_tokens=1, on_usage=usages.append)
+    assert usages[1].divergence.prompt == rule
+
+
+@pytest.mark.parametrize("unknown", [-5, 10**6])
+def test_an_unknown_token_is_an_error_as_on_stock(cached, stock, unknown):
+    for llm in stock(), cached():
+        answer(llm, PROMPT)
+        with pytest.raises(RuntimeError, match="llama_decode"):
+            answer(llm, [*PROMPT[:40], unknown])
+
+
 def test_a_budget_keeps_a_prompts_start(cached):
     llm = cached(cache="memory://", budget=Budget(hot=30_000))
     with pytest.warns(UserWarning, match="only its start"):
