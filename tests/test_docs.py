@@ -22,7 +22,7 @@ DEMOS = {
     r"\d\d+ tokens cached, \d\d computed: Mira stays for 3 days.\n",
     "documents": r"of documents.\n\d+ tokens cached, [^\n]+Kiyomizu.*\d+ tokens cached, [^\n]+tart",
     "teaching": r"the text: 0\.[0-7]\d\nF1 once taught: (0\.9\d|1\.00)",
-    "one_cache": r"embeddings +3 .* 1 +3 +25%.*kv .* 1 +1 +50%",
+    "one_cache": r"kv: 40.0% of prompt tokens reused.*embeddings +3 .* 1 +3 +25%.*kv .* 1 +1 +-",
 }
 
 
