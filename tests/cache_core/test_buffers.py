@@ -13,6 +13,7 @@ def resident():
     return psutil.Process().memory_info().rss
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not psutil.LINUX, reason="huge pages are asked for on Linux only")
 def test_a_value_outlives_its_neighbours_whose_memory_is_given_back():
     data = packing.pack([np.full(1_500_001, 7, np.uint8)])

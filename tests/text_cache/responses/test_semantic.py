@@ -316,6 +316,7 @@ def test_a_verifier_has_the_last_word(verdict, is_served):
     assert bool(responses.get(asking(ASKED))) == is_served and seen == [(ASKED, STORED)]
 
 
+@pytest.mark.slow
 def test_it_is_off_by_default_and_each_model_has_its_own_vectors(responses):
     responses.put(asking(STORED), "answer")
     assert ResponseCache().get(asking(ASKED)) is None

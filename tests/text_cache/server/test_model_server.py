@@ -325,6 +325,7 @@ def test_langchain(model):
     assert model.requests[-1].messages[1]["tool_calls"][1]["function"]["arguments"] == '{"day": 1}'
 
 
+@pytest.mark.slow
 def test_the_javascript_sdk(model):
     if not (shutil.which("node") and (JAVASCRIPT / "node_modules").exists()):
         (pytest.fail if os.environ.get("REQUIRE_NODE") else pytest.skip)(

@@ -56,6 +56,7 @@ def test_the_class_filter_is_any_collection(shapes, classes):
     assert found(result) == ["green triangle", "red circle"]
 
 
+@pytest.mark.slow
 def test_a_solution_counts_labels_and_uses_the_cache(shapes, passes):
     shapes.set_classes({"block": ["blue square", "purple square"], "round": ["red circle", "yellow circle"]})
     counter = solutions.ObjectCounter(model=shapes, region=[(0, 150), (640, 150)], imgsz=160, conf=0.5)

@@ -194,6 +194,7 @@ def test_corrections_are_renumbered_with_the_classes_and_need_theirs():
     assert [float(n) for n in (LABELS / "a.txt").read_text().split()] == [1, 0.5, 0.5, 0.1, 0.1]
 
 
+@pytest.mark.slow
 def test_a_format_made_with_other_settings_is_not_given_this_runs_labels():
     corrected("coco")
     (LABELS / "a.txt").unlink()
@@ -204,6 +205,7 @@ def test_a_format_made_with_other_settings_is_not_given_this_runs_labels():
     assert Path("out/coco.json").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_videos_frame_is_corrected_alone():
     Path("in").mkdir()
     write_video("in/v.avi", 3)

@@ -79,6 +79,7 @@ def test_json_marks_the_detections_that_a_person_judged():
     assert "corrected" not in line
 
 
+@pytest.mark.slow
 def test_rejected_and_relabelled_boxes_do_not_come_back_with_other_settings_or_names():
     red, yellow = labelled()
     save(frame((red, None, RED), (yellow, RED, YELLOW)))
@@ -96,6 +97,7 @@ def test_rejecting_a_duplicate_leaves_the_box_beneath_it():
     assert unjudged([good, twin], correction) == [good] and unjudged(later, correction) == later[:1]
 
 
+@pytest.mark.slow
 def test_the_latest_decision_wins_and_an_undo_gives_the_models_files_back():
     red, yellow = labelled()
     before = contents("out")
@@ -109,6 +111,7 @@ def test_the_latest_decision_wins_and_an_undo_gives_the_models_files_back():
     assert before.items() <= contents("out").items()
 
 
+@pytest.mark.slow
 def test_a_decision_is_taken_once():
     red, _ = labelled()
     save(frame((red, RED, RED), confirmed=True))
@@ -121,6 +124,7 @@ def test_a_decision_is_taken_once():
     assert marks() == [(0, "auto"), (1, "auto")] and not list(judged_frames("out"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("confirmed", [False, True])
 @pytest.mark.parametrize("is_read", [False, True])
 def test_an_edit_that_the_page_did_not_show_stays(is_read, confirmed):
@@ -145,6 +149,7 @@ def test_an_edit_that_the_page_showed_can_be_changed_and_comes_back_with_an_undo
     assert (LABELS / "a.txt").read_text() == EDIT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [

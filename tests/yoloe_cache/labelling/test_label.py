@@ -76,6 +76,7 @@ def test_a_photo_is_read_once(detector, monkeypatch):
     assert sum(count for file, count in opened.items() if file.endswith("in/a.jpg")) == 1
 
 
+@pytest.mark.slow
 def test_every_kind_of_classes_is_resumed_until_it_changes(detector):
     Path("names.txt").write_text("red circle")
     saved, example = detector.save_prompt_embeddings("a.npz", NAMES), cv2.imread(str(PICTURE))

@@ -133,6 +133,7 @@ def test_odd_images_give_stocks_boxes(shapes):
     }
 
 
+@pytest.mark.slow
 def test_the_tree_is_mirrored_without_collisions():
     pictures("in/a.jpg", "in/a.png", "in/a_jpg.jpg", "in/sub/a.jpg", "other/b.jpg")
     cv2.imwrite("in/blank.jpg", np.zeros((64, 64, 3), np.uint8))

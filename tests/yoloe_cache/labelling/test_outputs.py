@@ -168,6 +168,7 @@ def test_ultralytics_reads_every_yolo_layout(job, kind):
         assert_same(ultralytics_frames(out / kind / "data.yaml", subset, task), expected, tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.environ.get("DATUMARO_PYTHON"), reason="needs DATUMARO_PYTHON")
 def test_datumaro_reads_cvat_and_voc(job):
     out, frames = job

@@ -283,6 +283,7 @@ def test_a_replaced_default_encoder_is_a_change(checkpoint, option):
         assert does_work() and not does_work()
 
 
+@pytest.mark.slow
 def test_placeholders_keep_their_names_and_renumbering_is_still_refused():
     drawings("a.jpg", "b.jpg")
 

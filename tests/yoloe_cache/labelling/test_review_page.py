@@ -151,6 +151,7 @@ def test_a_persons_labels_are_marked_and_no_threshold_hides_them(opened):
     assert captions(page) == ["corrected", "cut: 1.000"]
 
 
+@pytest.mark.slow
 def test_sliders_stop_at_what_the_run_kept(opened):
     write_page({0: "a", 1: "b"}, [[(0, 0.1251), (1, 0.9)]], conf=0.125, class_conf={"b": 0.5})
     page = opened()

@@ -72,6 +72,7 @@ def files(suffix):
     return sorted(Path("index").glob(f"*/[!.]*.{suffix}"))
 
 
+@pytest.mark.slow
 def test_only_new_content_runs_the_network_and_the_result_equals_a_fresh_index(index, frames_run):
     drawings(*(f"in/{name}.jpg" for name in ("changed", "gone", "left", "moved", "right", "same", "touched")))
     index.update("in")
@@ -285,6 +286,7 @@ def test_there_is_one_writer_and_a_search_survives_its_merge(index, monkeypatch)
     assert paths_in(index) == ["in/a.jpg", "in/b.jpg"]
 
 
+@pytest.mark.slow
 def test_without_ultralytics_list_the_classes_are_needed(index, monkeypatch):
     monkeypatch.setattr(index_module, "broad_names", list)
     drawings("a.jpg")

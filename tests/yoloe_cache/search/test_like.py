@@ -82,6 +82,7 @@ def test_like_equals_the_same_example_in_python_and_in_a_class_file(index):
     assert "green triangle" in said and "like crop" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(8, 8), (8, 3000), (3000, 9)])
 @pytest.mark.parametrize("imgsz", [32, (96, 160)])
 def test_a_crop_of_any_shape_is_seen(shape, imgsz):
@@ -91,6 +92,7 @@ def test_a_crop_of_any_shape_is_seen(shape, imgsz):
     assert not np.allclose(black, white, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [
@@ -114,6 +116,7 @@ def test_mistakes_are_named(index, arguments, status, cause):
     assert cause in run("search", *arguments, status=status).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("odd", ["plain", "two\nlines", "re\rturn"])
 def test_detect_reads_the_paths_whatever_the_names(odd):
     Path("in").mkdir()

@@ -137,6 +137,7 @@ def test_a_videos_corrected_frame_is_the_one_that_is_scored(detector):
     assert (scores.pictures, scores["red circle"].f1) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_picture_confirmed_in_a_search_is_complete_only_for_its_classes(detector):
     drawings("in/a.jpg", "in/b.jpg")
     run("index", "in", "--model=shapes", "--imgsz=320")

@@ -71,6 +71,7 @@ def test_the_file_gains_in_stock_ultralytics_and_tells_its_origin(toy):
     assert load_prompt_embeddings(toy.save_prompt_embeddings(file, extended)).taught_from == saved.taught_from
 
 
+@pytest.mark.slow
 def test_a_taught_class_wins_objects_from_an_untaught_one_which_is_unchanged(toy):
     classes = Classes({"red triangle": ["red triangle"], "part": ["triangle"]}, [3, 7], {"red triangle": 0.5})
     taught = teach(toy, truths_of(scenes(WARM, 24, 1)), classes)
@@ -84,6 +85,7 @@ def test_a_taught_class_wins_objects_from_an_untaught_one_which_is_unchanged(toy
     assert (taught.names, taught.thresholds) == ({3: "red triangle", 7: "part"}, {"red triangle": 0.5})
 
 
+@pytest.mark.slow
 def test_a_class_that_nothing_beats_is_kept(toy):
     pictures = [(image, toy.detect(image, CLASSES).boxes.tolist()) for image, _ in scenes(WARM, 40, 1)]
     taught = teach(toy, truths_of(pictures), CLASSES)
@@ -91,12 +93,14 @@ def test_a_class_that_nothing_beats_is_kept(toy):
     assert np.array_equal(taught.embeddings, toy.vocabulary(CLASSES).embeddings)
 
 
+@pytest.mark.slow
 def test_labels_that_are_noise_are_not_reported_as_learnt(toy):
     coin = np.random.default_rng(0)
     noise = Task("", ("red circle",), lambda *_: coin.random() < 0.3)
     assert teach(toy, truths_of(scenes(noise, 24, 1)), CLASSES).lessons["part"].after.f1 < 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("partly", [{"is_complete": False}, {"checked_classes": ["another"]}])
 def test_objects_that_nobody_judged_are_not_learnt_as_absent(toy, partly):
     red = Task("", ("red circle",) * 3 + ("blue square",), lambda name, _: name == "red circle")

@@ -101,6 +101,7 @@ def test_an_example_is_cached_by_pixels_boxes_size_and_weights(shapes, monkeypat
     assert len(runs) == 5
 
 
+@pytest.mark.slow
 def test_a_model_edited_in_place_shares_no_example_with_its_checkpoint(shapes):
     shapes.model.model[0].conv.weight.data.neg_()
     models = shapes, CachedYOLOE("shapes"), CachedYOLOE("shapes", cache="memory://")

@@ -104,6 +104,7 @@ def test_a_foreign_file_changes_nothing(shapes, saved, change, cause):
     assert list(shapes.names.values()) == NAMES
 
 
+@pytest.mark.slow
 def test_any_damage_is_an_error_or_harmless(saved):
     good, data = load_prompt_embeddings(saved), saved.read_bytes()
     flips = [data[:at] + bytes([data[at] ^ 0x20]) + data[at + 1 :] for at in range(0, len(data), 7)]

@@ -156,6 +156,7 @@ def test_any_document_is_read_or_refused_by_name(document):
     check_read_or_refused("a.yaml", yaml.safe_dump(document).encode())
 
 
+@pytest.mark.slow
 @seeded
 @given(st.sampled_from(list(FORMATS)), names, st.data())
 def test_a_damaged_class_file_is_read_or_refused_by_name(file, names, data):
