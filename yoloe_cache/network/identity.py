@@ -28,8 +28,8 @@ class ModelIdentity:
     ) -> None:
         self.path = (weights.locate_checkpoint(model) or user_path(model)).absolute()
         self.name = Path(model).name or self.path.name
-        self._encoder, self._location = encoder, resolve_location(cache)
-        self._digests = Digests(self._location)
+        self._encoder, self.location = encoder, resolve_location(cache)
+        self._digests = Digests(self.location)
 
     def provenance(self, has_texts: bool) -> dict[str, str]:
         """Return the model's name and the digests of the files that decide its detections.
@@ -40,7 +40,7 @@ class ModelIdentity:
         if self._encoder:
             facts["encoder"] = content_digest(user_path(self._encoder), self._digests) or str(self._encoder)
         elif has_texts and self.default_encoder:
-            default = DefaultEncoder(self.default_encoder, self._location, self._digests)
+            default = DefaultEncoder(self.default_encoder, self.location, self._digests)
             known = default.known([self.path.parent])
             facts |= {"encoder": known.digest if known else None, "default_encoder": self.default_encoder}
         return {name: value for name, value in facts.items() if value}

@@ -14,8 +14,8 @@ from cache_core import Budget
 from cache_core.files import user_path
 from yoloe_cache.detection.detections import Detections
 from yoloe_cache.detection.detector import Detector
+from yoloe_cache.detection.image_cache import ImageCache
 from yoloe_cache.detection.settings import Settings, TooManyObjectsWarning
-from yoloe_cache.labelling.detectors import LazyDetector
 from yoloe_cache.labelling.labelled import rows_of
 from yoloe_cache.labelling.records import Detection
 from yoloe_cache.labelling.writers.mistakes import Compared, write_mistakes
@@ -64,8 +64,8 @@ def evaluate(
     vocabulary = detector.vocabulary(classes, chosen.template, chosen.imgsz)
     chosen.rules(vocabulary)  # It refuses a threshold for an unknown class.
     if cache_images and detector.image_cache is None:
-        lazy = LazyDetector.like(detector)
-        detector = Detector(**vars(replace(lazy, cache_images=True, image_budget=Budget(0, None))))
+        cache = ImageCache(detector.identity.location, Budget(0, None))
+        detector = detector.with_image_cache(cache)
     if isinstance(dataset, str | os.PathLike):
         if mistakes is not None and user_path(mistakes).resolve() == user_path(dataset).resolve():
             raise ValueError("The mistakes can't go in the data set's own folder. Choose another.")
@@ -79,6 +79,8 @@ def evaluate(
     else:
         provenance = {"model": detector.identity.name, "conf": chosen.conf, "class_conf": tally.own_conf}
         write_mistakes(user_path(mistakes), vocabulary.names, compared, provenance)
+    if detector.image_cache:  # It writes behind, and the next try may be another detector's.
+        detector.image_cache.flush()
     with_recall = {one.name for truth in truths for one in truth.objects}
     whole = sum(truth.is_complete and all(map(truth.is_complete_for, with_recall)) for truth in truths)
     scores = Scores(tally.scores(), len(truths), len(truths) - whole)
