@@ -1,14 +1,17 @@
 """Responses that were stored without their details, under keys as spelled, and with them."""
 
+import json
 import shutil
 from pathlib import Path
 
+import httpx2
 import pytest
 
 from tests.formats.write_responses_fixture import REQUEST
 from tests.support.providers import chat_answer
 from tests.support.sdks import HELLO, offline_openai
 from text_cache import ResponseCache
+from text_cache.responses.entries import Details
 
 
 def opened(name):
@@ -47,3 +50,42 @@ def test_recordings_are_replayed():
     client = responses.wrap(offline_openai(None, api_key="another"), salt="tenant")
     assert client.chat.completions.create(**REQUEST).choices[0].message.content == "Wrapped"
     assert responses.get_or_call(REQUEST, None) == "Put"
+
+
+def said(message, ending="stop"):
+    return {"choices": [{"index": 0, "message": message, "finish_reason": ending}]}
+
+
+@pytest.mark.parametrize("details", [7, 0], ids=["detailed", "plain"])
+@pytest.mark.parametrize("way", ["get_or_call", "body", "stream"])
+@pytest.mark.parametrize(
+    ("body", "flaw"),
+    [
+        (said({"content": "Old"}), None),
+        (said({"content": "Old"}, "surprise"), "unknown ending: surprise"),
+        (said({"tool_calls": [{"function": {"arguments": '{"to": "a'}}]}, "tool_calls"), "invalid JSON"),
+    ],
+)
+def test_answers_that_were_stored_under_laxer_rules_are_judged_when_they_are_read(body, flaw, way, details):
+    responses, new = ResponseCache("memory://"), said({"content": "New"})
+
+    def spelled(answer):
+        events = [f"data: {json.dumps(answer).replace('message', 'delta')}\n\n", "data: [DONE]\n\n"]
+        return events if way == "stream" else answer
+
+    def text(answer):
+        return "".join(spelled(answer)) if way == "stream" else json.dumps(answer)
+
+    def ask():
+        if way == "get_or_call":
+            return json.dumps(responses.get_or_call(REQUEST, lambda _: new))
+        inner = httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(200, text=text(new))))
+        request = REQUEST | {"stream": way == "stream"}
+        return responses.http_client(inner).post("http://127.0.0.1/chat/completions", json=request).text
+
+    ask()
+    ((key, entry),) = responses.cache.get_many(responses.cache.keys()).items()
+    old = Details(*entry.details[:details]) if details else None
+    responses.cache.put_many({key: entry._replace(body=json.dumps(spelled(body)).encode(), details=old)})
+    assert ask() == ask() == text(new if flaw else body)
+    assert responses.cache.stats.counters.get(f"not replayed: {flaw}", 0) == bool(flaw)

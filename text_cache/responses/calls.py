@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 from cache_core.checks import checked_ttl
+from text_cache.responses.answers import Answer
 from text_cache.responses.excerpts import digest
 from text_cache.responses.requests import KeyedRequest
 
@@ -27,6 +28,7 @@ class Call:
     ttl: float | None = None  # How long the answer lives, and the oldest that it accepts; 0 for no limit.
     by_meaning: bool = True
     age: int = 0  # Of the answer, in seconds, when it arrives from another cache.
+    read: Callable[[Any], Answer] = Answer.of  # Reads a stored response, so that it can be judged.
 
     @classmethod
     def of(

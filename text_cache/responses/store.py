@@ -159,12 +159,17 @@ class ResponseStore:
         return self.ttl if call.ttl is None else call.ttl
 
     def _suits(self, entry: ResponseEntry, call: Call) -> bool:
-        if self.is_offline:
-            return True
-        if (details := entry.details) is None:
-            return not call.ttl
-        is_fresh = not call.ttl or time.time() - details.stored_at <= call.ttl
-        return is_fresh and (self.keeps_refusals or not details.flaw)
+        details = entry.details
+        if call.ttl and not self.is_offline and (not details or time.time() - details.stored_at > call.ttl):
+            return False
+        if details and details.recording_key:
+            flaw = details.flaw
+        else:  # An earlier release stored it, under laxer rules.
+            flaw = call.read(json.loads(entry.body)).flaw(call.request.fields, self.endings)
+        if flaw and not ((self.keeps_refusals or self.is_offline) and flaw in REFUSALS):
+            self.cache.count({f"not replayed: {flaw}": 1})
+            return False
+        return True
 
     def _by_meaning_or_miss(self, call: Call) -> Hit | None:
         refusals: Counter[str] = Counter()

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import anthropic
+import httpx2
 import openai
 import pytest
 from click.testing import CliRunner
@@ -102,14 +103,15 @@ def test_only_a_recording_run_keeps_refusals(server):
     server.edit = lambda text: text.replace('"stop"', '"content_filter"')
     options = {"tools": openai.omit}
     filtered = ask(recorder.wrap(client_of(server, "chat")), "chat", **options)
-    server.refuses = lambda request, headers: 400
+    part = {"type": "text", "text": "Hi", "prompt_cache_breakpoint": {"mode": "explicit"}}
     for responses in (recorder, None):
         client = (responses or replaying(recorder)).wrap(client_of(server, "chat"))
         with pytest.raises(openai.BadRequestError):
-            ask(client, "chat", stream=True)
+            ask(client, "chat", stream=True, messages=[{"role": "user", "content": [part] * 5}])
     assert (
         ask(client, "chat", **options) == filtered and filtered.choices[0].finish_reason == "content_filter"
     )
+    server.refuses = lambda request, headers: 400
     with pytest.raises(openai.BadRequestError):
         ask(ResponseCache().wrap(client_of(server, "chat")), "chat", **options)
 
@@ -162,3 +164,40 @@ def test_a_gateways_key_separates_entries_but_not_recordings(server, responses, 
     recorded = ask_with(responses, "second")
     assert ask_with(replaying(responses), "third") == recorded
     assert len(server.requests) == 2 and header.lower().encode() not in b"".join(files().values())
+
+
+def invalid(message, **fields):
+    return {"error": {"type": "invalid_request_error", "message": message, **fields}}
+
+
+def google(message, status="INVALID_ARGUMENT", **fields):
+    return [{"error": {"code": 400, "message": message, "status": status, **fields}}]
+
+
+@pytest.mark.parametrize(
+    ("error", "is_recorded"),
+    [
+        (google("API key not valid. Please pass a valid API key."), False),
+        (google("Request contains an invalid argument.", details=[{"reason": "API_KEY_INVALID"}]), False),
+        (google("User location is not supported for the API use.", "FAILED_PRECONDITION"), False),
+        ({"code": "Client specified an invalid argument", "error": "Incorrect API key provided: x"}, False),
+        (invalid("Your credit balance is too low to access the Anthropic API."), False),
+        (invalid("You have reached your specified API usage limits."), False),
+        (invalid("Your organization must be verified to stream this model.", param="stream"), False),
+        (invalid("Hard limit has been reached", code="billing_hard_limit_reached"), False),
+        (invalid("Timeout while downloading the picture."), False),
+        ({"error": {"code": "1113", "message": "Something that we don't know."}}, False),
+        (invalid("This model's maximum context length is 8192 tokens."), True),
+        (invalid("max_tokens: 99999 > 64000, which is the maximum allowed number of output tokens"), True),
+        (invalid("Invalid schema for function 'get_balance': 'x' is not of type 'object'."), True),
+        (google("Unable to submit request because it has an empty text parameter."), True),
+        ({"detail": [{"type": "missing", "msg": "Field required", "input": "My account?"}]}, True),
+    ],
+)
+def test_only_an_error_that_the_request_has_earned_is_recorded(error, is_recorded):
+    recorder = ResponseCache("memory://", keep_refusals=True)
+    inner = httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(400, json=error)))
+    request = {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "get_balance"}}]}
+    assert recorder.http_client(inner).post("http://127.0.0.1/chat/completions", json=request).json() == error
+    assert recorder.export_recordings("recordings") == is_recorded
+    assert recorder.cache.stats.counters.get("not stored: failed", 0) == (not is_recorded)

@@ -7,7 +7,7 @@ from typing import Any
 from text_cache.responses.answers import Answer
 from text_cache.responses.http.breakpoints import is_openai_host, mark_for_anthropic, mark_for_openai
 from text_cache.responses.http.echoes import without_private_echoes
-from text_cache.responses.http.exchange import Exchange, Settings
+from text_cache.responses.http.exchange import Exchange
 from text_cache.responses.http.protocols import Protocol
 from text_cache.responses.http.transcript import Transcript
 from text_cache.responses.store import Hit
@@ -15,12 +15,9 @@ from text_cache.responses.usage import replayed_counts, token_counts, usage_of
 
 
 class ChatExchange(Exchange):
-    def __init__(
-        self, request: Any, body: dict[str, Any], settings: Settings, http: Any, signer: str | None
-    ) -> None:
-        super().__init__(request, body, settings, http, signer)
-        self.is_stream = bool(body.get("stream"))
-        self._served_by = request.url.netloc.decode(), self.call.request.model
+    @property
+    def _served_by(self) -> tuple[str, str]:
+        return self.request.url.netloc.decode(), self.call.request.model
 
     def look_up(self) -> list[Hit] | None:
         return [hit] if (hit := self.store.get(self.call)) else None

@@ -4,18 +4,16 @@ The SDK then parses replays as it parses the provider's bytes, so its types, hel
 The one private part that we use is an SDK client's `_client`.
 """
 
-import secrets
 import sys
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
+from text_cache.responses.http.certificates import token_of
 from text_cache.responses.http.exchange import Settings
 from text_cache.responses.http.sending import AsyncLink, BlockingLink, send
 from text_cache.responses.waiting import run_blocking
 
 Client = TypeVar("Client")
-_AUTHS: WeakKeyDictionary[object, str] = WeakKeyDictionary()
 
 
 def wrapped(client: Client, settings: Settings) -> Client:
@@ -89,7 +87,7 @@ class _Delegate(_Layer):
         auth = options.get("auth")
         auth = auth if isinstance(auth, self._http.Auth) else self._inner.auth
         adds_nothing = auth is None or type(auth) is self._http.Auth
-        return self.aws_secret if adds_nothing else _AUTHS.setdefault(auth, secrets.token_hex())
+        return self.aws_secret if adds_nothing else token_of(auth)
 
 
 class _BlockingDelegate(_Delegate):

@@ -10,9 +10,11 @@ from email.utils import formatdate
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+from text_cache.responses.answers import Answer
 from text_cache.responses.calls import Call, StoreIf
 from text_cache.responses.eligibility import why_not_replayable
 from text_cache.responses.http import protocols
+from text_cache.responses.http.certificates import certificate_of
 from text_cache.responses.http.headers import (
     KEY_HEADER,
     KIND_HEADER,
@@ -22,12 +24,13 @@ from text_cache.responses.http.headers import (
     seconds,
 )
 from text_cache.responses.http.protocols import Protocol
+from text_cache.responses.http.refusals import refusal_in
+from text_cache.responses.http.transcript import answer_in_events
 from text_cache.responses.pending import Pending
 from text_cache.responses.requests import END_USER_FIELDS, IGNORED_FIELDS, KeyedRequest
 from text_cache.responses.store import Answered, Hit, ResponseStore
 from text_cache.responses.usage import sent_counts
 
-REFUSALS = (400, 422)
 _http_date = lru_cache(1024)(partial(formatdate, usegmt=True))
 
 
@@ -80,16 +83,23 @@ class Reply(NamedTuple):
 
 
 class Exchange(ABC):
-    """One request is looked up, sent and stored. `http` is its package: httpx2, or httpx."""
-
-    is_stream = False
+    """One request is looked up, sent and stored. `client` sends it, and `http` is their package."""
 
     def __init__(
-        self, request: Any, body: dict[str, Any], settings: Settings, http: Any, signer: str | None
+        self,
+        request: Any,
+        body: dict[str, Any],
+        settings: Settings,
+        client: Any,
+        http: Any,
+        signer: str | None,
     ) -> None:
         self.request, self.body, self.settings, self.http = request, body, settings, http
         self.protocol = protocols.protocol_of(request.method, request.url.path)
-        self.headers, self.store = RequestHeaders(request, settings.ignored_headers, signer), settings.store
+        self.is_stream = self.protocol is not Protocol.EMBEDDINGS and bool(body.get("stream"))
+        self._client, self._certificate = client, certificate_of(client, request.url, http)
+        self.headers = RequestHeaders(request, settings.ignored_headers, signer, self._certificate)
+        self.store = settings.store
         # A batch of embeddings is stored input by input, which no caller can vouch for.
         is_vouched_for = self.headers.is_replayable and self.protocol is not Protocol.EMBEDDINGS
         self.bypass = (
@@ -105,7 +115,8 @@ class Exchange(ABC):
         max_age = self.headers.max_age  # A client may shorten the cache's lifetime, but not lengthen it.
         ttl = min(max_age, self.store.ttl or max_age) if max_age else None
         origin = partial(self.headers.origin, settings.salt, settings.shares_between_keys)
-        self.call = Call(keyed, former, [*settings.tags, *self.headers.tags], ttl, origin=origin)
+        read = answer_in_events if self.is_stream else Answer.of
+        self.call = Call(keyed, former, [*settings.tags, *self.headers.tags], ttl, origin=origin, read=read)
         self._age, self._started = 0, time.monotonic()
 
     def deleted_meanwhile(self) -> list[str]:
@@ -180,22 +191,20 @@ class Exchange(ABC):
             flaw = flaw if self.may_be_shared else "no-store"
             if any(name in str(response) for name in self.deleted_meanwhile()):
                 flaw = "deleted"
+            if (
+                certificate_of(self._client, self.request.url, self.http, look_again=True)
+                != self._certificate
+            ):
+                flaw = "certificate changed"
             self.store.keep(
                 aged if self._age else answers, flaw, rule and partial(rule, self.body, response), status
             )
 
     def finish_error(self, status: int, content: bytes) -> None:
-        try:
-            response = json.loads(content) if status in REFUSALS else None
-        except (ValueError, RecursionError):
-            response = None
-        is_refusal = response is not None and self.protocol is not Protocol.EMBEDDINGS
-        self.keep(
-            [(self.missed_call, response, None)],
-            "refused request" if is_refusal else "failed",
-            response,
-            status,
-        )
+        is_chat = self.protocol is not Protocol.EMBEDDINGS
+        refusal = refusal_in(status, content, self.request.content) if is_chat else None
+        flaw = "failed" if refusal is None else "refused request"
+        self.keep([(self.missed_call, refusal, None)], flaw, refusal, status)
 
     def outgoing(self, body: dict[str, Any] | None = None) -> Any:
         """Return the caller's request, with this body if one is given."""

@@ -36,10 +36,13 @@ def seconds(text: str) -> int | None:
 class RequestHeaders:
     """These are a request's headers, sorted by their meaning. A wrong one of ours raises ValueError.
 
-    `signer` stands for the credentials of a wrapped client that its request doesn't show.
+    `signer` stands for the credentials of a wrapped client that its request doesn't show, and
+    `certificate` for the one that it shows in TLS.
     """
 
-    def __init__(self, request: Any, also_ignored: Collection[str], signer: str | None) -> None:
+    def __init__(
+        self, request: Any, also_ignored: Collection[str], signer: str | None, certificate: str
+    ) -> None:
         headers = dict(sorted(request.headers.items()))
         self._headers, userinfo = headers, request.url.userinfo
         self._url = request.url.copy_with(userinfo=b"") if userinfo else request.url  # A copy is slow.
@@ -54,7 +57,7 @@ class RequestHeaders:
         self.is_signed = bool(aws_key_id)  # Over the body too.
         if aws_key_id and signer is not None:  # The rest differs on every call.
             credentials["authorization"] = aws_key_id[0]
-        unseen = filter(None, [userinfo, signer])
+        unseen = filter(None, [userinfo, signer, certificate])
         self.credential = make_key(json.dumps(list(credentials.items())), *unseen)
         control = directives(headers)
         self.max_age = seconds(control.get("max-age", ""))

@@ -7,9 +7,10 @@ from typing import Any
 
 from text_cache.responses.http.chats import ChatExchange
 from text_cache.responses.http.embeddings import EmbeddingExchange, inputs_of
-from text_cache.responses.http.exchange import REFUSALS, Exchange, Reply, Settings
+from text_cache.responses.http.exchange import Exchange, Reply, Settings
 from text_cache.responses.http.headers import KEY_HEADER, directives, for_decoded_body
 from text_cache.responses.http.protocols import Protocol, deleted_id, is_bedrock_stream, protocol_of
+from text_cache.responses.http.refusals import REFUSING_STATUSES
 from text_cache.responses.http.streams import AsyncRecording, BlockingRecording
 from text_cache.responses.waiting import Awaiting, Blocking
 
@@ -62,7 +63,7 @@ class _ErrorStatus(Exception):
 async def send(request: Any, settings: Settings, link: Link, signer: str | None = None) -> Any:
     """Return a response whose body is not read yet."""
     try:
-        exchange = _exchange(request, settings, link.http, signer)
+        exchange = _exchange(request, settings, link, signer)
     except ValueError as error:
         return Reply.error(400, str(error)).response_to(request, link.http)
     if settings.store.is_offline or "only-if-cached" in directives(request.headers):
@@ -103,11 +104,11 @@ async def _pass_on(request: Any, settings: Settings, link: Link) -> Any:
             await link.offload(settings.store.forget_mentions, deleted)
 
 
-def _exchange(request: Any, settings: Settings, http: Any, signer: str | None) -> Exchange | None:
+def _exchange(request: Any, settings: Settings, link: Link, signer: str | None) -> Exchange | None:
     """Return the request's exchange, or None if it is only passed on."""
     body = None
     if protocol := protocol_of(request.method, request.url.path):
-        with suppress(ValueError, RecursionError, http.RequestNotRead):
+        with suppress(ValueError, RecursionError, link.http.RequestNotRead):
             body = json.loads(request.content)
     if not isinstance(body, dict):
         return None
@@ -119,7 +120,7 @@ def _exchange(request: Any, settings: Settings, http: Any, signer: str | None) -
         return None
     kind = EmbeddingExchange if protocol is Protocol.EMBEDDINGS else ChatExchange
     try:
-        return kind(request, body, settings, http, signer)
+        return kind(request, body, settings, link.client, link.http, signer)
     except TypeError:  # Nested too deeply to make a key of.
         return None
 
@@ -151,7 +152,7 @@ async def _answer(exchange: Exchange, link: Link) -> Any:
 async def _forward(exchange: Exchange, link: Link, may_rewrite: bool = True) -> Any:
     rewritten = exchange.rewritten() if may_rewrite and not exchange.headers.is_signed else None
     response = await _ask(exchange, rewritten, link)
-    if rewritten and response.status_code in REFUSALS:
+    if rewritten and response.status_code in REFUSING_STATUSES:
         response = await _ask(exchange, None, link)
         exchange.rewriting_was_refused(response.status_code == 200)
     headers, key = for_decoded_body(response.headers), exchange.call.request.key

@@ -81,3 +81,11 @@ class Transcript:
         self.usage |= {name: value for name, value in usage.items() if value is not None}
         self._is_chat |= "choices" in event
         self.is_finished |= event.get("type") in _LAST_EVENTS and self.answer.has_ended()
+
+
+def answer_in_events(events: list[str]) -> Answer:
+    """Read a stream that was stored."""
+    transcript = Transcript(1)
+    transcript.feed("".join(events).encode())
+    transcript.close()
+    return transcript.answer
