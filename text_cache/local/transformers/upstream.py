@@ -6,14 +6,15 @@ test_upstream.py fails when one moves, and `make oldest` runs it on the oldest v
 import inspect
 import json
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel, cache_utils
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, cache_utils
 from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 Model = Any  # A causal language model of transformers, perhaps inside a peft or torch.compile wrapper.
@@ -235,9 +236,28 @@ def named_generation_arguments(after_inputs: tuple[Any, ...], named: Mapping[str
     """Name the arguments of `generate` that were given by position."""
     if not after_inputs:
         return {}
-    signature = inspect.signature(transformers.GenerationMixin.generate)
+    signature = inspect.signature(GenerationMixin.generate)
     bound = signature.bind(None, None, *after_inputs, **named)
     return dict(list(bound.arguments.items())[2 : 2 + len(after_inputs)])
+
+
+def skip_prompt_pass(cache: Any, logits: Tensor, whole: Any) -> None:
+    """Let a `generate` that is given `cache` start from the prompt's last `logits` and its `whole` cache.
+
+    A model with a `generate` of its own ignores them, and computes what `cache` lacks as usual.
+    """
+    cache.text_cache_output = CausalLMOutputWithPast(logits=logits, **{CACHE: whole})
+
+
+@wraps(_stock_prefill := GenerationMixin._prefill)
+def _prefill(*arguments: Any, **options: Any) -> Any:
+    caches = (given.get(CACHE) for given in arguments if isinstance(given, dict))
+    known = getattr(next(caches, None), "text_cache_output", None)
+    return _stock_prefill(*arguments, **options) if known is None else known
+
+
+# `generate` has no argument for a prompt that is computed already. For any other cache, this defers to stock.
+GenerationMixin._prefill = _prefill
 
 
 def vocabulary_size(model: Model) -> int:

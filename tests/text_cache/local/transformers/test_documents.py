@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from click.testing import CliRunner
+from transformers import GenerationMixin
 
 from cache_core import Budget
 from tests.support.language import SMOL, assert_close, checked_prefill, observer, tiny, tokenizer_of
@@ -27,6 +28,7 @@ A, B, C = (
 )
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 256}
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 
 
 @functools.cache
@@ -142,7 +144,7 @@ def test_generating_equals_transformers(options):
     lm = model_with()
     notes = lm.documents(SYSTEM, recompute=1)
     prompt = notes.prompt(QUESTION, [A, B, C])
-    options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True} | options
+    options = {"max_new_tokens": 4, **WITH_LOGITS, **options}
     torch.manual_seed(0)
     ours = notes.generate(prompt, **options)
     torch.manual_seed(0)
@@ -151,10 +153,32 @@ def test_generating_equals_transformers(options):
     assert_close(torch.stack(ours.logits), torch.stack(stock.logits))
 
 
+@pytest.mark.parametrize(("share", "count"), [(0, 1), (0.3, 2), (1, 1)])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True, "num_return_sequences": 2}])
+def test_the_first_token_takes_two_passes_at_most_and_only_one_computes_logits(share, count, options):
+    lm, heads = model_with(), []
+    notes = lm.documents(SYSTEM, recompute=share)
+    notes.warm([A, B, C])
+    prompt, passes = notes.prompt(QUESTION, [C, A, B]), passes_of(lm)
+    lm.model.lm_head.register_forward_hook(observer(lambda *given: heads.append(given[-1].shape[:2])))
+    (logits,) = notes.generate(prompt, max_new_tokens=1, **WITH_LOGITS, **options).logits
+    assert len(passes) == count and heads == [(1, 1)]
+    assert_close(logits, reference(lm, prompt, [C, A, B], set(passes[-1])).expand(2 if options else 1, -1))
+
+
+def test_a_generate_that_makes_its_own_first_pass_gives_the_same_logits(notes, monkeypatch):
+    prompt = notes.prompt(QUESTION, [A, B, C])
+    usual = notes.generate(prompt, max_new_tokens=3, **WITH_LOGITS)
+    monkeypatch.setattr(GenerationMixin, "_prefill", upstream._stock_prefill)
+    own = notes.generate(prompt, max_new_tokens=3, **WITH_LOGITS)
+    assert_close(own.logits, usual.logits)
+    assert own[upstream.CACHE].get_seq_length() == usual[upstream.CACHE].get_seq_length() == len(prompt) + 2
+
+
 def test_generate_starts_from_the_logits_of_prefill_also_after_a_long_question(notes):
     prompt = notes.prompt(QUESTION * 40, [A, B, C])
-    options = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
-    assert_close(notes.generate(prompt, **options).logits[0], notes.prefill(prompt).logits)
+    (logits,) = notes.generate(prompt, max_new_tokens=1, **WITH_LOGITS).logits
+    assert_close(logits, notes.prefill(prompt).logits)
 
 
 def test_fused_attention_is_read_as_eager_attention_reports_it():

@@ -137,13 +137,16 @@ def test_computing_all_tokens_again_gives_the_plain_prompt(name, kind, settings)
         assert_close(modules.prefill(prompt).logits, lm.model(prompt.input_ids).logits[:, -1])
 
 
-def test_with_no_share_and_no_slots_a_prompt_takes_one_pass():
+@pytest.mark.parametrize(("share", "count"), [(0, 1), (0.3, 2)])
+def test_the_first_token_takes_one_pass_or_two_with_a_share_and_slots_add_none(share, count):
     lm, passes = model_with(), []
-    modules = lm.modules(SCHEMA, recompute=0)
+    modules = lm.modules(SCHEMA, recompute=share)
     modules.warm()
-    lm.model.register_forward_hook(observer(lambda *_: passes.append(1)))
-    modules.prefill(modules.prompt("Hi", ["a", "b"]))
-    assert len(passes) == 1
+    lm.model.register_forward_pre_hook(observer(lambda *_: passes.append(1)))
+    for prompt in modules.prompt("Hi", ["a", "b"]), mixed(modules):
+        passes.clear()
+        modules.generate(prompt, max_new_tokens=1)
+        assert len(passes) == count
 
 
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "num_return_sequences": 2}, {"num_beams": 2}])

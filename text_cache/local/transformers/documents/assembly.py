@@ -27,6 +27,7 @@ from text_cache.local.transformers.kv.engine import Engine, Prefill, Session
 from text_cache.local.transformers.kv.layers import Unsupported, stock_copy
 from text_cache.local.transformers.kv.request import generation_options, read_generation
 from text_cache.local.transformers.kv.reuse import Reuse
+from text_cache.local.transformers.kv.workspace import Workspace
 from text_cache.local.usage import OnUsage, Usage, usage_reporter
 
 
@@ -49,6 +50,14 @@ class AssembledPrompt:
 
 class Stored(NamedTuple):
     path: PrefixMatch
+    cached_tokens: int
+
+
+class Computed(NamedTuple):
+    """A prompt whose KV is all in a workspace."""
+
+    workspace: Workspace
+    logits: Tensor  # For the next token: (1, vocabulary).
     cached_tokens: int
 
 
@@ -82,10 +91,8 @@ class Assembler:
     def prefill(self, prompt: AssembledPrompt, salt: str | None = None) -> Prefill:
         """Return the logits for the token after the prompt."""
         batch = self._batch_of(prompt)
-        with self._session(salt) as session, self._assembled(session, prompt, 1) as (cache, cached):
-            with torch.no_grad():
-                output = self._engine.forward(batch, cache.get_seq_length(), cache=cache)
-            return Prefill(output.logits[:, -1].clone(), cached, len(prompt) - cached)
+        with self._session(salt) as session, self._computed(session, prompt, batch.ids, 1) as done:
+            return Prefill(done.logits, done.cached_tokens, len(prompt) - done.cached_tokens)
 
     def generate(
         self,
@@ -106,11 +113,14 @@ class Assembler:
             room = self._limit - len(prompt) + 1
             if generation.max_columns - len(prompt) > room:
                 raise ValueError(f"After this prompt, {room:,} tokens fit. Lower max_new_tokens.")
-            with self._assembled(session, prompt, generation.copies) as (cache, cached):
-                report(Usage(cached, len(prompt) - cached))
+            with self._computed(session, prompt, batch.ids, generation.copies) as done:
+                report(Usage(done.cached_tokens, len(prompt) - done.cached_tokens))
+                cache_of = partial(session.support.layers.cache_in, done.workspace, prompt=len(prompt))
+                cache, whole = cache_of(len(prompt) - 1), cache_of(len(prompt))
+                upstream.skip_prompt_pass(cache, done.logits.expand(generation.copies, 1, -1), whole)
                 result = model.generate(input_ids=batch.ids, **(options | {upstream.CACHE: cache}))
                 if not isinstance(result, Tensor):
-                    result[upstream.CACHE] = stock_copy(cache)
+                    result[upstream.CACHE] = stock_copy(result[upstream.CACHE])
                 return result
 
     @contextmanager
@@ -160,10 +170,11 @@ class Assembler:
         return Usage(cached, total - cached)
 
     @contextmanager
-    def _assembled(self, session: Session, prompt: AssembledPrompt, rows: int) -> Iterator[tuple[Any, int]]:
-        """Yield a cache of the prompt up to some point before its end, and the count of reused tokens."""
+    def _computed(
+        self, session: Session, prompt: AssembledPrompt, ids: Tensor, rows: int
+    ) -> Iterator[Computed]:
+        """Put a prompt's texts in place, and compute the rest of it."""
         engine, layers, opening = self._engine, session.support.layers, len(self._opening)
-        ids = self._batch_of(prompt).ids
         texts = [torch.cat([torch.arange(opening), columns]) for columns in prompt._columns]
         stored = self._stored_once(session, ids[0].cpu(), texts)
         distances = torch.zeros(len(prompt), dtype=torch.long)
@@ -183,10 +194,10 @@ class Assembler:
             with torch.no_grad():
                 if self._rotations is not None:
                     move(engine.model, whole, self._rotations, distances[exact:])
-                chosen, done = blend(engine, whole, ids, is_placed, range(opening, exact), self._share)
+                chosen, logits = blend(engine, whole, ids, is_placed, range(opening, exact), self._share)
             is_cached[chosen] = False
             cached = int(is_cached.sum())
-            yield layers.cache_in(workspace, done, len(prompt)), cached
+            yield Computed(workspace, logits, cached)
         counts = {
             "cached_tokens": cached,
             "computed_tokens": len(prompt) - cached,

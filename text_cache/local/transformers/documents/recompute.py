@@ -41,25 +41,24 @@ class _OverwritingLayer(DynamicLayer):  # type: ignore[misc]
 
 def blend(
     engine: Engine, cache: Any, ids: Tensor, is_placed: Tensor, exact: range, share: float
-) -> tuple[Tensor, int]:
-    """Compute the slots, and a share of the placed tokens that follow the `exact` ones of the first text.
+) -> tuple[Tensor, Tensor]:
+    """Compute the slots, the question, and a share of the placed tokens behind the first text's `exact` ones.
 
-    Returns the columns of that share, and how many of the prompt's first columns are now complete.
+    Returns the columns of that share, and the logits for the token after the prompt.
     """
     placed, new = is_placed.nonzero()[:, 0], (~is_placed).nonzero()[:, 0]
     moved, end = placed[exact.stop :], int(placed[-1]) + 1 if len(placed) else 0
     # Exact tokens gain nothing, so their share goes to the others.
     count = math.ceil(round(share * (len(placed) - exact.start), 6))
     chosen = moved[:count]
-    if not len(chosen) and len(placed) == end:  # The caller's pass computes what is left: the question.
-        return chosen, end
     if 0 < count < len(moved):
-        asking = min(MAX_QUESTION_TOKENS, len(is_placed) - end)
-        recompute(engine, cache, ids, new[:-asking])
-        attention = attention_from(engine, cache, ids, new[-asking:])
+        earlier, last = new[:-MAX_QUESTION_TOKENS], new[-MAX_QUESTION_TOKENS:]
+        if len(earlier):
+            recompute(engine, cache, ids, earlier)
+        # Slots share the question's pass, but have no say.
+        attention = attention_from(engine, cache, ids, last)[:, last >= end]
         chosen = moved[select_tokens(attention[..., moved], count)]
-    recompute(engine, cache, ids, torch.cat([chosen, new[:-1]]).sort().values)
-    return chosen, len(is_placed) - 1
+    return chosen, recompute(engine, cache, ids, torch.cat([chosen, new]).sort().values)
 
 
 def select_tokens(attention: Tensor, count: int) -> Tensor:
@@ -71,11 +70,14 @@ def select_tokens(attention: Tensor, count: int) -> Tensor:
     return scores.topk(count).indices.sort().values
 
 
-def recompute(engine: Engine, cache: Any, ids: Tensor, columns: Tensor) -> None:
-    """Compute these ascending columns of a prompt again. Each sees all that the cache holds before it."""
-    passes = math.ceil(len(columns) / MAX_PASS_TOKENS)
-    for some in columns.tensor_split(passes) if passes else ():
-        _pass(engine, cache, ids, some)
+def recompute(engine: Engine, cache: Any, ids: Tensor, columns: Tensor) -> Tensor:
+    """Compute these ascending columns, each seeing all that the cache holds before it.
+
+    Returns the last one's logits: (1, vocabulary).
+    """
+    for some in columns.tensor_split(math.ceil(len(columns) / MAX_PASS_TOKENS)):
+        logits: Tensor = _pass(engine, cache, ids, some).logits[:, -1].clone()
+    return logits
 
 
 def attention_from(engine: Engine, cache: Any, ids: Tensor, columns: Tensor) -> Tensor:
@@ -84,7 +86,9 @@ def attention_from(engine: Engine, cache: Any, ids: Tensor, columns: Tensor) -> 
         layers = _pass(engine, cache, ids, columns, output_attentions=True).attentions
         weights = [layer[0].float().mean(0) for layer in layers]
     else:
-        with recording_weights() as weights:
+        # Layers that borrow another's KV have no place in the cache.
+        depth = max(len(cache.layers), upstream.text_config(engine.model).num_hidden_layers)
+        with recording_weights(last_layer=depth - 1) as weights:
             _pass(engine, cache, ids, columns)
     if not weights:
         raise Unsupported('its attention can\'t be read, unless you load it with attn_implementation="eager"')

@@ -6,9 +6,9 @@ so it also records the weights by which documents choose tokens.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -41,19 +41,30 @@ def _is_causal(mask: Tensor) -> bool:
     return bool((mask == torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)).all())
 
 
+class _Recording(NamedTuple):
+    weights: list[Tensor]
+    last_layer: int
+
+
+class _RecordingComplete(Exception):
+    """Ends a pass that has nothing more to give."""
+
+
 MAX_FOLDED_QUERIES = 64
 
 _masks: ContextVar[_Masks | None] = ContextVar("masks", default=None)
-_weights: ContextVar[list[Tensor] | None] = ContextVar("weights", default=None)
+_recording: ContextVar[_Recording | None] = ContextVar("recording", default=None)
 _stock = AttentionInterface()["sdpa"]
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *rest: Any, **options: Any
 ) -> Any:
-    masks, weights = (None, None) if torch.compiler.is_compiling() else (_masks.get(), _weights.get())
-    if weights is not None:
-        weights.append(_mean_weights(query[0], key[0], attention_mask[0], options.get("scaling")))
+    masks, recording = (None, None) if torch.compiler.is_compiling() else (_masks.get(), _recording.get())
+    if recording is not None:
+        recording.weights.append(_mean_weights(query[0], key[0], attention_mask[0], options.get("scaling")))
+        if getattr(module, "layer_idx", None) == recording.last_layer:
+            raise _RecordingComplete
     if masks is None or rest or not _is_plain(query, key, value, attention_mask, options):
         return _stock(module, query, key, value, attention_mask, *rest, **options)
     rows, heads, queries, width = query.shape
@@ -110,11 +121,12 @@ def reusing_prefixes() -> Iterator[None]:
 
 
 @contextmanager
-def recording_weights() -> Iterator[list[Tensor]]:
-    """Collect each layer's attention weights, as (queries, keys)."""
+def recording_weights(last_layer: int) -> Iterator[list[Tensor]]:
+    """Collect each layer's attention weights, as (queries, keys). The pass ends there, without its logits."""
     weights: list[Tensor] = []
-    token = _weights.set(weights)
+    token = _recording.set(_Recording(weights, last_layer))
     try:
-        yield weights
+        with suppress(_RecordingComplete):
+            yield weights
     finally:
-        _weights.reset(token)
+        _recording.reset(token)
