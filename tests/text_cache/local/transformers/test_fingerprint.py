@@ -1,6 +1,8 @@
 """KV serves only the model that computed it."""
 
 import copy
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -8,6 +10,7 @@ import torch
 
 from tests.support.language import bypasses, checked_generate, checked_prefill, observer, tiny, tokens
 from text_cache import CachedLM
+from text_cache.local.transformers.kv import patches
 
 PROMPT = tokens(40)
 
@@ -152,3 +155,81 @@ def test_a_warm_start_from_files_hashes_nothing_until_they_change(monkeypatch):
         outcomes.append((checked_prefill(lm, PROMPT), bool(hashed)))
         lm.cache.flush()
     assert outcomes == [(0, True), (39, False), (0, True)]
+
+
+def adapted(config):
+    return peft.get_peft_model(tiny(), config).eval()
+
+
+def key_layer(model):
+    return model.get_base_model().model.layers[0].self_attn.k_proj
+
+
+KEYS = {"target_modules": ["k_proj"]}
+ADAPTER_EDITS = {
+    "scaling": (lora, lambda layer: patch.dict(layer.scaling, default=5.0)),
+    "dora": (lambda: lora(use_dora=True), lambda layer: patch.dict(layer.lora_variant, clear=True)),
+    "ia3": (
+        lambda: peft.IA3Config(**KEYS, feedforward_modules=[], init_ia3_weights=False),
+        lambda layer: patch.object(layer, "_disable_adapters", True),
+    ),
+    "adalora": (
+        lambda: peft.AdaLoraConfig(**KEYS, total_step=9, init_lora_weights=False),
+        lambda layer: patch.dict(layer.scaling, default=99.0),
+    ),
+    "fourier": (
+        lambda: peft.FourierFTConfig(**KEYS, n_frequency=50, init_weights=False),
+        lambda layer: patch.dict(layer.fourierft_scaling, default=900.0),
+    ),
+    "a tensor in a dict": (
+        lambda: peft.FourierFTConfig(**KEYS, n_frequency=50, init_weights=False),
+        lambda layer: patch.dict(layer.indices, default=layer.indices["default"].flip(1)),
+    ),
+}
+
+
+@pytest.mark.parametrize(("config", "edit"), ADAPTER_EDITS.values(), ids=ADAPTER_EDITS)
+def test_an_adapters_plain_attributes_are_part_of_the_fingerprint(config, edit, tmp_path):
+    lm = CachedLM(adapted(config()), cache=tmp_path)
+    assert checked_generate(lm, PROMPT, max_new_tokens=1)[1] == 0
+    with edit(key_layer(lm.model)):
+        assert [checked_prefill(lm, PROMPT) for _ in range(2)] == [0, 39]
+    assert checked_prefill(lm, PROMPT) == 39
+    lm.cache.flush()
+    assert checked_prefill(CachedLM(adapted(config()), cache=tmp_path), PROMPT) == 39
+
+
+class Rounding(torch.nn.Linear):
+    """Keeps its settings as quantisers do: on itself, in an object, and on its weight."""
+
+    __module__ = "bitsandbytes.nn"
+
+    class Weight(torch.nn.Parameter):
+        pass
+
+    def forward(self, x):
+        step = self.step * self.state.scale * self.weight.scale
+        return torch.nn.functional.linear(x, (self.weight / step).round() * step)
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        (lambda layer: setattr(layer, "step", 0.3), None),
+        (lambda layer: setattr(layer.state, "scale", 30), None),
+        (lambda layer: layer.weight.scale.mul_(30), None),
+        (lambda layer: setattr(layer.state, "source", iter([])), "unknown attribute"),
+    ],
+)
+def test_a_quantisers_plain_attributes_are_part_of_the_fingerprint(edit, reason, monkeypatch):
+    monkeypatch.setattr(patches, "_LIBRARIES", {*patches._LIBRARIES, __name__.partition(".")[0]})
+    model = tiny()
+    layer = model.model.layers[0].self_attn.k_proj
+    layer.__class__, layer.step, layer.state = Rounding, 0.01, SimpleNamespace(scale=1)
+    layer.weight = Rounding.Weight(layer.weight)
+    layer.weight.scale = torch.ones(())
+    lm = CachedLM(model)
+    assert [checked_prefill(lm, PROMPT) for _ in range(2)] == [0, 39]
+    edit(layer)
+    assert [checked_prefill(lm, PROMPT) for _ in range(2)] == [0, 0 if reason else 39]
+    assert bypasses(lm) == ({reason: 2} if reason else {})

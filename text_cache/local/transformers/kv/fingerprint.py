@@ -1,14 +1,13 @@
 """Identifying a model by content, and noticing within milliseconds that it has changed.
 
-Each request reads a `ModelState`: every tensor's pointer, version and a few of its values, and the state of
-every adapter. Only tensors that differ there are hashed again. The values are needed because `weight.data +=`
+Each request reads a `ModelState`: every tensor's pointer, version and a few of its values, and its
+`Alterations`. Only tensors that differ there are hashed again. The values are needed because `weight.data +=`
 and fused optimisers change neither pointer nor version, and inference tensors have no version.
 """
 
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +33,6 @@ class Fingerprint(NamedTuple):
 
 class ModelState(NamedTuple):
     modules: list[type]
-    adapters: list[object]
     metadata: list[tuple[int, int, torch.dtype, torch.Size]]  # Each tensor's pointer, version, dtype, shape.
     samples: list[bytes]
     precision: str
@@ -79,27 +77,22 @@ class Fingerprinter:
 
     def _read_state(self) -> tuple[ModelState, list[str], list[Tensor]]:
         alterations = self._read_alterations()
-        modules, adapters, names, tensors = [self._model], [], [], []
+        modules, named = [self._model], []
         for module in modules:  # It grows. `Module.parameters` takes several times as long.
             if module.training:
                 raise Unsupported("training mode")
             children, own = upstream.contents(module)
             modules += children
-            kind: type = type(module)
-            if _is_adapter_layer(kind):
-                adapters.append(upstream.adapter_state(module))
-            for name, tensor in own:
-                if tensor is not None and not name.endswith(self._ignored):
-                    for part in (tensor,) if type(tensor) in _PLAIN else _tensors_in(tensor):
-                        names.append(name)
-                        tensors.append(part)
-        for name, tensor in alterations.tensors:
-            if not name.endswith(self._ignored):
-                names.append(name)
-                tensors.append(tensor)
+            named += own
+        names, tensors = [], []
+        for name, tensor in (*named, *alterations.tensors):
+            if tensor is not None and not name.endswith(self._ignored):
+                for part in (tensor,) if type(tensor) in _PLAIN else _tensors_in(tensor):
+                    names.append(name)
+                    tensors.append(part)
         metadata = [(t.data_ptr(), upstream.version_of(t), t.dtype, t.shape) for t in tensors]
         kinds = [type(module) for module in modules]
-        state = ModelState(kinds, adapters, metadata, _samples(tensors), upstream.precision(), alterations)
+        state = ModelState(kinds, metadata, _samples(tensors), upstream.precision(), alterations)
         return state, names, tensors
 
     def _fingerprint(self, state: ModelState, names: list[str], tensors: list[Tensor]) -> Fingerprint:
@@ -120,7 +113,7 @@ class Fingerprinter:
         digests = remember(make_key(structure, *state.samples), compute) if remember else compute()
         self._digests = dict(zip(tensor_keys, json.loads(digests), strict=True))
         return Fingerprint(
-            make_key(structure, digests, repr(state.adapters), *self._other_state(tensors)),
+            make_key(structure, digests, repr(state.alterations.settings), *self._other_state(tensors)),
             make_key(structure, repr([tensor.device for tensor in tensors])),
             state.alterations.foreign_code,
         )
@@ -133,11 +126,6 @@ class Fingerprinter:
 
 
 _PLAIN = (nn.Parameter, Tensor)
-
-
-@cache
-def _is_adapter_layer(kind: type) -> bool:
-    return isinstance(getattr(kind, "disable_adapters", None), property)
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:
