@@ -13,7 +13,7 @@ from yoloe_cache.teaching.choosing import FOLDS, Candidate, Trial
 from yoloe_cache.teaching.exercise import Exercise
 from yoloe_cache.teaching.fitting import Floats, unit
 from yoloe_cache.teaching.folds import folds_of_groups
-from yoloe_cache.teaching.sampling import Sample, boxes_of
+from yoloe_cache.teaching.sampling import Sample
 from yoloe_cache.teaching.truth import Truth, pictures_of
 from yoloe_cache.vocabulary.vocabulary import Vocabulary, unit_rows
 
@@ -65,15 +65,7 @@ class Course:
         for truth, picture in pictures_of(self._truths, self._detector.read):
             found = self._detector.detect(picture, by_fold[self._fold_of[truth.group]], **self._settings)
             for label, total in totals.items():
-                own, crowds, rejected = (
-                    boxes_of(one for one in some if one.name == label)
-                    for some in (truth.objects, truth.ignored, truth.rejected)
-                )
-                wrong = (
-                    None if truth.is_complete_for(label) else np.vstack([rejected, boxes_of(truth.objects)])
-                )
-                named = found[found.names == label]
-                total += matching.counts([matching.match(named.boxes, named.scores, own, crowds, wrong)])
+                total += matching.counts([matching.match_class(found, truth, label)])
         return {label: matching.Counts(*total.tolist()) for label, total in totals.items()}
 
     def _draft(self) -> Vocabulary:
@@ -104,7 +96,7 @@ class Course:
         exercise = Exercise(label, sample, self._truths, is_suspect, self._iou)
         self.proposed[label] = exercise.proposed
         folds = np.array([self._fold_of[truth.group] for truth in self._truths])
-        return Trial(exercise, folds, self._bars(sample, rivals))
+        return Trial(exercise, folds, self._bars(sample, rivals), self._floor)
 
     def _bars(self, sample: Sample, rivals: Floats) -> Floats:
         """Return the logit that a class must exceed: the threshold, and any rival that NMS would prefer."""

@@ -165,10 +165,4 @@ def _matches(found: Detections, truth: Truth) -> Iterator[tuple[str, Detections,
     """Yield each class that was found or labelled, with its detections, best first, and their matches."""
     found = found[np.argsort(-found.scores, kind="stable")]
     for name in dict.fromkeys([*found.names, *(one.name for one in truth.objects)]):
-        objects, crowds, rejected = (
-            [one.box for one in labels if one.name == name]
-            for labels in (truth.objects, truth.ignored, truth.rejected)
-        )
-        known_wrong = None if truth.is_complete_for(name) else rejected + [one.box for one in truth.objects]
-        own = found[found.names == name]
-        yield name, own, matching.match(own.boxes, own.scores, objects, crowds, known_wrong)
+        yield name, found[found.names == name], matching.match_class(found, truth, name)

@@ -91,8 +91,11 @@ class Exercise:
         targets[rows], weights[rows] = 1, 1 / np.bincount(self._object[rows])[self._object[rows]]
         return targets, weights
 
-    def tally(self, logits: Floats, bars: Floats) -> Tally:
-        """Count the hits and false alarms after NMS, for each shift of the logits."""
+    def tally(self, logits: Floats, bars: Floats, is_contested: NDArray[np.bool_]) -> Tally:
+        """Count the hits and false alarms after NMS, for each shift of the logits.
+
+        An object that is lost to a rival gets a wrong label, so it counts as a false alarm too.
+        """
         hits, false_alarms = np.zeros((2, len(self._counts), len(SHIFTS)))
         for number, all_rows in enumerate(self.sample.rows):
             rows = all_rows[logits[all_rows] - bars[all_rows] > -SHIFTS[-1]]
@@ -105,4 +108,7 @@ class Exercise:
             is_hit &= self._object[rows] >= 0
             passes = (logits[rows] - bars[rows])[:, None] + SHIFTS > 0
             hits[number], false_alarms[number] = passes[is_hit].sum(0), (self._cost[rows] * ~is_hit) @ passes
+            contested = np.unique(self._object[all_rows[is_contested[all_rows] & self._is_good[all_rows]]])
+            is_won = is_hit & np.isin(self._object[rows], contested)
+            false_alarms[number] += len(contested) - passes[is_won].sum(0)
         return Tally(hits, false_alarms, self._counts)

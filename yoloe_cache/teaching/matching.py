@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from yoloe_cache.detection.detections import Detections
+from yoloe_cache.teaching.truth import Truth
+
 # Spelled as in pycocotools, because a last bit decides where a value lies exactly on a step.
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RECALL_STEPS = np.linspace(0.0, 1.0, 101)
@@ -86,6 +89,17 @@ def match(
         outcomes[fits, row], is_free[levels[fits], best[fits]] = RIGHT, False
         partners[row] = best[0] if fits[0] else -1
     return Matches(np.asarray(scores, np.float64)[order], outcomes, partners, len(targets))
+
+
+def match_class(found: Detections, truth: Truth, name: str) -> Matches:
+    """Match one class's detections in a picture with what is known of it."""
+    objects, crowds, rejected = (
+        [one.box for one in labels if one.name == name]
+        for labels in (truth.objects, truth.ignored, truth.rejected)
+    )
+    known_wrong = None if truth.is_complete_for(name) else rejected + [one.box for one in truth.objects]
+    own = found[found.names == name]
+    return match(own.boxes, own.scores, objects, crowds, known_wrong)
 
 
 def precision_curves(pictures: Sequence[Matches]) -> NDArray[np.float64]:

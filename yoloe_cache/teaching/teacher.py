@@ -5,7 +5,7 @@ import os
 import tempfile
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,6 @@ from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 MIN_OBJECTS = 3
 MIN_GROUPS = 2
-ONE_ROW_BONUS = 0.02  # The F1 that a label of several prompts may lose in becoming one row.
 
 
 def teach(
@@ -41,7 +40,8 @@ def teach(
 ) -> Taught:
     """Fit each class that has labels to them, so that `conf` is its right threshold.
 
-    A class stays as it is if it has too few labels, or if nothing beats it on held-out pictures.
+    A class stays as it is if it has too few labels, or if nothing beats it on held-out pictures. One that
+    has several prompts or a `conf` of its own always becomes one row, which is all that stock can use.
 
     Args:
         detector: With `cache_images`, pictures that it has seen skip the network.
@@ -63,11 +63,11 @@ def teach(
         else:
             truths = limited(dataset)
         course = Course(detector, truths, original, _teachable(truths, original.labels), settings)
-        result, lessons = _keep_gains(course, _repeated(original.prompt_names))
+        result, lessons = _keep_gains(course, {*_repeated(original.prompt_names), *original.thresholds})
     if several := _repeated(result.prompt_names):
         warnings.warn(
-            f"{quoted(several)}: left with several prompts. Stock Ultralytics will number their further "
-            "rows apart, after all the classes.",
+            f"{quoted(several)}: too few labels to make one row of several prompts. Stock Ultralytics "
+            "will number their further rows apart, after all the classes.",
             stacklevel=2,
         )
     taught = Taught(result.prompt_names, result.embeddings, True, result.ids.tolist(), result.thresholds)
@@ -77,15 +77,16 @@ def teach(
     return taught.made_with(detector.model.head.fingerprint, [*original.taught_from, *records])
 
 
-def _keep_gains(course: Course, with_several_prompts: Sequence[str]) -> tuple[Vocabulary, dict[str, Lesson]]:
+def _keep_gains(course: Course, must_change: Collection[str]) -> tuple[Vocabulary, dict[str, Lesson]]:
     """Drop the candidates that don't beat their originals. That changes the others' rivals, so look again."""
     before, chosen = course.check({}), course.candidates()
-    needed = {
-        label: old.f1 - ONE_ROW_BONUS * (label in with_several_prompts) for label, old in before.items()
-    }
     while True:
         after = course.check(chosen) if chosen else before
-        winners = {label: one for label, one in chosen.items() if after[label].f1 > needed[label]}
+        winners = {
+            label: one
+            for label, one in chosen.items()
+            if label in must_change or after[label].f1 > before[label].f1
+        }
         if len(winners) == len(chosen):
             break
         chosen = winners

@@ -62,8 +62,8 @@ def test_the_file_gains_in_stock_ultralytics_and_tells_its_origin(toy):
     stock = stock_yoloe(bundled.CHECKPOINT)
     stock.load_prompt_embeddings(file)
     found = [(stock.predict(image)[0].boxes.numpy(), boxes) for image, boxes in scenes(WARM, 20, 2)]
-    assert counts([match(one.xyxy, one.conf, boxes) for one, boxes in found]).f1 > 0.7
-    assert taught.lessons["part"].before.f1 < 0.1 and taught.lessons["part"].after.f1 > 0.7
+    assert counts([match(one.xyxy, one.conf, boxes) for one, boxes in found]).f1 > 0.8
+    assert taught.lessons["part"].before.f1 < 0.1 and taught.lessons["part"].after.f1 > 0.8
     saved = load_prompt_embeddings(file)
     assert saved.names == ["part"]
     assert [(one["pictures"], one["labels"]) for one in saved.taught_from] == [(20, ["part"])]
@@ -72,7 +72,7 @@ def test_the_file_gains_in_stock_ultralytics_and_tells_its_origin(toy):
 
 
 @pytest.mark.slow
-def test_a_taught_class_wins_objects_from_an_untaught_one_which_is_unchanged(toy):
+def test_a_taught_class_wins_its_objects_from_an_untaught_one_which_is_unchanged(toy):
     classes = Classes({"red triangle": ["red triangle"], "part": ["triangle"]}, [3, 7], {"red triangle": 0.5})
     taught = teach(toy, truths_of(scenes(WARM, 24, 1)), classes)
     new = scenes(WARM, 20, 2)
@@ -80,7 +80,12 @@ def test_a_taught_class_wins_objects_from_an_untaught_one_which_is_unchanged(toy
         sum((toy.detect(image, one).names == "red triangle").sum() for image, _ in new)
         for one in (classes, taught)
     )
-    assert after < before and f1(toy, taught, new) > 0.7
+    assert after < before / 3 and f1(toy, taught, new) > 0.7
+    stock = stock_yoloe(bundled.CHECKPOINT)
+    stock.load_prompt_embeddings(toy.save_prompt_embeddings("taught.npz", taught))
+    found = [(stock.predict(image)[0].boxes.numpy(), boxes) for image, boxes in new]
+    in_stock = counts([match(one.xyxy[one.cls == 1], one.conf[one.cls == 1], b) for one, b in found]).f1
+    assert in_stock == f1(toy, taught, new) == pytest.approx(taught.lessons["part"].after.f1, abs=0.05)
     assert np.array_equal(taught.embeddings[0], toy.vocabulary(classes).embeddings[0])
     assert (taught.names, taught.thresholds) == ({3: "red triangle", 7: "part"}, {"red triangle": 0.5})
 
@@ -91,6 +96,21 @@ def test_a_class_that_nothing_beats_is_kept(toy):
     taught = teach(toy, truths_of(pictures), CLASSES)
     assert taught.lessons["part"].method == "original" and not taught.taught_from
     assert np.array_equal(taught.embeddings, toy.vocabulary(CLASSES).embeddings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("prompts", "thresholds"), [(["red triangle", "blue triangle"], {}), (["red triangle"], {"part": 0.6})]
+)
+def test_a_class_that_stock_could_not_use_becomes_one_row_even_if_it_is_perfect(toy, prompts, thresholds):
+    classes = Classes({"part": prompts, "other": ["green circle", "pink square"]}, [0, 1], thresholds)
+    found = [(image, toy.detect(image, classes)) for image, _ in scenes(WARM, 16, 1)]
+    pictures = [(image, one[one.names == "part"].boxes.tolist()) for image, one in found]
+    with pytest.warns(UserWarning, match="^'other': too few labels"):
+        taught = teach(toy, truths_of(pictures), classes)
+    assert taught.lessons["part"].before.f1 == 1 and f1(toy, taught, pictures) > 0.8
+    assert (taught.prompt_names, taught.thresholds) == (("part", "other", "other"), {})
+    assert np.array_equal(taught.embeddings[1:], toy.vocabulary(classes).embeddings[-2:])
 
 
 @pytest.mark.slow
