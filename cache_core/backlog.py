@@ -14,10 +14,9 @@ from cache_core.forks import ResetOnFork
 from cache_core.hot import HotValue
 
 MAX_BYTES = 256 * MB
-# Gathers a burst of hits into one transaction. It is also the longest that an idle writer delays exit.
-LINGER_SECONDS = 0.05
-# Mere uses and counts wait this many times longer, so that a loop of hits is rarely disturbed.
-MAX_LINGERS = 20
+LINGER_SECONDS = 0.05  # Gathers a burst of writes into one transaction.
+USES_LINGER_SECONDS = 1.0  # Mere uses and counts wait longer, so that a loop of hits is rarely disturbed.
+POLL_SECONDS = 0.01  # The longest that a lingering writer delays exit.
 
 # A new value, or for a key that was only used: its new time of expiry, or None to leave that alone.
 Change = HotValue[V] | float | None
@@ -94,9 +93,10 @@ class Backlog(ResetOnFork, Generic[V]):
             yield
 
     def _drain_scheduled(self) -> None:
-        for _ in range(MAX_LINGERS):
-            time.sleep(LINGER_SECONDS)
-            if self._bytes or not threading.main_thread().is_alive():
+        start = time.monotonic()
+        while time.monotonic() - start < (LINGER_SECONDS if self._bytes else USES_LINGER_SECONDS):
+            time.sleep(POLL_SECONDS)
+            if not threading.main_thread().is_alive():
                 break
         with self._draining:
             self._scheduled = False

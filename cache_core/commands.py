@@ -5,10 +5,6 @@ from collections.abc import Mapping
 from dataclasses import asdict
 
 import click
-from rich.console import Console
-from rich.filesize import decimal
-from rich.table import Table
-from rich.text import Text
 
 from cache_core.console import cache_option, json_option, size_option
 from cache_core.stats import describe_token_reuse, token_reuse
@@ -65,6 +61,12 @@ def clear(cache: str | None, kind: str | None, yes: bool) -> None:
 
 
 def print_usage(usage: Mapping[str, Usage]) -> None:
+    # Here, because every command imports this module, and rich is slow to import.
+    from rich.console import Console
+    from rich.filesize import decimal
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table("kind", box=None, pad_edge=False)
     for heading in ("entries", "size", "budget", "hits", "misses", "hit rate"):
         table.add_column(heading, justify="right")

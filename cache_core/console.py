@@ -1,5 +1,7 @@
 """What the command-line tools share: common options, a clean stdout, and mistakes reported in one line."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -14,6 +16,7 @@ from typing import Any, TextIO, TypeVar
 import click
 
 from cache_core.budget import parse_size
+from cache_core.stores.index import close_idle_connections
 from cache_core.stores.locations import LOCATION_VARIABLE
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -123,6 +126,12 @@ def _private_stdout() -> Iterator[TextIO]:
         yield results
 
 
+def _exit_quickly() -> None:
+    """Skip the last collections of garbage, which take half a second once torch is imported."""
+    close_idle_connections()  # They would have closed these, and closing moves SQLite's log into its file.
+    gc.freeze()
+
+
 class Program(click.Group):
     """A top-level command. The library raises ValueError or OSError for whatever a user can get wrong."""
 
@@ -133,6 +142,7 @@ class Program(click.Group):
             formatter.write_dl([(name, one.get_short_help_str(sys.maxsize)) for name, one in commands if one])
 
     def invoke(self, ctx: click.Context) -> Any:
+        atexit.register(_exit_quickly)
         logging.basicConfig(format="Warning: %(message)s", level=logging.WARNING)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the terminal's encoding.

@@ -68,7 +68,7 @@ def converting_once(built_once, monkeypatch):
 
     convert = conversion.convert
 
-    def remembered(checkpoint, name, without_nms):
+    def remembered(checkpoint, name, without_nms, location=None):
         def build(folder):
             for file, data in convert(checkpoint, name, without_nms).items():
                 (folder / file).write_bytes(data)

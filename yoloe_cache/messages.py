@@ -1,6 +1,10 @@
-"""The wording that several errors and warnings share."""
+"""The wording that several errors, warnings and notices share."""
 
+import logging
 from collections.abc import Sequence
+
+# Says why a run takes longer than usual. Commands print it; a program sees it at the level INFO.
+notices = logging.getLogger("yoloe_cache.notices")
 
 
 class DamagedExportError(ValueError):

@@ -9,8 +9,6 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from pathlib import Path, PurePath
 from weakref import WeakSet
 
-from filelock import FileLock
-
 from cache_core.forks import ForkAware, ForkSafeLock
 from cache_core.stores.base import NewerFormatError, StoreError
 
@@ -211,7 +209,9 @@ class Index(ForkAware):
         try:
             with self._replacement_lock():
                 if self._inode == self._current_inode():  # Otherwise another process has replaced it.
-                    self._disconnect_all()  # Windows can't unlink an open file.
+                    # Windows can't unlink an open file. A busy connection will meet the damage itself.
+                    self._disconnect()
+                    close_idle_connections(self.path)
                     _unlink_database(self.path)
         except OSError:
             return " The index is damaged, and can't be replaced while it is read-only or in use."
@@ -219,17 +219,9 @@ class Index(ForkAware):
             self._disconnect()
         return " The index was damaged, so the cache starts empty."
 
-    def _disconnect_all(self) -> None:
-        """Close all of this process's idle connections. A busy one will meet the damage itself."""
-        self._disconnect()
-        with _indexes_lock:
-            others = [index for index in _indexes if index.path == self.path]
-        for index in others:
-            if index._lock.acquire(blocking=False):
-                index._disconnect()
-                index._lock.release()
+    def _replacement_lock(self) -> AbstractContextManager[object]:
+        from filelock import FileLock  # Here, because it is slow to import and rarely needed.
 
-    def _replacement_lock(self) -> FileLock:
         return FileLock(self.path.with_suffix(".lock"), timeout=BUSY_SECONDS)
 
     def _current_inode(self) -> int | None:
@@ -244,6 +236,16 @@ class Index(ForkAware):
         if self._connection is not None:
             self._connection.close()
             self._connection = None
+
+
+def close_idle_connections(path: Path | None = None) -> None:
+    """Close this process's idle connections to one index, or to all. They open again on demand."""
+    with _indexes_lock:
+        indexes = [index for index in _indexes if path in (None, index.path)]
+    for index in indexes:
+        if index._lock.acquire(blocking=False):
+            index._disconnect()
+            index._lock.release()
 
 
 def sqlite_uri(path: PurePath) -> str:

@@ -1,5 +1,8 @@
 """The `yoloe-cache` command. Its modules import torch and Ultralytics only once they need a model."""
 
+import logging
+import sys
+
 import click
 
 from cache_core.commands import cache_commands
@@ -13,6 +16,12 @@ from yoloe_cache.cli.export import export
 from yoloe_cache.cli.index import index
 from yoloe_cache.cli.search import search
 from yoloe_cache.cli.teach import teach
+from yoloe_cache.messages import notices
+
+
+class _NoticePrinter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr)  # A progress bar may have replaced the stream.
 
 
 @click.group(
@@ -35,3 +44,5 @@ def main() -> None:
       yoloe-cache index photos/ --index photos.index
       yoloe-cache search "fire truck" --index photos.index
     """
+    notices.handlers, notices.propagate = [_NoticePrinter()], False
+    notices.setLevel(logging.INFO)

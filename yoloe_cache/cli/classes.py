@@ -7,7 +7,7 @@ import click
 
 from cache_core.console import option_group
 from yoloe_cache.vocabulary import npz
-from yoloe_cache.vocabulary.class_files import read_classes, tidy
+from yoloe_cache.vocabulary.names import tidy
 from yoloe_cache.vocabulary.prompts import Classes, read_prompts
 
 
@@ -37,6 +37,8 @@ class ClassOptions:
         if self.classes_file and self.classes is not None:
             raise click.UsageError("Give --classes or --classes-file, not both.")
         if self.classes_file:
+            from yoloe_cache.vocabulary.class_files import read_classes  # Its parsers are slow to import.
+
             return read_classes(self.classes_file)
         if self.classes is None:
             if self.template is not None:

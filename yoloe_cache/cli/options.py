@@ -8,7 +8,7 @@ import click
 from cache_core.console import option_group
 from yoloe_cache.labelling.formats import FORMATS
 from yoloe_cache.media.kinds import Clip
-from yoloe_cache.vocabulary.class_files import tidy
+from yoloe_cache.vocabulary.names import tidy
 
 _TIME = re.compile(r"\d{1,9}(:[0-5]?\d){0,2}(\.\d*)?|\.\d+", re.ASCII)
 

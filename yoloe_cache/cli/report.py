@@ -4,33 +4,20 @@ import json
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TimeRemainingColumn
-from rich.text import Text
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from cache_core.console import print_result, printable, results_stream
 from yoloe_cache.labelling.records import Record
 
 
-class _Rate(ProgressColumn):
-    def render(self, task: Task) -> Text:
-        return Text(f"{task.speed or 0:.1f} images/s")
+def progress_bar() -> AbstractContextManager[Callable[[int, int], None] | None]:
+    """Give a function that takes the frames done and their total, or None if stderr is no terminal."""
+    if not sys.stderr.isatty():
+        return nullcontext()
+    from yoloe_cache.cli.progress import shown_bar
 
-
-@contextmanager
-def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
-    """Yield a function that takes the frames done and their total, or None if stderr is no terminal."""
-    console = Console(stderr=True)
-    columns = BarColumn(), MofNCompleteColumn(), _Rate(), TimeRemainingColumn(), "left"
-    is_shown = console.is_terminal
-    with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=not is_shown
-    ) as bar:
-        task = bar.add_task("", total=None)
-        yield (lambda done, total: bar.update(task, completed=done, total=total)) if is_shown else None
+    return shown_bar()
 
 
 def print_fault(path: str, cause: str, as_json: bool) -> None:

@@ -19,7 +19,7 @@ from yoloe_cache.cli.options import class_conf_option, format_option, save_dir_o
 from yoloe_cache.labelling.formats import FORMATS
 from yoloe_cache.media.kinds import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from yoloe_cache.media.source_lists import as_list, refuse_address
-from yoloe_cache.vocabulary.class_files import tidy
+from yoloe_cache.vocabulary.names import tidy
 from yoloe_cache.vocabulary.prompts import Prompts, read_prompts
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from blake3 import blake3
 
 from cache_core import Budget, BytesCodec, Cache, Codec, Namespace, make_key, packing
 from cache_core.budget import GB, MB
-from yoloe_cache.media.pictures import DECODER, Picture
+from yoloe_cache.media.pictures import Picture, decoder_versions
 from yoloe_cache.network.backbone import Array, Backbone, Features, Masks, to_numpy
 
 IMAGES = Namespace("images", default_hot_bytes=512 * MB, default_disk_bytes=8 * GB)
@@ -57,7 +57,7 @@ class ImageCache(Cache[Features]):
     def identify(self, picture: Picture) -> str:
         """Return the pixels' digest. A file whose bytes were seen isn't decoded for it, or for its shape."""
         if picture.file_bytes is not None and "digest" not in vars(picture):
-            key = make_key(DECODER, blake3(picture.file_bytes).digest())
+            key = make_key(decoder_versions(), blake3(picture.file_bytes).digest())
             (facts,) = self._files.get_or_compute_many(
                 [key], lambda _: [json.dumps([picture.digest, *picture.shape]).encode()]
             )

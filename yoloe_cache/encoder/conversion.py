@@ -12,6 +12,7 @@ from cache_core.installs import MissingPackageError
 from yoloe_cache.encoder.encoders import Encoder
 from yoloe_cache.encoder.sources import EncoderFile, Source
 from yoloe_cache.encoder.tower import ACTIVATIONS, Floats, TextTower
+from yoloe_cache.messages import notices
 from yoloe_cache.runtimes.sessions import GRAPH_RUNTIMES
 from yoloe_cache.weights import weights_folder
 
@@ -35,6 +36,7 @@ def load_encoder(source: Source, digest: str, engine: str = "cpu") -> Encoder:
     try:
         if isinstance(source, EncoderFile) and source.path.suffix == ".safetensors":
             return Encoder(TextTower.load(source.path))
+        notices.info("Converting the text encoder and checking it, once, so that new names are quick.")
         model = source.load()
         expected = model(PROBES)
     except MissingPackageError:

@@ -32,11 +32,11 @@ class SourceModel:
 
 
 def load_torchscript(path: Path) -> SourceModel:
-    # Given a path, torch can't open a non-ASCII one on Windows.
+    # torch reads a path in a quarter of an open file's time, but on Windows only an ASCII one.
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*deprecated")  # Ultralytics publishes no other form.
-        module = torch.jit.load(file, map_location="cpu")
-    return SourceModel(lambda names: torch.tensor(tokenizer().padded(names)), module)
+        module = torch.jit.load(path if str(path).isascii() else file, map_location="cpu")
+    return SourceModel(lambda names: torch.tensor(tokenizer(None).padded(names)), module)
 
 
 def load_open_clip(name: str, weights: str | None) -> SourceModel:

@@ -78,7 +78,7 @@ def installed_merges() -> Path:
 
 
 @cache
-def tokenizer(merges: Path | None = None) -> Tokenizer:
+def tokenizer(merges: Path | None) -> Tokenizer:
     return Tokenizer(merges or installed_merges())
 
 

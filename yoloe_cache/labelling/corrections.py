@@ -1,12 +1,12 @@
 """A person's corrections: read from label files and decisions files, kept in the journal, and applied."""
 
+import html
 import os
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from xml.sax.saxutils import escape
 
 from cache_core.files import user_path
 from yoloe_cache.labelling.decisions import NO_ID, Decision, read_decisions
@@ -280,7 +280,7 @@ def _page_classes(decision: Decision, entry: SourceEntry, setups: Mapping[str, S
 
 
 def _filename_element(name: str) -> bytes:
-    return f">{escape(PurePosixPath(name).stem)}.jpg<".encode("ascii", "xmlcharrefreplace")
+    return f">{html.escape(PurePosixPath(name).stem, quote=False)}.jpg<".encode("ascii", "xmlcharrefreplace")
 
 
 def judged_frames(save_dir: str | os.PathLike[str]) -> Iterator[Record]:

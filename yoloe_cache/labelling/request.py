@@ -16,7 +16,6 @@ from yoloe_cache.labelling.journal import Setup
 from yoloe_cache.media.kinds import WHOLE, Clip
 from yoloe_cache.media.pictures import Picture
 from yoloe_cache.network.identity import ModelIdentity, content_digest
-from yoloe_cache.vocabulary.class_files import read_classes
 from yoloe_cache.vocabulary.embedder import AnyClasses
 from yoloe_cache.vocabulary.npz import PromptEmbeddings, load_prompt_embeddings
 from yoloe_cache.vocabulary.prompts import Classes, Prompts, read_prompts
@@ -37,6 +36,8 @@ class Request:
 
     def __post_init__(self) -> None:
         if isinstance(self.wanted, str | os.PathLike):
+            from yoloe_cache.vocabulary.class_files import read_classes  # Its parsers are slow to import.
+
             self.inputs = [file := user_path(self.wanted)]
             if not file.exists():
                 raise FileNotFoundError(f"{file} is no class file or NPZ file. Names are given as a list.")

@@ -5,8 +5,7 @@ import io
 import os
 from collections.abc import Hashable
 from contextlib import suppress
-from functools import cached_property
-from importlib.metadata import version
+from functools import cache, cached_property
 from typing import Any
 
 import cv2
@@ -23,18 +22,24 @@ from yoloe_cache.media.stills.limits import MAX_FILE_BYTES, MAX_PIXELS, Unreadab
 from yoloe_cache.media.stills.outdated import PIXELS_VERSION
 
 __all__ = [
-    "DECODER",
     "MAX_PIXELS",
     "PIXELS_VERSION",
     "Picture",
     "Pixels",
     "UnreadableImageError",
     "check_size",
+    "decoder_versions",
     "pixel_digest",
 ]
 
 _LOSSY_DECODERS = ("pillow", "pi-heif", "rawpy")  # Another release of these may give other pixels.
-DECODER = " ".join([str(PIXELS_VERSION), cv2.__version__, *map(version, _LOSSY_DECODERS)])
+
+
+@cache
+def decoder_versions() -> str:
+    from importlib.metadata import version  # Slow, and only the image cache asks.
+
+    return " ".join([str(PIXELS_VERSION), cv2.__version__, *map(version, _LOSSY_DECODERS)])
 
 
 class Picture:

@@ -1,8 +1,6 @@
 """Converting a checkpoint to ONNX graphs, and trusting them only after a check."""
 
-import io
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import cv2
@@ -10,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cache_core.stores.locations import MEMORY
 from yoloe_cache import bundled
 from yoloe_cache.media.pictures import Picture
 from yoloe_cache.network import package
@@ -20,16 +19,19 @@ from yoloe_cache.network.graph_backbone import GraphBackbone
 from yoloe_cache.network.torch_backbone import TorchBackbone
 from yoloe_cache.runtimes.precision import full_precision
 from yoloe_cache.upstream.networks import fingerprint_of
+from yoloe_cache.upstream.tracing import traced
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
-OPSET = 17
 # In strides. They differ, so that a size which the trace took for a constant fails the check.
 TRACED_SHAPE, CHECKED_SHAPE = (2, 3), (7, 5)
 TOLERANCES = {"scores": 1e-3, "boxes": 0.25, "mask logits": 0.01}  # Boxes in pixels; logits by their spread.
 
 
-def convert(checkpoint: Checkpoint, name: str, without_nms: bool) -> dict[str, bytes]:
-    """Return the files of a `Package` that gives the checkpoint's results."""
+def convert(checkpoint: Checkpoint, name: str, without_nms: bool, location: str = MEMORY) -> dict[str, bytes]:
+    """Return the files of a `Package` that gives the checkpoint's results.
+
+    The check leaves their optimised graphs in the cache at `location`.
+    """
     with full_precision():
         original = checkpoint.backbone("cpu", without_nms)
         try:
@@ -38,7 +40,7 @@ def convert(checkpoint: Checkpoint, name: str, without_nms: bool) -> dict[str, b
                 original.projections, checkpoint.text_layer, checkpoint.classes
             )
             files[package.MANIFEST] = _manifest(checkpoint, name, original, files).to_bytes()
-            converted = GraphBackbone(package.Package.of_files(files), "onnx")
+            converted = GraphBackbone(package.Package.of_files(files), "onnx", location)
             expected, actual = (_probe(one, checkpoint.stride) for one in (original, converted))
             errors = {part: float(np.abs(actual[part] - expected[part]).max()) for part in expected}
         except Exception as error:  # The exporter and the runtime each have many of their own.
@@ -95,31 +97,11 @@ def _graphs(backbone: TorchBackbone, stride: int) -> dict[str, bytes]:
     maps = {f"pyramid{n}": {2: f"height{n}", 3: f"width{n}"} for n in levels if backbone.has_masks}
     outputs = {"boxes": {1: "anchors"}, **{f"features{n}": {1: f"anchors{n}"} for n in levels}, **maps}
     inputs = {"image": {2: "height", 3: "width"}}
-    graphs = {package.FEATURES_GRAPH: _traced(_FeaturesGraph(backbone), [image], inputs, outputs)}
+    graphs = {package.FEATURES_GRAPH: traced(_FeaturesGraph(backbone), [image], inputs, outputs)}
     if backbone.has_masks:
         outputs = {"coefficients": {1: "anchors"}, "prototypes": {1: "rows", 2: "columns"}}
-        graphs[package.MASKS_GRAPH] = _traced(_MasksGraph(backbone), backbone.pyramid(image), maps, outputs)
+        graphs[package.MASKS_GRAPH] = traced(_MasksGraph(backbone), backbone.pyramid(image), maps, outputs)
     return graphs
-
-
-def _traced(
-    module: nn.Module, example: Sequence[Tensor], inputs: dict[str, Any], outputs: dict[str, Any]
-) -> bytes:
-    """`inputs` and `outputs` have each one's name, and the names of its axes that vary."""
-    file: Any = io.BytesIO()
-    # The TorchScript exporter, which needs no onnxscript. What it warns of, the check covers.
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            module.eval(),
-            tuple(example),
-            file,
-            input_names=list(inputs),
-            output_names=list(outputs),
-            dynamic_axes=inputs | outputs,
-            opset_version=OPSET,
-            dynamo=False,
-        )
-    return bytes(file.getvalue())
 
 
 def _probe(backbone: Backbone, stride: int) -> dict[str, Any]:

@@ -1,27 +1,25 @@
 """Converted checkpoints in the cache, so that only the first run imports torch."""
 
+import secrets
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import TYPE_CHECKING
-from uuid import uuid4
 
-from cache_core import BytesCodec, Cache, Namespace, make_key
-from cache_core.budget import GB
+from cache_core import BytesCodec, Cache, make_key
 from cache_core.stores.locations import MEMORY
+from yoloe_cache.messages import notices
 from yoloe_cache.network.errors import ConversionError
-from yoloe_cache.network.package import FORMAT_VERSION, MANIFEST, Manifest, Package
+from yoloe_cache.network.optimised_graphs import NETWORKS
+from yoloe_cache.network.package import MANIFEST, Manifest, Package
 
 if TYPE_CHECKING:
     from yoloe_cache.network.checkpoint import Checkpoint
-
-NETWORKS = Namespace("networks", FORMAT_VERSION, default_hot_bytes=0, default_disk_bytes=2 * GB)
 
 
 def keeps_conversion(digest: str, without_nms: bool, location: str) -> bool:
     """Tell whether the cache has this conversion, or would keep it for a later process."""
     if location == MEMORY:
         return False
-    cache, probe = Cache(NETWORKS, BytesCodec(), location), make_key("probe", uuid4().hex)
+    cache, probe = Cache(NETWORKS, BytesCodec(), location), make_key("probe", secrets.token_hex())
     if cache.peek_many([make_key(_root(digest, without_nms), MANIFEST)])[0]:
         return True
     cache.put(probe, b"1")
@@ -43,11 +41,12 @@ def converted(
         refusal = make_key(root, *map(_version, ("torch", "ultralytics", "onnx", "onnxruntime")))
         if reason := cache.peek_many([refusal])[0].get(refusal):
             raise ConversionError(reason.decode())
+        notices.info("Converting the model to ONNX and checking it, once, so that later runs start quickly.")
         checkpoint = load()
         from yoloe_cache.network.conversion import convert
 
         try:
-            fresh.update(convert(checkpoint, name, without_nms))
+            fresh.update(convert(checkpoint, name, without_nms, location))
         except ConversionError as error:
             if not isinstance(error.__cause__, MemoryError | OSError | ImportError):  # Those may pass.
                 cache.put(refusal, str(error).encode())
@@ -63,6 +62,8 @@ def _root(digest: str, without_nms: bool) -> str:
 
 
 def _version(package: str) -> str:
+    from importlib.metadata import version  # Slow to import, and a warm start doesn't come here.
+
     try:
         return version(package)
     except ModuleNotFoundError:

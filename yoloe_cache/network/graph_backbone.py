@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cache_core.stores.locations import MEMORY
 from yoloe_cache.network.backbone import Array, Backbone, Features, Masks
 from yoloe_cache.network.linear import linear
+from yoloe_cache.network.optimised_graphs import KeptSession
 from yoloe_cache.network.package import FEATURES_GRAPH, MASKS_GRAPH, Package
 from yoloe_cache.runtimes.sessions import Session
 
@@ -19,13 +21,20 @@ def graph_input(image: NDArray[np.uint8]) -> NDArray[np.float32]:
 
 
 class GraphBackbone(Backbone):
-    def __init__(self, package: Package, runtime: str) -> None:
+    """Runs a package's graphs. The cache at `location` keeps what ONNX Runtime makes of them."""
+
+    def __init__(self, package: Package, runtime: str, location: str = MEMORY) -> None:
         manifest = package.manifest
         super().__init__(package.projections, MASKS_GRAPH in manifest.files, manifest.without_nms)
         self.runtime, self._levels = runtime, range(manifest.levels)
         self._identity = manifest.identity_on(runtime)
-        self._features = Session(runtime, partial(package.read, FEATURES_GRAPH))
-        self._masks = Session(runtime, partial(package.read, MASKS_GRAPH))
+
+        def session(graph: str) -> Session:
+            if runtime == "onnx" and location != MEMORY and graph in manifest.files:
+                return KeptSession(partial(package.read, graph), manifest.files[graph], location)
+            return Session(runtime, partial(package.read, graph))
+
+        self._features, self._masks = session(FEATURES_GRAPH), session(MASKS_GRAPH)
 
     @property
     def identity(self) -> str:

@@ -70,7 +70,7 @@ def open_model(
             raise ValueError(
                 f"{name} is an export, which runs on the CPU. For torch or a GPU, give its checkpoint."
             )
-        return _exported(path, graph_runtime, without_nms, digests)
+        return _exported(path, graph_runtime, without_nms, location, digests)
     file = weights.locate_checkpoint(name)
     if file is None:
         raise _not_a_checkpoint(name, path)
@@ -82,7 +82,8 @@ def open_model(
     if is_converted:
         try:
             package = converted(load, digests.of_file(file), _npz_name(file), bool(without_nms), location)
-            return _on_graphs(file, package, graph_runtime, _npz_name(file), partial(_box_embedder, load))
+            backbone = GraphBackbone(package, graph_runtime, location)
+            return _on_graphs(file, package, backbone, _npz_name(file), partial(_box_embedder, load))
         except ConversionError as error:
             if runtime != "auto":
                 raise ConversionError(f"{file} can't run on {runtime}: {error}. Use torch.") from error
@@ -108,7 +109,7 @@ def _not_a_checkpoint(name: str | os.PathLike[str], path: Path) -> Exception:
     return ValueError(f"Can't use {mistakes.without_password(name)} as the model: {cause}.")
 
 
-def _exported(folder: Path, runtime: str, without_nms: bool | None, digests: Digests) -> Model:
+def _exported(folder: Path, runtime: str, without_nms: bool | None, location: str, digests: Digests) -> Model:
     package = Package.in_folder(folder, digests)
     if without_nms not in (None, package.manifest.without_nms):
         raise ValueError(
@@ -120,18 +121,23 @@ def _exported(folder: Path, runtime: str, without_nms: bool | None, digests: Dig
             "An export can't embed new example boxes. Save them to an NPZ file with its checkpoint."
         )
 
-    return _on_graphs(folder, package, runtime, package.manifest.model, refuse_examples)
+    backbone = GraphBackbone(package, runtime, location)
+    return _on_graphs(folder, package, backbone, package.manifest.model, refuse_examples)
 
 
 def _on_graphs(
-    path: Path, package: Package, runtime: str, name: str, box_embedder: Callable[[list[int]], BoxEmbedder]
+    path: Path,
+    package: Package,
+    backbone: Backbone,
+    name: str,
+    box_embedder: Callable[[list[int]], BoxEmbedder],
 ) -> Model:
     manifest = package.manifest
     head = PromptHead(
         name=name,
         fingerprint=manifest.fingerprint,
         encoder=manifest.encoder,
-        engine=runtime,
+        engine=backbone.runtime,
         text_layer=package.text_layer,
         linear=linear,
         width=package.text_layer.width,
@@ -140,7 +146,7 @@ def _on_graphs(
         box_embedder=box_embedder,
     )
     classes = package.classes and package.classes.made_with(head.fingerprint)
-    return Model(path, GraphBackbone(package, runtime), head, classes, package)
+    return Model(path, backbone, head, classes, package)
 
 
 def _on_torch(

@@ -35,6 +35,8 @@ class Session:
     def __call__(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
         with self._lock:
             if (run := self._by_process.get(os.getpid())) is None:
-                run = compiler(self._runtime)(self._read_graph(), thread_count())
-                self._by_process[os.getpid()] = run
+                run = self._by_process[os.getpid()] = self.compile(thread_count())
         return run(inputs)
+
+    def compile(self, threads: int) -> Run:
+        return compiler(self._runtime)(self._read_graph(), threads)

@@ -1,6 +1,7 @@
 """Which lists of class names are accepted."""
 
 import reprlib
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Set
@@ -10,6 +11,11 @@ from yoloe_cache.messages import quoted
 
 MAX_CLASSES = 100_000
 MAX_NAME_CHARACTERS = 10_000
+
+
+def tidy(name: str) -> str:
+    visible = name.replace("\u200b", "").replace("\ufeff", "")
+    return " ".join(unicodedata.normalize("NFC", visible).split())
 
 
 def checked_names(names: Iterable[str]) -> list[str]:

@@ -6,13 +6,16 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import platformdirs
-from filelock import BaseFileLock, FileLock
 
 from cache_core.files import user_path
 from yoloe_cache import bundled
 from yoloe_cache.weights.file_kinds import is_web_page, is_whole
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 FOLDER_VARIABLE = "YOLOE_CACHE_WEIGHTS"
 ENCODER_FILES = {"mobileclip": "mobileclip_blt.ts", "mobileclip2": "mobileclip2_b.ts"}
@@ -104,7 +107,9 @@ def download(target: Path) -> Path:
     return target
 
 
-def _lock(target: Path) -> BaseFileLock:
+def _lock(target: Path) -> "BaseFileLock":
+    from filelock import FileLock
+
     return FileLock(target.with_name(f".{target.name}.lock"))
 
 

@@ -19,8 +19,8 @@ from yoloe_cache.bundled import CHECKPOINT, PICTURE
 from yoloe_cache.detection import selection
 from yoloe_cache.media import pictures
 from yoloe_cache.network import conversion, linear, loading
-from yoloe_cache.network.conversion_cache import NETWORKS
 from yoloe_cache.network.graph_backbone import GraphBackbone
+from yoloe_cache.network.optimised_graphs import NETWORKS
 
 TWO = ["red circle", "blue square"]
 EXAMPLE = {"it": {"image": PICTURE, "boxes": [[255, 60, 415, 220]]}}

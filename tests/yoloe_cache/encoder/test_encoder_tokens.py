@@ -19,14 +19,14 @@ PIECES = [
 
 def test_real_and_awkward_names():
     names = [*PIECES, "x " * 75, "y " * 76, *dataset_names("lvis")]
-    assert tokenizer().padded(names) == open_clip.tokenize(names).tolist() == tokenize(names).tolist()
+    assert tokenizer(None).padded(names) == open_clip.tokenize(names).tolist() == tokenize(names).tolist()
 
 
 @pytest.mark.slow
 @settings(deadline=None, database=None, max_examples=200)
 @given(st.lists(st.text() | st.sampled_from(PIECES), max_size=6).map("".join))
 def test_any_text(text):
-    assert tokenizer().padded([text]) == open_clip.tokenize([text]).tolist()
+    assert tokenizer(None).padded([text]) == open_clip.tokenize([text]).tolist()
 
 
 def test_only_a_name_of_too_many_tokens_is_overlong(recwarn):

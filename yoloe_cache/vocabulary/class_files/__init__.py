@@ -12,7 +12,7 @@ from typing import Any
 from cache_core.files import user_path
 from cache_core.texts import MAX_TEXT_BYTES, Text, load_yaml, read_text
 from yoloe_cache.vocabulary.class_files.documents import document_entries
-from yoloe_cache.vocabulary.class_files.entries import ClassEntry, ClassFileError, Doubt, tidy, to_classes
+from yoloe_cache.vocabulary.class_files.entries import ClassEntry, ClassFileError, Doubt, to_classes
 from yoloe_cache.vocabulary.class_files.json_text import MAX_ANNOTATED_BYTES, load_json
 from yoloe_cache.vocabulary.class_files.lines import line_entries
 from yoloe_cache.vocabulary.class_files.tools import (
@@ -22,8 +22,6 @@ from yoloe_cache.vocabulary.class_files.tools import (
     xml_entries,
 )
 from yoloe_cache.vocabulary.prompts import Classes
-
-__all__ = ["read_classes", "tidy"]
 
 SUFFIXES = (".txt", ".names", ".labels", ".csv", ".tsv", "", ".yaml", ".yml", ".json", ".xml", ".pbtxt")
 

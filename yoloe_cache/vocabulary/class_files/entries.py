@@ -2,7 +2,6 @@
 
 import re
 import reprlib
-import unicodedata
 from collections.abc import Sized
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 from cache_core.files import user_path
 from cache_core.texts import Text
 from yoloe_cache.messages import quoted
-from yoloe_cache.vocabulary.names import MAX_CLASSES, checked_names
+from yoloe_cache.vocabulary.names import MAX_CLASSES, checked_names, tidy
 from yoloe_cache.vocabulary.prompts import Classes, read_prompts
 
 # A plain "background" is not one: YOLOE takes it as a prompt. LABEL_7 is transformers', and unused 7 is ours.
@@ -35,11 +34,6 @@ class ClassFileError(Exception):
         """`where` is the value at fault, which gives the line."""
         super().__init__(cause)
         self.where = where
-
-
-def tidy(name: str) -> str:
-    visible = name.replace("\u200b", "").replace("\ufeff", "")
-    return " ".join(unicodedata.normalize("NFC", visible).split())
 
 
 def shown(value: Any) -> str:

@@ -14,8 +14,8 @@ from yoloe_cache.vocabulary.class_files.entries import (
     is_whole_number,
     shown,
     starts_counting,
-    tidy,
 )
+from yoloe_cache.vocabulary.names import tidy
 
 HEADINGS = {
     "id": r"((class|label|category)[ _-]?)?(id|idx|index)|#",
