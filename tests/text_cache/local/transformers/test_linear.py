@@ -51,15 +51,18 @@ def test_hits_and_decoding_equal_stock(kind, beams, products, two_threads):
 
 
 @pytest.mark.parametrize("shape", [(6,), (1, 1, 6), (2, 3, 6), (0, 6), (2, 0, 6)])
-@pytest.mark.parametrize("outputs", [4, 5])
-@pytest.mark.parametrize("is_intel", [False, True])
-def test_any_shape_equals_stock(shape, outputs, is_intel, two_threads, monkeypatch):
+@pytest.mark.parametrize("outputs", [5, 128, 384])
+@pytest.mark.parametrize(("is_intel", "has_avx512"), [(False, True), (True, True), (False, False)])
+def test_any_shape_equals_stock(shape, outputs, is_intel, has_avx512, two_threads, monkeypatch):
     monkeypatch.setattr(linear, "IS_INTEL", is_intel)
+    monkeypatch.setattr(linear, "HAS_AVX512", has_avx512)
     layer, rows = torch.nn.Linear(6, outputs), torch.randn(shape)
     stock = layer(rows)
     linear.speed_up_linear_layers(layer)
     with torch.no_grad(), reusing_prefixes():
-        assert_close(layer(rows), stock, 1e-5)
+        ours = layer(rows)
+    assert_close(ours, stock, 1e-5)
+    assert ours.is_contiguous()  # Models take views of it.
 
 
 def test_a_callers_own_model_is_left_alone(lm, products):

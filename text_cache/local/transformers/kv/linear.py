@@ -1,8 +1,8 @@
 """Quicker float32 linear layers on the CPU, for the models that we load ourselves.
 
-torch gives these products to MKL. On AMD's processors it leaves AVX-512 unused, and multiplies a single row
-on one thread; on Intel's it shares a few rows badly between threads. The weights stay as they are, so
-nothing here can go stale, and outside our own calls a layer computes as stock does.
+torch gives these products to MKL. It shares a few rows badly between threads, and on AMD's processors it
+leaves AVX-512 unused and multiplies a single row on one thread. The weights stay as they are, so nothing
+here can go stale, and outside our own calls a layer computes as stock does.
 """
 
 import platform
@@ -26,10 +26,13 @@ def _is_intel() -> bool:
         return "AuthenticAMD" not in platform.processor()
 
 
-# With AVX2 alone, oneDNN's cost for each call outweighs its gain.
-IS_QUICKER = upstream.has_onednn() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_CAPABILITY = torch.backends.cpu.get_cpu_capability()
 IS_INTEL = _is_intel()
+HAS_AVX512 = _CAPABILITY == "AVX512" and upstream.has_onednn()
+IS_QUICKER = HAS_AVX512 or (_CAPABILITY == "AVX2" and not IS_INTEL and torch.backends.mkl.is_available())
 FEW_ROWS = range(4, 49)  # As in a question behind a cached prefix.
+# With AVX2 alone, oneDNN's cost for each call outweighs its gain, but blocks of weights pay for more rows.
+AVX2_ROWS, AVX2_BLOCK_OUTPUTS = range(1, 161), (96, 64)
 
 _KINDS = (nn.Linear, Conv1D)
 
@@ -73,10 +76,21 @@ def _is_plain(tensor: Tensor) -> bool:
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     (outputs, inputs), threads = weight.shape, torch.get_num_threads()
     count = rows.numel() // inputs
-    if outputs % threads or not weight.is_contiguous() or not (count in FEW_ROWS if IS_INTEL else count == 1):
-        return (F.linear if IS_INTEL else upstream.onednn_linear)(rows, weight, bias)
+    blocks, suits_onednn = _blocks(count, outputs, threads), HAS_AVX512 and not IS_INTEL
+    if not blocks or not weight.is_contiguous():
+        return (upstream.onednn_linear if suits_onednn else F.linear)(rows, weight, bias)
     # So few rows are bound by memory, so each thread streams its own part of the weights.
-    parts, flat = weight.view(threads, -1, inputs), rows.view(count, inputs).expand(threads, -1, -1)
-    product = torch.bmm(flat, parts.mT).transpose(0, 1) if IS_INTEL else torch.bmm(parts, flat.mT)
+    parts, flat = weight.view(blocks, -1, inputs), rows.view(count, inputs).expand(blocks, -1, -1)
+    product = torch.bmm(parts, flat.mT) if suits_onednn else torch.bmm(flat, parts.mT).transpose(0, 1)
     product = product.reshape(*rows.shape[:-1], outputs)
     return product if bias is None else product.add_(bias)
+
+
+def _blocks(rows: int, outputs: int, threads: int) -> int:
+    """Return how many equal blocks to cut the weights into, or 0 if one product is quicker."""
+    if HAS_AVX512:
+        are_few = rows in FEW_ROWS if IS_INTEL else rows == 1
+        return threads if are_few and not outputs % threads else 0
+    if threads == 1 or rows not in AVX2_ROWS:
+        return 0
+    return next((outputs // size for size in AVX2_BLOCK_OUTPUTS if not outputs % (size * threads)), 0)
