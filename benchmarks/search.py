@@ -1,7 +1,8 @@
 """Whole `index` and `search` processes with 11s's shape and random weights. Large indexes are noisy copies.
 
-A million photos need 10 GB in the temporary folder, and as much free memory for the page cache. The parts
-`exact` and `approximate` are `benchmarks.scans`, and need faiss-cpu and usearch; `exact` doubles the space.
+A million photos need 10 GB in the temporary folder, and as much free memory for the page cache. The part
+`scans` is `benchmarks.scans`, and needs faiss-cpu and 1 GB more. With `--release`, the large index is written
+as that release wrote it and queried by it, and then `index` converts it.
 """
 
 import argparse
@@ -11,18 +12,38 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
-from benchmarks.measure import Figures, duration, medians, process, report, steady_seconds, workplace
+from benchmarks.measure import ROOT, Figures, duration, medians, process, report, workplace
 
-PARTS = "indexing", "searching", "exact", "approximate"
+PARTS = "indexing", "searching", "scans"
 MODEL = "yoloe-11s-seg.pt"
 PROMPTS = (1, 10, 100)
 PHOTOS_IN_SEGMENT = 1050  # About as many as `index` puts in one.
 NOISE = 7  # In steps of the int8 codes.
+
+# It runs on any release. The first query opens the index, and isn't counted.
+OPEN_QUERIES = """
+import json, pathlib, statistics, sys, time
+code, repeats, results = sys.argv[1:]
+sys.path.insert(0, code)
+import yoloe_cache
+assert yoloe_cache.__file__.startswith(code), f"{code} holds no yoloe_cache."
+index, names = yoloe_cache.PhotoIndex("index"), pathlib.Path("1.txt").read_text().splitlines()
+conf, times = json.loads(pathlib.Path("conf.json").read_text())["1"], []
+for _ in range(1 + int(repeats)):
+    start = time.perf_counter()
+    matches = index.search(names, conf=conf)
+    times.append(time.perf_counter() - start)
+found = [(one.path, one.detections.scores.tolist(), one.detections.boxes.tolist()) for one in matches]
+pathlib.Path(results).write_text(json.dumps(found))
+print(json.dumps({"query": statistics.median(times[1:])}))
+"""
 
 command = partial(process, "-m", "yoloe_cache.cli")
 child = partial(process, "-m", "benchmarks.search", "--step")
@@ -55,21 +76,7 @@ def prepare(photos: int) -> Figures:
         cv2.imwrite(
             f"photos/{number}.jpg", cv2.resize(wholes[number % 2][30 * top :, 30 * left :], (640, 480))
         )
-    detector.save_prompt_embeddings("coco.npz", seeded.dataset_names("coco"))
     return {}
-
-
-def stock_frame() -> Figures:
-    """As in `benchmarks.frames`: bus.jpg, 80 classes, and about 20 detections."""
-    import cv2
-
-    from benchmarks.stock import load_stock
-    from tests.support import seeded
-
-    stock, image = load_stock(str(checkpoint())), cv2.imread(str(seeded.PHOTOS[0]))
-    stock.load_prompt_embeddings("coco.npz")
-    conf = float(stock.predict(image, conf=0.01)[0].boxes.conf[19:21].mean())
-    return steady_seconds({"frame": partial(stock.predict, image, conf=conf)})
 
 
 def choose_queries() -> Figures:
@@ -89,38 +96,61 @@ def choose_queries() -> Figures:
     return {}
 
 
-def grow(photos: int) -> Figures:
+@contextmanager
+def writing_version_1() -> Iterator[None]:
+    """Write segments with a row for each object, and without what later versions say of a file."""
+    from cache_core import packing
+    from yoloe_cache.search import folder, segments
+
+    def set_entries(segment: Any, entries: list[Any]) -> None:
+        fields = [
+            {name: value for name, value in vars(one).items() if name != "pixels_version"} for one in entries
+        ]
+        segment._write(segment._files, json.dumps(fields).encode())
+
+    with (
+        patch.object(folder, "FORMAT_VERSION", 1),
+        patch.object(segments, "_packed", lambda table: packing.pack(table.arrays())),
+        patch.object(segments.Segment, "set_entries", set_entries),
+    ):
+        yield
+
+
+def grow(photos: int, version: int) -> Figures:
     """Add noisy copies of the real photos' objects. Each copy's paths lead to the photos through a link."""
     import numpy as np
 
     from yoloe_cache.search.folder import IndexFolder
-    from yoloe_cache.search.segments import Segment, Table
+    from yoloe_cache.search.segments import Segment
+    from yoloe_cache.search.tables import Table
 
     folder = IndexFolder(Path("index"))
-    manifest = folder.read()
-    assert manifest
-    real, *added = folder.segments(manifest)
-    entries, table = real.entries(), real.table()
-    times = PHOTOS_IN_SEGMENT // len(entries)
-    frames = [table.frame(place) for entry in entries for place in entry.places]
-    table, random = Table.of(frames * times, len(table.levels)), np.random.default_rng(len(added))
+    manifest = folder.manifest()
+    (real,) = folder.segments(manifest)
+    entries, stored = real.entries(), real.table()
+    frames = [stored.frame(place) for place in range(len(stored.frames))]
+    times, random = PHOTOS_IN_SEGMENT // len(entries), np.random.default_rng(0)
+    table = Table.of(frames * times, len(stored.levels))
     clean = [level.codes.clip(NOISE - 127, 127 - NOISE) for level in table.levels]
     noise = random.integers(-NOISE, NOISE + 1, 2 * max(codes.size for codes in clean), np.int8)
-    for number in range(len(added), -(-(photos - len(entries)) // len(table.frames))):
-        for level, codes in zip(table.levels, clean, strict=True):
-            offsets = noise[random.integers(len(noise) // 2) :][: codes.size]
-            np.add(codes, offsets.reshape(codes.shape), out=level.codes)
-        copies = []
-        for copy in range(times):
-            link = Path(f"copies/{number}/{copy}").absolute()
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(Path("photos").absolute())
-            copies += [(str(link / Path(entry.path).name), entry) for entry in entries]
-        placed = [replace(entry, path=path, first=place) for place, (path, entry) in enumerate(copies)]
-        segment = Segment.write(folder.segments_folder(manifest.weights), table, placed)
-        manifest.segments.append(segment.name)
-    manifest.root = str(Path.cwd())
-    folder.write(manifest)
+    write = partial(Segment.write, folder.segments_folder(manifest.weights))
+    with writing_version_1() if version == 1 else nullcontext():
+        manifest.segments = [write(Table.of(frames, len(stored.levels)), entries).name]
+        for number in range(-(-(photos - len(entries)) // len(table.frames))):
+            for level, codes in zip(table.levels, clean, strict=True):
+                offsets = noise[random.integers(len(noise) // 2) :][: codes.size]
+                np.add(codes, offsets.reshape(codes.shape), out=level.codes)
+            copies = []
+            for copy in range(times):
+                link = Path(f"copies/{number}/{copy}").absolute()
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(Path("photos").absolute())
+                copies += [(f"{link}/{one.path.rpartition('/')[2]}", one) for one in entries]
+            placed = [replace(entry, path=path, first=place) for place, (path, entry) in enumerate(copies)]
+            manifest.segments.append(write(table, placed).name)
+        manifest.root = str(Path.cwd())
+        folder.write(manifest)
+    real.delete()
     return {}
 
 
@@ -138,16 +168,45 @@ def indexing(photos: int, repeats: int) -> None:
     print(f"the index takes {size / photos / 1000:.1f} kB a photo")
 
 
-def searching(photos: int, frame: float, prompts: tuple[int, ...], repeats: int) -> None:
+def searching(photos: int, size: int, repeats: int) -> None:
     conf = json.loads(Path("conf.json").read_text())
-    search = partial(command, "search", "--index=index", "--json")
-    searches = {str(n): partial(search, f"--classes-file={n}.txt", f"--conf={conf[str(n)]}") for n in prompts}
-    for count, run in medians(searches, repeats).items():
+
+    def search(index: str, prompts: int, conf: float) -> Figures:
+        return command(
+            "search", f"--index={index}", "--json", f"--classes-file={prompts}.txt", f"--conf={conf}"
+        )
+
+    small = f"{photos} photos, 1 prompt"
+    searches = {
+        small: partial(search, "small", 1, conf["1"]),
+        f"{size:,} photos, 1 prompt": partial(search, "index", 1, conf["1"]),
+        f"{size:,} photos, 1 prompt that all match": partial(search, "index", 1, 0),
+        f"{size:,} photos, 10 prompts": partial(search, "index", 10, conf["10"]),
+    }
+    runs = medians(searches, repeats) | {
+        f"{size:,} photos, 100 prompts, once": search("index", 100, conf["100"])
+    }
+    for name, run in runs.items():
         print(
-            f"searching {photos:,} photos, {count} prompts: {duration(run['seconds'])}, or "
-            f"{run['seconds'] / frame:.1f} of stock's frames; peak memory {run['megabytes']:.0f} MB",
+            f"searching {name}: {duration(run['seconds'])}, or {run['seconds'] / runs[small]['seconds']:.2f} "
+            f"of the first; peak memory {run['megabytes']:.0f} MB",
             flush=True,
         )
+
+
+def beside_release(release: str, repeats: int) -> None:
+    """They can't take turns, since two copies of the index might not fit in memory."""
+    theirs = process("-c", OPEN_QUERIES, release, min(repeats, 3), "theirs.json")["query"]
+    unconverted = process("-c", OPEN_QUERIES, ROOT, 1, "unconverted.json")["query"]
+    print(
+        f"converting the release's index: {duration(command('index', 'photos', '--index=index')['seconds'])}"
+    )
+    ours = process("-c", OPEN_QUERIES, ROOT, repeats, "ours.json")["query"]
+    report("a query in an open process; the peer is the release", theirs, ours)
+    report("the same before converting", theirs, unconverted)
+    results = [json.loads(Path(f"{name}.json").read_text()) for name in ("theirs", "unconverted", "ours")]
+    verdict = "equal" if results[0] == results[1] == results[2] else "DIFFER FROM"
+    print(f"the {len(results[2])} photos, with their scores and boxes, {verdict} the release's")
 
 
 @contextmanager
@@ -157,7 +216,7 @@ def stage(name: str) -> Iterator[None]:
     print(f"({name} took {time.perf_counter() - start:.0f} s)", file=sys.stderr, flush=True)
 
 
-def main(parts: list[str], photos: int, sizes: list[int], repeats: int) -> None:
+def main(parts: list[str], photos: int, size: int, repeats: int, release: str | None) -> None:
     from benchmarks import scans
 
     with stage("preparing"):
@@ -167,30 +226,26 @@ def main(parts: list[str], photos: int, sizes: list[int], repeats: int) -> None:
     if parts == ["indexing"]:
         return
     child("choose_queries")
+    shutil.copytree("index", "small")
+    with stage(f"copying up to {size:,}"):
+        child("grow", size, 1 if release else 2)
+    if release:
+        with stage("the release"):
+            beside_release(release, repeats)
     if "searching" in parts:
-        frame = child("stock_frame")["frame"]
-        print(f"stock's frame takes {duration(frame)}")
-        searching(photos, frame, PROMPTS[:1], repeats)
-    first = min(sizes)
-    for size in sorted(sizes):
-        with stage(f"copying up to {size:,}"):
-            child("grow", size)
-        if "searching" in parts:
-            with stage("searching"):
-                searching(size, frame, PROMPTS if size == first else PROMPTS[:1], repeats)
-        if "exact" in parts:
-            with stage("exact"):
-                scans.compare_exact(PROMPTS[:2] if size == first else PROMPTS[:1], repeats)
-        if "approximate" in parts and size == first:
-            with stage("approximate"):
-                scans.compare_approximate()
+        with stage("searching"):
+            searching(photos, size, repeats)
+    if "scans" in parts:
+        with stage("scans"):
+            scans.compare(PROMPTS[:2], min(repeats, 3))
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"Of {', '.join(PARTS)}. By default the first two.")
     parser.add_argument("--photos", type=int, default=150, help="How many are really indexed, up to 400.")
-    parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="In photos.")
+    parser.add_argument("--size", type=int, default=1_000_000, help="The large index's photos.")
+    parser.add_argument("--release", type=os.path.abspath, help="A checkout of a release with version 1.")
     parser.add_argument("--repeats", type=int, default=7, help="The first few may read from disk.")
     parser.add_argument("--keep", type=os.path.abspath, help="Keeps the model and its cache for later runs.")
     given = parser.parse_args()
@@ -201,11 +256,11 @@ def arguments() -> argparse.Namespace:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--step"]:
-        steps = {step.__name__: step for step in (prepare, stock_frame, choose_queries, grow)}
+        steps = {step.__name__: step for step in (prepare, choose_queries, grow)}
         print(json.dumps(steps[sys.argv[2]](*map(int, sys.argv[3:]))))
     else:
         given = arguments()
         with workplace():
             if kept := given.keep:
                 os.environ.update(PROMPT_CACHE_URL=f"{kept}/cache", YOLOE_CACHE_WEIGHTS=f"{kept}/weights")
-            main(given.parts or list(PARTS[:2]), given.photos, given.sizes, given.repeats)
+            main(given.parts or list(PARTS[:2]), given.photos, given.size, given.repeats, given.release)

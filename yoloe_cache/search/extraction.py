@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from itertools import chain, pairwise
 from numbers import Integral
 from pathlib import Path
@@ -56,6 +56,12 @@ class Recipe:
         Clip(self.stride, self.start, self.end)
         for name, value in vars(self).items():  # As JSON gives it back, or a tuple would count as a change.
             object.__setattr__(self, name, np.asarray(value).tolist())
+
+    @classmethod
+    def remembered(cls, settings: dict[str, Any]) -> "Recipe":
+        """Read a manifest's settings, without any that a later release has added."""
+        names = {one.name for one in fields(cls)}
+        return cls(**{name: value for name, value in settings.items() if name in names})
 
     @property
     def views(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,7 @@ class IndexFolder:
     def segments(self, manifest: Manifest) -> list[Segment]:
         """List the segments, oldest first, with any that are missing."""
         folder = self.segments_folder(manifest.weights)
-        names = {*manifest.segments, *(segment.name for segment in Segment.all_in(folder))}
+        names = Segment.names_in(folder).union(manifest.segments)
         return [Segment(folder, name) for name in sorted(names)]
 
     def is_empty(self, manifest: Manifest) -> bool:
@@ -74,6 +74,16 @@ class IndexFolder:
             )
         if any(not file.name.startswith(".") for file in self.path.iterdir()):
             raise ValueError(f"{self.path} holds other files, and is not an index. Choose another folder.")
+        return None
+
+    def manifest(self) -> Manifest:
+        if manifest := self.read():
+            return manifest
+        raise ValueError(f"There is no index in {self.path}. Make one with `yoloe-cache index`.")
+
+    def surviving_manifest(self) -> Manifest | None:
+        with suppress(DamagedManifestError):
+            return self.read()
         return None
 
     def _parsed(self) -> Manifest | None:

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
-from dataclasses import asdict, fields, replace
+from contextlib import closing
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -12,9 +12,7 @@ import numpy as np
 
 from cache_core import make_key
 from cache_core.files import user_path
-from cache_core.stores.locations import resolve_location
-from yoloe_cache import bundled
-from yoloe_cache.detection.detector import DEFAULT_MODEL, Detector
+from yoloe_cache.detection.detector import Detector
 from yoloe_cache.detection.settings import Settings
 from yoloe_cache.media.cluster import spread, worker_device
 from yoloe_cache.media.frames import Fault, count_frames
@@ -23,7 +21,8 @@ from yoloe_cache.media.sources import Source, search
 from yoloe_cache.network.backbone import Classifier, to_numpy
 from yoloe_cache.search import verifying
 from yoloe_cache.search.extraction import Extracted, Extractor, Recipe, check_count
-from yoloe_cache.search.folder import DamagedManifestError, IndexFolder, Manifest
+from yoloe_cache.search.folder import IndexFolder
+from yoloe_cache.search.model import IndexModel
 from yoloe_cache.search.objects import ObjectChooser, broad_names
 from yoloe_cache.search.ranking import Match, Ranking
 from yoloe_cache.search.scan import Query
@@ -45,8 +44,8 @@ class PhotoIndex:
     """
 
     def __init__(self, folder: AnyPath, model: AnyPath | None = None, **options: Any) -> None:
-        self._folder, self._model, self._options = IndexFolder(user_path(folder).absolute()), model, options
-        self._detectors: dict[bool, Detector] = {}
+        self.folder = IndexFolder(user_path(folder).absolute())
+        self.model = IndexModel(self.folder, model, options)
 
     def update(
         self,
@@ -73,18 +72,18 @@ class PhotoIndex:
         """
         given = [photos] if isinstance(photos, str | os.PathLike) else photos
         Recipe(**settings)  # Wrong settings and a wrong folder are refused before any work.
-        self._surviving_manifest()
+        self.folder.surviving_manifest()
         found = search([os.fspath(one) for one in given], exclude=exclude)
-        detector = self._detector(runs_network=not ray)
+        detector = self.model.detector(runs_network=not ray)
         named = None if classes is None else detector.vocabulary(classes, template, settings.get("imgsz"))
-        with self._folder.locked():
-            manifest = self._manifest_for(detector)
-            recipe = replace(_remembered(manifest), **settings)
-            self._folder.write(manifest)
+        with self.folder.locked():
+            manifest = self.model.manifest_for(detector)
+            recipe = replace(Recipe.remembered(manifest.settings), **settings)
+            self.folder.write(manifest)
             named, digest = self._named(detector, named, recipe.classes)
             recipe = replace(recipe, classes=digest)
             manifest.settings = asdict(replace(recipe, start=0.0, end=None))
-            writer = IndexWriter(self._folder, manifest, len(detector.model.backbone.projections))
+            writer = IndexWriter(self.folder, manifest, len(detector.model.backbone.projections))
             update = Update(skipped=dict(found.unreadable))
             if todo := writer.follow(found, recipe, update):
                 clip = Clip(recipe.stride, recipe.start, recipe.end)
@@ -93,8 +92,9 @@ class PhotoIndex:
                     writer.add(_counted(outcomes, update, progress, total))
                 writer.drop_outdated(update.skipped)
             writer.merge()
+            writer.upgrade()
         if detector.runtime == "torch":  # Convert the model and its encoder now, so that no search has to.
-            self._detector(runs_network=False).vocabulary([f"index {manifest.weights[:8]}"])
+            self.model.detector(runs_network=False).vocabulary([f"index {manifest.weights[:8]}"])
         return update
 
     def search(
@@ -148,83 +148,27 @@ class PhotoIndex:
 
     def is_empty(self) -> bool:
         """Tell whether the index holds no photo, so that no search can match."""
-        return self._folder.is_empty(self._manifest())
+        return self.folder.is_empty(self.folder.manifest())
 
     def _prepared(
         self, classes: AnyClasses, template: str | None, settings: dict[str, Any], verify: bool
     ) -> tuple[Detector, Vocabulary, Ranking]:
         if fixed := sorted(settings.keys() & Recipe().views.keys()):
             raise ValueError(f"{fixed[0]} is chosen when indexing, not when searching.")
-        chosen, manifest = Settings(**settings), self._manifest()
-        detector = self._detector(runs_network=verify)
-        self._check_weights(detector, manifest)
-        vocabulary = detector.vocabulary(classes, template, _remembered(manifest).imgsz)
+        chosen = Settings(**settings)
+        detector, vocabulary = self.model.for_search(classes, template, verify)
         rules = chosen.rules(vocabulary)
         if verify:
             rules = rules._replace(conf=rules.conf * verifying.SHORTLIST_CONF_SHARE)
         classifiers = detector.model.backbone.classifiers(vocabulary)
         query = Query(vocabulary, [Classifier(*map(to_numpy, one)) for one in classifiers], rules)
-        return detector, vocabulary, Ranking(self._folder, manifest, query)
-
-    def _manifest(self) -> Manifest:
-        if manifest := self._folder.read():
-            return manifest
-        raise ValueError(f"There is no index in {self._folder.path}. Make one with `yoloe-cache index`.")
-
-    def _surviving_manifest(self) -> Manifest | None:
-        with suppress(DamagedManifestError):
-            return self._folder.read()
-        return None
-
-    def _manifest_for(self, detector: Detector) -> Manifest:
-        """Return the stored manifest or a new one, and note in it where this model is."""
-        model, known = detector.model, self._surviving_manifest()
-        self._check_weights(detector, known)
-        manifest = known or Manifest(detector.model.features_key, "")
-        manifest.model = (
-            bundled.MODEL_NAME if model.path == bundled.CHECKPOINT else str(model.path.absolute())
-        )
-        manifest.without_nms = model.backbone.without_nms
-        if encoder := self._options.get("encoder"):
-            detector.vocabulary(["object"])  # One that doesn't fit must not be remembered.
-            file = user_path(encoder)
-            manifest.encoder = str(file.absolute() if file.exists() else encoder)
-        return manifest
-
-    def _check_weights(self, detector: Detector, manifest: Manifest | None) -> None:
-        weights = detector.model.features_key
-        if not self._folder.is_for(weights) or (manifest and manifest.weights != weights):
-            raise ValueError(
-                f"{self._folder.path} was made with other weights than those in {detector.model.path}, "
-                "or with the other NMS branch. Give the model that made it, or index into another folder."
-            )
-
-    def _opener(self, runs_network: bool) -> partial[Detector]:
-        model, options = self._model, dict(self._options)
-        if known := self._surviving_manifest():
-            if not model and known.model != bundled.MODEL_NAME and not user_path(known.model).exists():
-                raise ValueError(
-                    f"The index's model was {known.model}, which is gone. Say where with --model."
-                )
-            model = model or known.model
-            options["encoder"] = options.get("encoder") or known.encoder or None
-            if known.without_nms and options.get("nms") is None:
-                options["nms"] = False
-        if not runs_network:  # Texts are quicker on the CPU than torch is to import.
-            options |= {"device": "cpu", "runtime": "auto"}
-        options["cache"] = resolve_location(options.get("cache"))  # A worker has its own environment.
-        return partial(Detector, model or DEFAULT_MODEL, **options)
-
-    def _detector(self, runs_network: bool) -> Detector:
-        if runs_network not in self._detectors:
-            self._detectors[runs_network] = self._opener(runs_network)()
-        return self._detectors[runs_network]
+        return detector, vocabulary, Ranking(self.folder, self.folder.manifest(), query)
 
     def _named(
         self, detector: Detector, given: Vocabulary | None, digest: str
     ) -> tuple[Vocabulary | None, str]:
         """Return the classes that were given or else the remembered ones, and their digest."""
-        file, known = self._folder.classes_file, None
+        file, known = self.folder.classes_file, None
         if file.exists() or digest:
             try:
                 known = detector.vocabulary(file)
@@ -239,19 +183,14 @@ class PhotoIndex:
         self, todo: list[Source], chooser: ObjectChooser, recipe: Recipe, ray: str | None
     ) -> Generator[Extracted | Fault, None, None]:
         if not ray:
-            return Extractor(self._detector(runs_network=True), chooser, recipe)(todo)
-        gpus = int(str(self._options.get("device", None)).lower() not in ("none", "cpu"))
-        return spread(ray, todo, partial(_start_worker, self._opener(True), chooser, recipe), gpus)
+            return Extractor(self.model.detector(runs_network=True), chooser, recipe)(todo)
+        gpus = int(str(self.model.options.get("device", None)).lower() not in ("none", "cpu"))
+        return spread(ray, todo, partial(_start_worker, self.model.opener(True), chooser, recipe), gpus)
 
 
 def _start_worker(open_detector: partial[Detector], chooser: ObjectChooser, recipe: Recipe) -> Extractor:
     device = worker_device(open_detector.keywords.get("device"))
     return Extractor(open_detector(device=device), chooser, recipe)
-
-
-def _remembered(manifest: Manifest) -> Recipe:
-    names = {one.name for one in fields(Recipe)}
-    return Recipe(**{name: value for name, value in manifest.settings.items() if name in names})
 
 
 def _are_alike(one: Vocabulary, other: Vocabulary) -> bool:

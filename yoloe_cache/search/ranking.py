@@ -9,18 +9,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from yoloe_cache.detection.detections import Detections
 from yoloe_cache.media.changes import state_if_unchanged
 from yoloe_cache.media.stills.outdated import is_outdated
 from yoloe_cache.search.extraction import Recipe
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder, Manifest
+from yoloe_cache.search.leaders import Leaders
 from yoloe_cache.search.scan import Query
 from yoloe_cache.search.segments import DamagedSegmentError, FrameRun, Segment
 
 MAX_BATCH = 2**14
-_CANDIDATE = np.dtype([("score", np.float32), ("segment", np.uint32), ("place", np.uint32)])
+# A scan keeps this many times the expected matches, which is three batches. If stale files or failed
+# verifications use those up, the next scan goes deeper.
+FIRST_DEPTH, DEEPER = 7, 32
+NOTICEABLY_SLOW = 50  # Segments in an earlier layout, which is about 50,000 photos.
 
 
 @dataclass(frozen=True)
@@ -43,21 +45,26 @@ class _Merged(Exception):
     """A writer has moved a segment's frames to one that this search hasn't seen."""
 
 
+class _TooShallow(Exception):
+    """The caller wants more matches than the scan has kept."""
+
+
 class Ranking:
-    """Ranks an index's frames, holding only one segment and a few bytes for each match in memory."""
+    """Ranks an index's frames, holding only a segment for each core and a few bytes for each match."""
 
     def __init__(self, folder: IndexFolder, manifest: Manifest, query: Query) -> None:
         self._folder, self._manifest, self._query = folder, manifest, query
         self._damage: dict[str, str] = {}  # By segment.
         self._is_current: dict[tuple[str, str], bool] = {}
         self._outdated: set[str] = set()
+        self._unconverted = 0  # Segments in an earlier layout.
 
     def best_first(self, expected: int | None) -> Iterator[Match]:
         """Yield matches, checking files only as far as the caller goes, which is about `expected` of them."""
-        seen = set()
+        seen, depth = set(), expected and FIRST_DEPTH * expected
         while True:
             try:
-                for entry, match in self._one_pass(expected or MAX_BATCH):
+                for entry, match in self._one_pass(expected or MAX_BATCH, depth):
                     # After a kill in a merge, two segments may have the frame.
                     if (match.path, match.frame) not in seen and self._holds(entry):
                         seen.add((match.path, match.frame))
@@ -65,6 +72,8 @@ class Ranking:
                 return
             except _Merged:
                 continue
+            except _TooShallow:
+                depth = depth and DEEPER * depth
 
     def sample(self, count: int) -> list[Match]:
         """Draw frames at random, whether they match or not. The same index gives the same ones."""
@@ -88,19 +97,19 @@ class Ranking:
         if outdated := sorted(self._outdated):
             message = f"An earlier release, which may have seen other pixels, indexed {_listed(outdated)}."
             warnings.warn(f"{message} Index again.", stacklevel=3)
+        if self._unconverted >= NOTICEABLY_SLOW:
+            message = "This index has an earlier release's layout, which is slower to search."
+            warnings.warn(f"{message} Index again: that converts it, and keeps its objects.", stacklevel=3)
 
-    def _one_pass(self, size: int) -> Iterator[tuple[FrameRun, Match]]:
-        segments, parts = self._folder.segments(self._manifest), [np.empty(0, _CANDIDATE)]
-        for number, segment in enumerate(segments):
-            with self._reading(segment):
-                scores = self._query.best_scores(segment.table())
-                places = np.flatnonzero(scores)
-                part = np.empty(len(places), _CANDIDATE)
-                part["score"], part["segment"], part["place"] = scores[places], number, places
-                parts.append(part)
-        rest = np.concatenate(parts)
-        rest = rest[np.argsort(-rest["score"], kind="stable")]
-        while len(rest):
+    def _one_pass(self, size: int, depth: int | None) -> Iterator[tuple[FrameRun, Match]]:
+        segments = self._folder.segments(self._manifest)
+        leaders = Leaders(self._query, segments, depth)
+        for number, cause in sorted(leaders.damage.items()):
+            self._note_damage(segments[number], cause)
+        self._unconverted, rest = len(leaders.unconverted), leaders.frames()
+        while len(rest) or not leaders.has_all:
+            if len(rest) < size and not leaders.has_all:
+                raise _TooShallow
             found = self._resolved(segments, rest[:size][["segment", "place"]].tolist())
             matching = (pair for pair in found if len(pair[1].detections))
             yield from sorted(matching, key=lambda pair: (-pair[1].score, pair[1].path, pair[1].frame))
@@ -122,7 +131,7 @@ class Ranking:
         for number, places in wanted.items():
             with self._reading(segments[number]):
                 table = segments[number].table()
-                for entry in segments[number].entries():
+                for entry in segments[number].entries(places):
                     for place in places.intersection(entry.places):
                         frame, objects = table.frame(place)
                         seconds = entry.seconds[place - entry.first] if entry.seconds else None
@@ -137,10 +146,13 @@ class Ranking:
         try:
             yield
         except DamagedSegmentError as error:
-            self._manifest = self._folder.read() or self._manifest
-            if segment.name not in {one.name for one in self._folder.segments(self._manifest)}:
-                raise _Merged from error
-            self._damage[segment.name] = str(error)
+            self._note_damage(segment, str(error))
+
+    def _note_damage(self, segment: Segment, cause: str) -> None:
+        self._manifest = self._folder.read() or self._manifest
+        if segment.name not in {one.name for one in self._folder.segments(self._manifest)}:
+            raise _Merged
+        self._damage[segment.name] = cause
 
     def _holds(self, entry: FrameRun) -> bool:
         """Tell whether the file is as it was indexed."""

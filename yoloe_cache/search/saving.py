@@ -41,9 +41,9 @@ def save_search(
     `on_skip` gets the path and the cause for each match that can't be written.
     """
     formats, kind = checked_formats(formats), {"search": "verified" if verify else "approximate"}
-    request = Request(LazyDetector(**index._options), classes, template, settings | kind)
+    request = Request(LazyDetector(**index.model.options), classes, template, settings | kind)
     assert request.wanted is not None
-    detector, vocabulary, _ = index._prepared(request.wanted, template, {}, verify)
+    detector, vocabulary = index.model.for_search(request.wanted, template, verify)
     request.detector = replace(request.detector, model=str(detector.model.path))
     goal = Goal.of(*request.setup(vocabulary, detector.has_masks), formats)
     goal = replace(goal, masks=goal.masks and verify)
@@ -57,7 +57,8 @@ def save_search(
         by_path = defaultdict[str, list[Match]](list)
         for match in matches:
             by_path[match.path].append(match)
-        root = common_root([*filter(None, [index._manifest().root]), *map(os.path.dirname, by_path)] or ["/"])
+        folders = [index.folder.manifest().root, *map(os.path.dirname, by_path)]
+        root = common_root([*filter(None, folders)] or ["/"])
         policy = Policy(keeps_root=False, keeps_others=False)
         job = Job(journal, Found(root, {path: path for path in by_path}), goal, policy, request.inputs)
         for outcome in job.write(one for source in job.todo for one in _frames(source, by_path[source.path])):

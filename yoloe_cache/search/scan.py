@@ -1,6 +1,7 @@
-"""Scoring every stored object against a query. docs/benchmarks.md compares this with FAISS and USearch."""
+"""Scoring stored objects against a query. docs/benchmarks.md compares this with FAISS."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +12,12 @@ from yoloe_cache.detection.tiling import absorb_pieces
 from yoloe_cache.network.backbone import Classifier, sigmoid
 from yoloe_cache.network.linear import linear
 from yoloe_cache.search.objects import Objects
-from yoloe_cache.search.segments import Table
+from yoloe_cache.search.screen import Screen
+from yoloe_cache.search.tables import Level, RowLevel, Table
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 ROWS_AT_ONCE = 4096  # As floats, they stay in the processor's cache.
+ROWS_TOGETHER = 4  # The float32 product takes rows in such groups, and sums a last few in another order.
 
 
 def logits_of(
@@ -28,22 +31,52 @@ def logits_of(
     return logits
 
 
+def _logit_below(score: float) -> float:
+    """Return a logit that every object with at least this score exceeds, however `sigmoid` rounds."""
+    score *= 1 - 1e-5
+    return math.log(score / (1 - score)) if score > 1e-30 else -math.inf
+
+
+def _hopeful(
+    level: Level, screen: Screen, floor: float
+) -> Iterator[tuple[NDArray[np.int8], NDArray[np.float32], NDArray[np.uint32]]]:
+    """Yield the codes, scales and frames of the objects that may have a logit above `floor`."""
+    if isinstance(level, RowLevel):  # In that layout, a screen would cost about as much as it saves.
+        for start in range(0, len(level.frames), ROWS_AT_ONCE):
+            part = slice(start, start + ROWS_AT_ONCE)
+            yield level.codes[part], level.scales[part], level.frames[part]
+    elif len(rows := screen.passes(level, floor).nonzero()[0]):
+        # With whole groups, no logit's last bit depends on what else has passed.
+        firsts = rows - rows % ROWS_TOGETHER
+        firsts = firsts[np.append(True, firsts[1:] > firsts[:-1])]
+        rows = (firsts[:, None] + np.arange(ROWS_TOGETHER)).ravel()
+        rows = rows[rows < len(level.frames)]
+        for start in range(0, len(rows), ROWS_AT_ONCE):
+            some = rows[start : start + ROWS_AT_ONCE]
+            yield *level.features(some), level.frames[some]
+
+
 class Query:
     def __init__(self, vocabulary: Vocabulary, classifiers: Sequence[Classifier], rules: Rules) -> None:
         self._vocabulary, self._classifiers, self._rules = vocabulary, classifiers, rules
         self._thresholds = np.broadcast_to(rules.conf, len(vocabulary.labels))
         self._floor = logit_floor(float(self._thresholds.min()))
+        self._screens = [Screen(classifier) for classifier in classifiers]
 
-    def best_scores(self, table: Table) -> NDArray[np.float32]:
-        """Return for each frame the score of its best object that passes its threshold, or 0."""
+    def best_scores(self, table: Table, least: float = 0) -> NDArray[np.float32]:
+        """Return for each frame the score of its best object that passes its threshold, or 0.
+
+        A frame that scores under `least` gets 0 too. The higher that is, the fewer objects need float32.
+        """
         best = np.zeros(len(table.frames), np.float32)
-        for level, classifier in zip(table.levels, self._classifiers, strict=True):
-            for start in range(0, len(level.codes), ROWS_AT_ONCE):
-                block = slice(start, start + ROWS_AT_ONCE)
-                logits = logits_of(level.codes[block], level.scales[block], classifier)
-                if logits.max() > self._floor:
+        floor = _logit_below(max(least, float(self._thresholds.min())))
+        for level, classifier, screen in zip(table.levels, self._classifiers, self._screens, strict=True):
+            for codes, scales, frames in _hopeful(level, screen, floor):
+                logits = logits_of(codes, scales, classifier)
+                if logits.max() > floor:
                     rows, scores, _ = self._passing(logits)
-                    np.maximum.at(best, level.frames[block][rows], scores)
+                    np.maximum.at(best, frames[rows], scores)
+        best[best < least] = 0
         return best
 
     def detections(self, objects: Objects, grid: NDArray[np.int64] | None = None) -> Detections:

@@ -1,32 +1,29 @@
 """An index's data, in parts that stand alone, so that damage or a kill costs only one of them.
 
-A segment is two files. NAME.objects never changes. NAME.files says which sources its frames belong to.
-Writing it commits the segment, and rewriting it follows moved and deleted files. See docs/formats.md.
+A segment is two files. NAME.objects always holds the same objects. NAME.files says which sources its frames
+belong to. Writing it commits the segment, and rewriting it follows moved and deleted files.
 """
 
+import glob
 import json
 import mmap
 import os
 import re
 import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from cache_core import packing
 from cache_core.files import replacing
-from yoloe_cache.search.objects import Objects
+from yoloe_cache.search.tables import Table
 
 CHECKSUM_BYTES = 16
-BOX_STEPS = 2**16 - 1
-STILL = -1  # The frame number of an image.
 
 
 class DamagedSegmentError(ValueError):
@@ -54,62 +51,32 @@ class FrameRun:
         return range(self.first, self.first + self.count)
 
 
-class Level(NamedTuple):
-    """The objects that one of the network's levels found, in order of frame."""
-
-    codes: NDArray[np.int8]
-    scales: NDArray[np.float32]
-    frames: NDArray[np.uint32]  # Places in the segment.
-    boxes: NDArray[np.uint16]  # In steps of the image's sides.
-
-
-class Table(NamedTuple):
-    frames: NDArray[np.int64]  # (frames, 3): the number in its video, the height and the width.
-    levels: list[Level]
-
-    @classmethod
-    def of(cls, frames: Sequence[tuple[int | None, Objects]], levels: int) -> Self:
-        facts = np.array(
-            [(STILL if number is None else number, *one.shape) for number, one in frames], np.int64
-        )
-        joined = Objects.join([one for _, one in frames], (0, 0))
-        places = np.repeat(np.arange(len(frames), dtype=np.uint32), [len(one.boxes) for _, one in frames])
-        boxes = np.rint(joined.boxes / facts[places][:, [2, 1, 2, 1]] * BOX_STEPS).astype(np.uint16)
-        columns = joined.codes, joined.scales, places, boxes
-        return cls(facts, [Level(*(column[joined.levels == n] for column in columns)) for n in range(levels)])
-
-    def frame(self, place: int) -> tuple[int | None, Objects]:
-        number, height, width = self.frames[place].tolist()
-        parts = []
-        for level, (codes, scales, frames, boxes) in enumerate(self.levels):
-            rows = slice(*np.searchsorted(frames, np.array([place, place + 1], frames.dtype)))
-            pixels = (boxes[rows] / BOX_STEPS * [width, height, width, height]).astype(np.float32)
-            levels = np.full(len(pixels), level, np.uint8)
-            parts.append(Objects((height, width), pixels, levels, codes[rows], scales[rows]))
-        return None if number == STILL else number, Objects.join(parts, (height, width))
-
-
 class Segment:
     def __init__(self, folder: Path, name: str) -> None:
-        self._objects, self._files = folder / f"{name}.objects", folder / f"{name}.files"
-        self.name = name
-        self._is_checked = False  # Its objects never change, so once is enough.
+        self._folder, self.name = folder, name
+        self._is_checked = False  # Each search makes its own `Segment`s, and so checks them all again.
+
+    @property
+    def _objects(self) -> Path:
+        return self._folder / f"{self.name}.objects"
+
+    @property
+    def _files(self) -> Path:
+        return self._folder / f"{self.name}.files"
 
     @staticmethod
     def is_name(name: object) -> bool:
         return isinstance(name, str) and bool(re.fullmatch("[0-9a-f]{24}", name))
 
     @classmethod
-    def all_in(cls, folder: Path) -> list[Self]:
-        """List a folder's segments, oldest first."""
-        return [cls(folder, file.stem) for file in sorted(folder.glob("*.files")) if cls.is_name(file.stem)]
+    def names_in(cls, folder: Path) -> set[str]:
+        files = glob.glob("*.files", root_dir=folder)  # noqa: PTH207 (pathlib's takes many times as long)
+        return set(filter(cls.is_name, (file.removesuffix(".files") for file in files)))
 
     @classmethod
     def write(cls, folder: Path, table: Table, entries: Iterable[FrameRun]) -> Self:
         segment = cls(folder, f"{time.time_ns():016x}{secrets.token_hex(4)}")
-        segment._write(
-            segment._objects, packing.pack([table.frames, *(a for level in table.levels for a in level)])
-        )
+        segment._write(segment._objects, _packed(table))
         segment.set_entries(entries)
         return segment
 
@@ -121,17 +88,27 @@ class Segment:
                 with suppress(PermissionError):  # As in `delete`.
                     file.unlink()
 
-    def table(self) -> Table:
-        """Map the objects into memory, for as long as any of the table's arrays lives."""
-        frames, *columns = packing.unpack(self._read(self._objects, not self._is_checked))[0]
-        self._is_checked = True
-        width = len(Level._fields)
-        return Table(
-            frames, [Level(*columns[start : start + width]) for start in range(0, len(columns), width)]
-        )
+    def table(self, checks_again: bool = False) -> Table:
+        """Map the objects into memory, for as long as any of the table's arrays lives.
 
-    def entries(self) -> list[FrameRun]:
-        return [FrameRun(**fields) for fields in json.loads(bytes(self._read(self._files)))]
+        Whoever stores them anew must check again, or damage since the first check would get a sound checksum.
+        """
+        arrays, _ = packing.unpack(self._read(self._objects, checks_again or not self._is_checked))
+        self._is_checked = True
+        return Table.from_arrays(arrays)
+
+    def upgrade(self) -> None:
+        """Put the same objects in today's layout. A search that has the former file mapped keeps that."""
+        # Nothing stays mapped, which Windows needs to replace a file.
+        self._write(self._objects, _packed(self.table(checks_again=True)))
+
+    def entries(self, places: Set[int] | None = None) -> list[FrameRun]:
+        """Return the runs, or only those that have any of these places."""
+        return [
+            FrameRun(**one)
+            for one in json.loads(bytes(self._read(self._files)))
+            if places is None or not places.isdisjoint(range(one["first"], one["first"] + one["count"]))
+        ]
 
     def set_entries(self, entries: Iterable[FrameRun]) -> None:
         self._write(self._files, json.dumps([vars(entry) for entry in entries]).encode())
@@ -157,6 +134,10 @@ class Segment:
         if checks and _checksum(file, stored[CHECKSUM_BYTES:]) != stored[:CHECKSUM_BYTES]:
             raise DamagedSegmentError(f"{file} is damaged")
         return stored[CHECKSUM_BYTES:]
+
+
+def _packed(table: Table) -> bytes:
+    return packing.pack(table.in_blocks().arrays())
 
 
 def _checksum(file: Path, data: bytes | memoryview) -> bytes:

@@ -15,7 +15,8 @@ from yoloe_cache.media.stills.outdated import is_outdated
 from yoloe_cache.search.extraction import Extracted, Recipe
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder, Manifest
 from yoloe_cache.search.objects import Objects
-from yoloe_cache.search.segments import DamagedSegmentError, FrameRun, Segment, Table
+from yoloe_cache.search.segments import DamagedSegmentError, FrameRun, Segment
+from yoloe_cache.search.tables import Table
 
 COMMIT_SECONDS = 30
 SEGMENT_OBJECTS = 2**16  # About a thousand photos.
@@ -117,10 +118,20 @@ class IndexWriter:
             self._rewrite(group)  # Once it returns nothing is mapped, which Windows needs to delete a file.
             self._delete(group)
 
+    def upgrade(self) -> None:
+        """Put an earlier release's segments in today's layout. Both can be searched, so this may stop."""
+        try:
+            for segment in self._entries:
+                if not segment.table().is_in_blocks:
+                    segment.upgrade()
+        except (OSError, DamagedSegmentError) as error:
+            message = f"A part of the index keeps its older, slower layout until the next run: {error}"
+            warnings.warn(message, stacklevel=1)
+
     def _rewrite(self, group: list[Segment]) -> None:
         frames, entries = list[tuple[int | None, Objects]](), []
         for segment in group:
-            table = segment.table()
+            table = segment.table(checks_again=True)
             for entry in self._entries[segment]:
                 entries.append(replace(entry, first=len(frames)))
                 frames += map(table.frame, entry.places)
@@ -162,7 +173,7 @@ class IndexWriter:
 
     def _admit(self, segment: Segment, table: Table, entries: list[FrameRun]) -> None:
         self._entries[segment] = entries
-        self._sizes[segment] = len(table.frames), sum(len(level.scales) for level in table.levels)
+        self._sizes[segment] = len(table.frames), sum(len(level.frames) for level in table.levels)
         for entry in entries:
             self._by_path[entry.path].append((segment, entry))
 

@@ -1,0 +1,71 @@
+"""Finding the best frames of many segments, with a segment for each core."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from yoloe_cache.runtimes.threads import thread_count
+from yoloe_cache.search.scan import Query
+from yoloe_cache.search.segments import DamagedSegmentError, Segment
+
+_FRAME = np.dtype([("score", np.float32), ("segment", np.uint32), ("place", np.uint32)])
+
+
+class Leaders:
+    """Scans the segments for the best `depth` frames and any that tie with them, or for all that match."""
+
+    def __init__(self, query: Query, segments: Sequence[Segment], depth: int | None) -> None:
+        self.damage: dict[int, str] = {}  # The cause, by the segment's number.
+        self.unconverted: set[int] = set()  # The segments in an earlier layout.
+        self._query, self._depth = query, depth
+        self._waiting, self._lock = deque(enumerate(segments)), threading.Lock()
+        self._parts: dict[int, NDArray[np.void]] = {}
+        self._best, self._least = np.empty(0, np.float32), 0.0
+        threads = max(min(thread_count(), len(segments)), 1)
+        with ThreadPoolExecutor(threads) as pool:
+            try:
+                for worker in [pool.submit(self._work) for _ in range(threads)]:
+                    worker.result()
+            finally:
+                self._waiting.clear()  # After Ctrl-C, the threads only finish the segments that they have.
+
+    @property
+    def has_all(self) -> bool:
+        """Tell whether no frame that matches can have been left out."""
+        return not self._least
+
+    def frames(self) -> NDArray[np.void]:
+        """Return each one's score, segment and place, best first and otherwise in the order of storing."""
+        found = np.concatenate([np.empty(0, _FRAME), *(self._parts[n] for n in sorted(self._parts))])
+        found = found[found["score"] >= self._least]
+        return found[np.argsort(-found["score"], kind="stable")]
+
+    def _work(self) -> None:
+        while True:
+            try:
+                number, segment = self._waiting.popleft()
+            except IndexError:
+                return
+            try:
+                self._scan(number, segment)
+            except DamagedSegmentError as error:
+                self.damage[number] = str(error)
+
+    def _scan(self, number: int, segment: Segment) -> None:
+        if not (table := segment.table()).is_in_blocks:
+            self.unconverted.add(number)
+        # The least score only rises, so a thread that sees it late merely does more work.
+        scores = self._query.best_scores(table, self._least)
+        if not len(places := scores.nonzero()[0]):
+            return
+        self._parts[number] = part = np.empty(len(places), _FRAME)
+        part["score"], part["segment"], part["place"] = scores[places], number, places
+        if self._depth:
+            with self._lock:
+                self._best = np.sort(np.append(self._best, part["score"]), kind="stable")[-self._depth :]
+                if len(self._best) == self._depth:
+                    self._least = float(self._best[0])
