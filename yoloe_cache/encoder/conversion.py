@@ -36,8 +36,8 @@ def load_encoder(source: Source, digest: str, engine: str = "cpu") -> Encoder:
     try:
         if isinstance(source, EncoderFile) and source.path.suffix == ".safetensors":
             return Encoder(TextTower.load(source.path))
-        notices.info("Converting the text encoder and checking it, once, so that new names are quick.")
         model = source.load()
+        notices.info("Converting the text encoder and checking it, once, so that new names are quick.")
         expected = model(PROBES)
     except MissingPackageError:
         raise

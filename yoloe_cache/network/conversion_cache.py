@@ -41,10 +41,10 @@ def converted(
         refusal = make_key(root, *map(_version, ("torch", "ultralytics", "onnx", "onnxruntime")))
         if reason := cache.peek_many([refusal])[0].get(refusal):
             raise ConversionError(reason.decode())
-        notices.info("Converting the model to ONNX and checking it, once, so that later runs start quickly.")
         checkpoint = load()
         from yoloe_cache.network.conversion import convert
 
+        notices.info("Converting the model to ONNX and checking it, once, so that later runs start quickly.")
         try:
             fresh.update(convert(checkpoint, name, without_nms, location))
         except ConversionError as error:

@@ -1,4 +1,4 @@
-"""Every use of Ultralytics beyond its documented interface, a file for each job.
+"""Every use of Ultralytics and of torch's exporter beyond their documented interfaces, a file for each job.
 
 test_upstream.py fails when one of those parts moves. Importing this package imports torch.
 """

@@ -1,6 +1,8 @@
 """The `yoloe-cache` command."""
 
 import json
+import os
+import re
 import shutil
 from pathlib import Path
 
@@ -35,10 +37,27 @@ def test_the_demo_finds_the_prompted_shapes_three_ways_for_a_new_user():
 
 
 @pytest.mark.slow
+def test_a_first_run_says_what_it_converts_and_a_later_one_does_none_of_it():
+    arguments = "detect", PICTURE, *SHAPES, "--classes", "red circle", "--json"
+    timing_imports = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    first, later = (run_program("yoloe-cache", *arguments, env=timing_imports) for _ in range(2))
+    assert first.stdout == later.stdout and json.loads(first.stdout)["detections"]
+    assert "Converting the model" in first.stderr
+    assert "Converting" not in later.stderr
+    first_imports, later_imports = (set(re.findall(r"\| +(\w+)\n", one.stderr)) for one in (first, later))
+    assert "torch" in first_imports and "onnx" not in first_imports
+    assert not later_imports & {"torch", "rich", "yaml", "filelock", "ssl"}
+    # A read-only copy of the folder would lack whatever is still in SQLite's log.
+    assert [file.name for file in Path("default-cache").rglob("index.sqlite3*")] == ["index.sqlite3"]
+
+
+@pytest.mark.slow
 def test_a_full_size_model_prints_stocks_detections_and_nothing_else(in_full_size):
     done = run_program("yoloe-cache", "detect", PHOTOS[0], "--classes", "person, fire truck", "--json")
     assert done.returncode == 0, done.stderr
-    assert len(done.stderr.strip().splitlines()) == 1 and "0 hits, 2 misses" in done.stderr
+    model, encoder, summary = done.stderr.splitlines()
+    assert model.startswith("Converting the model") and encoder.startswith("Converting the text encoder")
+    assert "0 hits, 2 misses" in summary
     stock = stock_yoloe("yoloe-11s-seg.pt")
     stock.set_classes(["person", "fire truck"])
     expected = stock.predict(PHOTOS[0])[0].boxes
@@ -124,7 +143,7 @@ def test_a_mistake_gets_one_line(arguments, cause):
     for name in ("junk.npz", "junk.pt"):
         Path(name).write_text("junk")
     result = invoke(*arguments.split())
-    (message,) = [line for line in result.stderr.splitlines() if "is a toy" not in line]
+    (message,) = [line for line in result.stderr.splitlines() if not re.match(".* is a toy|Converting", line)]
     assert (result.exit_code > 0, result.stdout) == (True, "")
     assert message.startswith("Error: ") and cause in message
     assert Path("a.jpg").read_bytes() == PICTURE.read_bytes()
