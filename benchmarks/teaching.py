@@ -15,7 +15,8 @@ from typing import Any
 from benchmarks.measure import Figures, medians, report, workplace
 
 PICTURES, NEW_PICTURES, CROPS = 40, 150, 30
-TUNED_ON = 3  # The fit's constants were chosen on the first tasks, with other seeds.
+# The fit's constants were chosen on these, with other seeds.
+TUNED_ON = "cracked-red-circle", "cracked-shape", "clean-red-circle", "warm-triangle"
 PROBED, EPOCHS = "cracked-red-circle", 80
 Scenes = Sequence[tuple[Any, Any]]  # Each picture with its objects' boxes.
 
@@ -93,7 +94,7 @@ def tasks() -> None:
 
     toy, table = Detector("shapes", cache_images=True), []
     print("F1 of: text, example boxes, taught, judged crops")
-    for number, name in enumerate(TASKS):
+    for name in TASKS:
         text, data, scenes = prepared(name)
         truths, taught = read_truth(data, {0: text}), teach(toy, data, [text])
         try:
@@ -103,10 +104,11 @@ def tasks() -> None:
             from_crops = [text]
         contenders = [text], example_boxes(toy, truths, text), taught, from_crops
         table.append([f1_of(toy, classes, scenes) for classes in contenders])
-        lesson, role = taught.lessons[text], "tuned on" if number < TUNED_ON else "unseen"
+        lesson, role = taught.lessons[text], "tuned on" if name in TUNED_ON else "unseen"
         notes = f"{role}; {lesson.before.objects} objects; {lesson.method}, foretold {lesson.after.f1:.2f}"
         print(f"{name:<22}", *(f"{f1:.3f}" for f1 in table[-1]), notes, flush=True)
-    for title, rows in (("mean", table), ("mean of the unseen", table[TUNED_ON:])):
+    unseen = [row for name, row in zip(TASKS, table, strict=True) if name not in TUNED_ON]
+    for title, rows in (("mean", table), ("mean of the unseen", unseen)):
         print(f"{title:<22}", *(f"{statistics.mean(column):.3f}" for column in zip(*rows, strict=True)))
 
 

@@ -45,6 +45,14 @@ TASKS = {
         _mostly("red triangle", "orange triangle", "yellow triangle", "blue triangle"),
         lambda n, _: n in ("red triangle", "orange triangle", "yellow triangle"),
     ),
+    "clean-yellow-triangle": Task(
+        "yellow triangle", _mostly("yellow triangle"), lambda n, m: n == "yellow triangle" and m == "none"
+    ),
+    "blue-or-green-circle": Task(
+        "blue circle",
+        _mostly("blue circle", "green circle", "red circle"),
+        lambda n, _: n in ("blue circle", "green circle"),
+    ),
 }
 
 
