@@ -162,14 +162,6 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def adapter_state(layer: Any) -> object:
-    """Return what a peft layer's output depends on, beside its tensors."""
-    own = vars(layer)
-    scaling = own.get("scaling")
-    scales = dict(scaling) if isinstance(scaling, dict) else scaling
-    return list(layer.active_adapters), layer.disable_adapters, list(own.get("merged_adapters", ())), scales
-
-
 def adapter_reads_the_prompt(model: Model) -> bool:
     """Prompt learning adds tokens of its own, and activated LoRA depends on tokens that come later."""
     return any(

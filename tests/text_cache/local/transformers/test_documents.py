@@ -181,10 +181,11 @@ def test_generate_starts_from_the_logits_of_prefill_also_after_a_long_question(n
     assert_close(logits, notes.prefill(prompt).logits)
 
 
-def test_fused_attention_is_read_as_eager_attention_reports_it():
+@pytest.mark.parametrize("kind", ["llama", "diffllama"])  # The second attends twice in each layer.
+def test_fused_attention_is_read_as_eager_attention_reports_it(kind):
     chosen = []
     for attention in ("sdpa", "eager"):
-        lm = model_with(attention=attention)
+        lm = model_with(kind, attention=attention)
         notes, passes = lm.documents(SYSTEM), passes_of(lm)
         notes.prefill(notes.prompt(QUESTION, [A, B, C]))
         chosen.append(passes)

@@ -88,8 +88,9 @@ def attention_from(engine: Engine, cache: Any, ids: Tensor, columns: Tensor) -> 
     else:
         # Layers that borrow another's KV have no place in the cache.
         depth = max(len(cache.layers), upstream.text_config(engine.model).num_hidden_layers)
-        with recording_weights(last_layer=depth - 1) as weights:
+        with recording_weights(last_layer=depth - 1) as recorded:
             _pass(engine, cache, ids, columns)
+        weights = list(recorded.values())
     if not weights:
         raise Unsupported('its attention can\'t be read, unless you load it with attn_implementation="eager"')
     return torch.stack([layer.cpu() for layer in weights])

@@ -42,7 +42,7 @@ def _is_causal(mask: Tensor) -> bool:
 
 
 class _Recording(NamedTuple):
-    weights: list[Tensor]
+    weights: dict[object, Tensor]  # By layer, because some attend twice with the same weights.
     last_layer: int
 
 
@@ -62,7 +62,7 @@ def _attention(
 ) -> Any:
     masks, recording = (None, None) if torch.compiler.is_compiling() else (_masks.get(), _recording.get())
     if recording is not None:
-        recording.weights.append(_mean_weights(query[0], key[0], attention_mask[0], options.get("scaling")))
+        recording.weights[module] = _mean_weights(query[0], key[0], attention_mask[0], options.get("scaling"))
         if getattr(module, "layer_idx", None) == recording.last_layer:
             raise _RecordingComplete
     if masks is None or rest or not _is_plain(query, key, value, attention_mask, options):
@@ -121,9 +121,9 @@ def reusing_prefixes() -> Iterator[None]:
 
 
 @contextmanager
-def recording_weights(last_layer: int) -> Iterator[list[Tensor]]:
+def recording_weights(last_layer: int) -> Iterator[dict[object, Tensor]]:
     """Collect each layer's attention weights, as (queries, keys). The pass ends there, without its logits."""
-    weights: list[Tensor] = []
+    weights: dict[object, Tensor] = {}
     token = _recording.set(_Recording(weights, last_layer))
     try:
         with suppress(_RecordingComplete):
