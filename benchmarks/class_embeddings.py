@@ -1,21 +1,24 @@
 """`set_classes` and whole `detect` processes beside stock, with seeded full-size models and encoders.
 
-Arguments choose among the parts `processes`, `unseen` and `long_lists`. By default all run.
+Arguments choose among the parts `first_runs`, `processes`, `unseen` and `long_lists`. By default all run.
 """
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 from benchmarks import chart
 from benchmarks.measure import ROOT, Figures, duration, medians, process, report, timed, workplace
 
 MODEL = "yoloe-11s-seg.pt"
 FROZEN_MODEL = "yoloe-26s-seg.pt"  # Its encoder is frozen TorchScript.
-REPEATS = 3  # Each of stock's turns takes seconds.
+REPEATS, PROCESS_REPEATS = 3, 5  # Each of stock's turns takes seconds.
 
 
 def load(side: str, checkpoint: str = MODEL) -> Any:
@@ -76,11 +79,12 @@ def first_call(side: str) -> Figures:
 
 
 def stock_script(prompts: str) -> Figures:
+    """`prompts` is "npz", or how many names to encode."""
     model, figures = load("stock"), {}
     if prompts == "npz":
         model.load_prompt_embeddings("coco.npz")
     else:
-        figures["call"] = timed(lambda: model.set_classes(coco()))["seconds"]
+        figures["call"] = timed(lambda: model.set_classes(coco()[: int(prompts)]))["seconds"]
     model.predict("bus.jpg")
     return figures
 
@@ -117,14 +121,30 @@ def unseen() -> None:
     compare_unseen(MODEL, "encoder")
 
 
+def detect(names: list[str]) -> Figures:
+    return process("-m", "yoloe_cache.cli", "detect", "bus.jpg", "--json", "--classes", ",".join(names))
+
+
+def first_detect(names: list[str]) -> Figures:
+    """The weights are on disk, and the cache is empty."""
+    with TemporaryDirectory() as empty, patch.dict(os.environ, PROMPT_CACHE_URL=empty):
+        return detect(names)
+
+
+def first_runs() -> None:
+    """Few names are our worst case, since stock's encoder then has little to do."""
+    for count in (80, 3):
+        turns = {"stock": child(stock_script, str(count)), "ours": partial(first_detect, coco()[:count])}
+        runs = medians(turns, PROCESS_REPEATS)
+        report(f"first detect process, {count} classes", runs["stock"]["seconds"], runs["ours"]["seconds"])
+
+
 def processes() -> None:
-    detect = partial(
-        process, "-m", "yoloe_cache.cli", "detect", "bus.jpg", "--json", "--classes", ",".join(coco())
-    )
-    print(f"The first detect process, which converts the network: {duration(detect()['seconds'])}")
-    peers = {"Ultralytics": "encode", "Ultralytics with an NPZ file": "npz"}
-    turns = {name: child(stock_script, how) for name, how in peers.items()}
-    runs = medians(turns | {"ours": detect, "first call": child(first_call, "ours")}, REPEATS)
+    detect(coco())
+    peers = {"Ultralytics": "80", "Ultralytics with an NPZ file": "npz"}
+    turns = {name: child(stock_script, prompts) for name, prompts in peers.items()}
+    turns |= {"first call": child(first_call, "ours"), "ours": partial(detect, coco())}
+    runs = medians(turns, PROCESS_REPEATS)
     calls = runs["Ultralytics"]["call"], runs.pop("first call")["call"]
     report("set_classes, 80 cached names, first call in a process", *calls)
     ours = runs["yoloe-cache, warm"] = runs.pop("ours")
@@ -142,7 +162,7 @@ def long_lists() -> None:
         print(f"{count} unseen names: {duration(figures['call'])}, peak memory +{figures['added']:.0f} MB")
 
 
-PARTS = {part.__name__: part for part in (processes, unseen, long_lists)}
+PARTS = {part.__name__: part for part in (first_runs, processes, unseen, long_lists)}
 
 if __name__ == "__main__":
     if set(sys.argv[1:]) <= PARTS.keys():

@@ -2,7 +2,7 @@
 
 A million photos need 10 GB in the temporary folder, and as much free memory for the page cache. The part
 `scans` is `benchmarks.scans`, and needs faiss-cpu and 1 GB more. With `--release`, the large index is written
-as that release wrote it and queried by it, and then `index` converts it.
+as that release wrote it and queried by it, and then converted.
 """
 
 import argparse
@@ -154,6 +154,17 @@ def grow(photos: int, version: int) -> Figures:
     return {}
 
 
+def convert() -> Figures:
+    """Do the last step of `index`, without its look at every photo's path."""
+    from yoloe_cache.search.folder import IndexFolder
+
+    folder = IndexFolder(Path("index"))
+    folder.write(manifest := folder.manifest())
+    for segment in folder.segments(manifest):
+        segment.upgrade()
+    return {}
+
+
 def index_afresh() -> Figures:
     shutil.rmtree("index", ignore_errors=True)
     return command("index", "photos", "--index=index")
@@ -198,9 +209,7 @@ def beside_release(release: str, repeats: int) -> None:
     """They can't take turns, since two copies of the index might not fit in memory."""
     theirs = process("-c", OPEN_QUERIES, release, min(repeats, 3), "theirs.json")["query"]
     unconverted = process("-c", OPEN_QUERIES, ROOT, 1, "unconverted.json")["query"]
-    print(
-        f"converting the release's index: {duration(command('index', 'photos', '--index=index')['seconds'])}"
-    )
+    print(f"converting the release's segments: {duration(child('convert')['seconds'])}")
     ours = process("-c", OPEN_QUERIES, ROOT, repeats, "ours.json")["query"]
     report("a query in an open process; the peer is the release", theirs, ours)
     report("the same before converting", theirs, unconverted)
@@ -256,7 +265,7 @@ def arguments() -> argparse.Namespace:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--step"]:
-        steps = {step.__name__: step for step in (prepare, choose_queries, grow)}
+        steps = {step.__name__: step for step in (prepare, choose_queries, grow, convert)}
         print(json.dumps(steps[sys.argv[2]](*map(int, sys.argv[3:]))))
     else:
         given = arguments()
