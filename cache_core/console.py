@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import fields
 from functools import wraps
+from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
 import click
@@ -112,7 +113,7 @@ class ModelCommand(click.Command):
 @contextmanager
 def _private_stdout() -> Iterator[TextIO]:
     """Divert stdout's descriptor too, because native libraries and child processes write to it."""
-    if sys.stdout is not sys.__stdout__ or sys.stdout is None or sys.stderr is None:
+    if sys.stdout is not sys.__stdout__ or sys.stdout is None or sys.__stderr__ is None:
         yield sys.stdout  # The caller captures it, or has closed it.
         return
     sys.stdout.flush()
@@ -143,6 +144,8 @@ class Program(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         atexit.register(_exit_quickly)
+        if sys.stderr is None:  # The caller closed it, and `print` would send our messages to stdout.
+            sys.stderr = Path(os.devnull).open("w", errors="ignore")  # noqa: SIM115
         logging.basicConfig(format="Warning: %(message)s", level=logging.WARNING)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the terminal's encoding.

@@ -1,5 +1,6 @@
 """The SQLite index of a cache folder: its schema, and a connection that outlives damage and forks."""
 
+import concurrent.futures.thread  # noqa: F401 (filelock may need it at exit, when it can't be imported)
 import os
 import sqlite3
 import threading

@@ -1,3 +1,5 @@
+import os
+
 from tests.support.processes import run_python
 
 
@@ -19,3 +21,18 @@ def test_only_results_reach_stdout():
         print("afterwards")
     """
     assert run_python(code) == "the result\nafterwards\n"
+
+
+def test_with_stderr_closed_results_are_printed_and_messages_are_not():
+    code = """
+        import sys
+        from cache_core.console import Program
+
+        @(program := Program()).command()
+        def run():
+            print("a message", sys.stderr.isatty(), file=sys.stderr)
+            print("the result")
+
+        program(["run"])
+    """
+    assert run_python(code, preexec_fn=lambda: os.close(2)) == "the result\n"

@@ -69,8 +69,8 @@ def index(
     """Index images and videos, so that `search` can find any text in them.
 
     It takes the sources that `detect` takes. Run it again to follow new, changed, moved and deleted files:
-    the index remembers the model, the classes and the settings, except --start and --end. Classes are
-    optional, and make sure that objects of those kinds are kept.
+    the index remembers the model, the classes and the settings, except --start, --end, --exclude and --ray.
+    Classes are optional, and make sure that objects of those kinds are kept.
     """
     from yoloe_cache.cli import report
 

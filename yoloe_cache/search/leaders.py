@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,13 +25,8 @@ class Leaders:
         self._waiting, self._lock = deque(enumerate(segments)), threading.Lock()
         self._parts: dict[int, NDArray[np.void]] = {}
         self._best, self._least = np.empty(0, np.float32), 0.0
-        threads = max(min(thread_count(), len(segments)), 1)
-        with ThreadPoolExecutor(threads) as pool:
-            try:
-                for worker in [pool.submit(self._work) for _ in range(threads)]:
-                    worker.result()
-            finally:
-                self._waiting.clear()  # After Ctrl-C, the threads only finish the segments that they have.
+        self._failures: list[Exception] = []
+        self._work_with(helpers=min(thread_count(), len(segments)) - 1)
 
     @property
     def has_all(self) -> bool:
@@ -44,8 +39,24 @@ class Leaders:
         found = found[found["score"] >= self._least]
         return found[np.argsort(-found["score"], kind="stable")]
 
+    def _work_with(self, helpers: int) -> None:
+        """A pool of threads would refuse all work once the main thread has ended."""
+        started = []
+        try:
+            with suppress(RuntimeError):  # From Python 3.12 so does a thread, and this one scans alone.
+                for _ in range(helpers):
+                    (thread := threading.Thread(target=self._work)).start()
+                    started.append(thread)
+            self._work()
+        finally:
+            self._waiting.clear()  # After Ctrl-C, the helpers only finish the segments that they have.
+            for thread in started:
+                thread.join()
+        if self._failures:
+            raise self._failures[0]
+
     def _work(self) -> None:
-        while True:
+        while not self._failures:
             try:
                 number, segment = self._waiting.popleft()
             except IndexError:
@@ -54,6 +65,8 @@ class Leaders:
                 self._scan(number, segment)
             except DamagedSegmentError as error:
                 self.damage[number] = str(error)
+            except Exception as error:
+                self._failures.append(error)
 
     def _scan(self, number: int, segment: Segment) -> None:
         if not (table := segment.table()).is_in_blocks:

@@ -52,7 +52,8 @@ def test_a_first_run_says_what_it_converts_and_a_later_one_does_none_of_it():
 
 
 @pytest.mark.slow
-def test_a_full_size_model_prints_stocks_detections_and_nothing_else(in_full_size):
+def test_a_full_size_model_prints_stocks_detections_and_nothing_else(in_full_size, tmp_path, monkeypatch):
+    monkeypatch.setenv("YOLOE_CACHE_WEIGHTS", str(tmp_path / "weights"))  # With no converted encoder.
     done = run_program("yoloe-cache", "detect", PHOTOS[0], "--classes", "person, fire truck", "--json")
     assert done.returncode == 0, done.stderr
     model, encoder, summary = done.stderr.splitlines()

@@ -1,5 +1,7 @@
 """Keeping only the best frames, on several threads, changes no result."""
 
+import threading
+import time
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -7,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support.processes import run_python
 from tests.yoloe_cache.search.test_scan import query_of
 from yoloe_cache.media.changes import state_of
 from yoloe_cache.network.backbone import Classifier
@@ -57,3 +60,33 @@ def test_the_best_few_are_those_of_a_scan_that_keeps_everything(stale_share, kin
     ours = [results(*case) for case in cases]
     monkeypatch.setattr(ranking, "FIRST_DEPTH", 10**6)
     assert ours == [results(*case) for case in cases] and len(ours[2]) > 10
+
+
+def test_a_scan_works_after_the_main_thread_has_ended(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))
+    code = """
+        import threading
+        from tests.yoloe_cache.search.test_ranking import leaders, ranking_of
+
+        leaders.thread_count = lambda: 3
+        _, scan = ranking_of(0, 12)
+        main = threading.main_thread()
+        threading.Thread(target=lambda: main.join() or print(len(scan(None).frames()))).start()
+    """
+    assert run_python(code) == f"{SEGMENTS * FRAMES}\n"
+
+
+def test_an_error_in_any_thread_reaches_the_caller(monkeypatch):
+    monkeypatch.setattr(leaders, "thread_count", lambda: 3)
+    _, scan = ranking_of(0, 12)
+    table, caller = Segment.table, threading.current_thread()
+
+    def fail_in_a_helper(segment):
+        if threading.current_thread() is not caller:
+            raise PermissionError("unreadable")
+        time.sleep(0.05)
+        return table(segment)
+
+    monkeypatch.setattr(Segment, "table", fail_in_a_helper)
+    with pytest.raises(PermissionError, match="unreadable"):
+        scan(None)
