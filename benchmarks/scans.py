@@ -3,6 +3,7 @@
 `benchmarks.search scans` runs this, with faiss-cpu. FAISS gets the easier job: it checks no checksum, ignores
 each object's scale, and gives a segment's best objects, not the best frames. It maps files of its own. To
 save memory they hold only the first segments, which it goes through until it has scanned as many as we do.
+Neither side's imports, nor the rounding of its query, are timed.
 """
 
 import json
@@ -38,8 +39,8 @@ def ours(levels: list[Classifier]) -> Scan:
     count, manifest = len(levels[0].bias), folder.manifest()
     vocabulary = Vocabulary(list(map(str, range(count))), np.eye(count, dtype=np.float32))
     conf = json.loads(Path("conf.json").read_text())[str(count)]
-    rules, segments = Rules(conf, 0.7, 300, True), folder.segments(manifest)
-    return lambda: Leaders(Query(vocabulary, levels, rules), segments, FIRST_DEPTH * TOP).frames()
+    query, segments = Query(vocabulary, levels, Rules(conf, 0.7, 300, True)), folder.segments(manifest)
+    return lambda: Leaders(query, segments, FIRST_DEPTH * TOP).frames()
 
 
 def with_faiss(levels: list[Classifier], pool_threads: int) -> Scan:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from yoloe_cache.runtimes.threads import thread_count
 from yoloe_cache.search.scan import Query
-from yoloe_cache.search.segments import DamagedSegmentError, Segment
+from yoloe_cache.search.segments import DamagedSegmentError, ReadBuffer, Segment
+from yoloe_cache.search.tables import Table
 
 _FRAME = np.dtype([("score", np.float32), ("segment", np.uint32), ("place", np.uint32)])
 
@@ -56,20 +57,21 @@ class Leaders:
             raise self._failures[0]
 
     def _work(self) -> None:
+        buffer = ReadBuffer()
         while not self._failures:
             try:
                 number, segment = self._waiting.popleft()
             except IndexError:
                 return
             try:
-                self._scan(number, segment)
+                self._scan(number, segment.table(buffer))
             except DamagedSegmentError as error:
                 self.damage[number] = str(error)
             except Exception as error:
                 self._failures.append(error)
 
-    def _scan(self, number: int, segment: Segment) -> None:
-        if not (table := segment.table()).is_in_blocks:
+    def _scan(self, number: int, table: Table) -> None:
+        if not table.is_in_blocks:
             self.unconverted.add(number)
         # The least score only rises, so a thread that sees it late merely does more work.
         scores = self._query.best_scores(table, self._least)

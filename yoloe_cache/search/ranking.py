@@ -16,7 +16,7 @@ from yoloe_cache.search.extraction import Recipe
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder, Manifest
 from yoloe_cache.search.leaders import Leaders
 from yoloe_cache.search.scan import Query
-from yoloe_cache.search.segments import DamagedSegmentError, FrameRun, Segment
+from yoloe_cache.search.segments import DamagedSegmentError, FrameRun, ReadBuffer, Segment
 
 MAX_BATCH = 2**14
 # A scan keeps this many times the expected matches, which is three batches. If stale files or failed
@@ -125,12 +125,12 @@ class Ranking:
         self, segments: list[Segment], frames: Iterable[tuple[int, int]]
     ) -> Iterator[tuple[FrameRun, Match]]:
         """Yield a match for each file that has the frame: none if it was deleted, several if copied."""
-        wanted = defaultdict[int, set[int]](set)
+        wanted, buffer = defaultdict[int, set[int]](set), ReadBuffer()
         for number, place in frames:
             wanted[number].add(place)
         for number, places in wanted.items():
             with self._reading(segments[number]):
-                table = segments[number].table()
+                table = segments[number].table(buffer)
                 for entry in segments[number].entries(places):
                     for place in places.intersection(entry.places):
                         frame, objects = table.frame(place)

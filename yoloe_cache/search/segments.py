@@ -6,7 +6,6 @@ belong to. Writing it commits the segment, and rewriting it follows moved and de
 
 import glob
 import json
-import mmap
 import os
 import re
 import secrets
@@ -17,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import xxhash
 
 from cache_core import packing
@@ -51,10 +51,28 @@ class FrameRun:
         return range(self.first, self.first + self.count)
 
 
+class ReadBuffer:
+    """Memory for one file after another, so that a scan needs no new pages.
+
+    Reading into it is quicker than mapping each file, whose page tables the threads would wait for.
+    """
+
+    def __init__(self) -> None:
+        self._bytes = np.empty(0, np.uint8)  # numpy asks for huge pages.
+
+    def read(self, file: Path) -> memoryview:
+        """Return the file's content, which holds until the next call."""
+        with file.open("rb") as stream:
+            size = os.fstat(stream.fileno()).st_size
+            if size > len(self._bytes):
+                self._bytes = np.empty(size, np.uint8)
+            room = self._bytes.data[:size]
+            return room[: stream.readinto(room)]
+
+
 class Segment:
     def __init__(self, folder: Path, name: str) -> None:
         self._folder, self.name = folder, name
-        self._is_checked = False  # Each search makes its own `Segment`s, and so checks them all again.
 
     @property
     def _objects(self) -> Path:
@@ -88,19 +106,14 @@ class Segment:
                 with suppress(PermissionError):  # As in `delete`.
                     file.unlink()
 
-    def table(self, checks_again: bool = False) -> Table:
-        """Map the objects into memory, for as long as any of the table's arrays lives.
-
-        Whoever stores them anew must check again, or damage since the first check would get a sound checksum.
-        """
-        arrays, _ = packing.unpack(self._read(self._objects, checks_again or not self._is_checked))
-        self._is_checked = True
+    def table(self, buffer: ReadBuffer | None = None) -> Table:
+        """Read and check the objects. With a buffer, the table holds only until that is used again."""
+        arrays, _ = packing.unpack(self._read(self._objects, buffer))
         return Table.from_arrays(arrays)
 
     def upgrade(self) -> None:
-        """Put the same objects in today's layout. A search that has the former file mapped keeps that."""
-        # Nothing stays mapped, which Windows needs to replace a file.
-        self._write(self._objects, _packed(self.table(checks_again=True)))
+        """Put the same objects in today's layout."""
+        self._write(self._objects, _packed(self.table()))
 
     def entries(self, places: Set[int] | None = None) -> list[FrameRun]:
         """Return the runs, or only those that have any of these places."""
@@ -114,7 +127,7 @@ class Segment:
         self._write(self._files, json.dumps([vars(entry) for entry in entries]).encode())
 
     def delete(self) -> None:
-        """Windows refuses while a search has a file mapped. The next writer deletes what is left."""
+        """Windows refuses while a search is reading a file. The next writer deletes what is left."""
         with suppress(PermissionError):
             self._files.unlink(missing_ok=True)
             self._objects.unlink(missing_ok=True)
@@ -125,13 +138,12 @@ class Segment:
             stream.flush()
             os.fsync(stream.fileno())  # A merge deletes the only other copy next.
 
-    def _read(self, file: Path, checks: bool = True) -> memoryview:
+    def _read(self, file: Path, buffer: ReadBuffer | None = None) -> memoryview:
         try:
-            with file.open("rb") as stream:
-                stored = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY))
-        except (FileNotFoundError, ValueError) as error:  # An empty file can't be mapped.
-            raise DamagedSegmentError(f"{file} is missing or empty") from error
-        if checks and _checksum(file, stored[CHECKSUM_BYTES:]) != stored[:CHECKSUM_BYTES]:
+            stored = (buffer or ReadBuffer()).read(file)
+        except FileNotFoundError as error:
+            raise DamagedSegmentError(f"{file} is missing") from error
+        if _checksum(file, stored[CHECKSUM_BYTES:]) != stored[:CHECKSUM_BYTES]:
             raise DamagedSegmentError(f"{file} is damaged")
         return stored[CHECKSUM_BYTES:]
 

@@ -115,7 +115,7 @@ class IndexWriter:
     def merge(self) -> None:
         """Rewrite segments that are small or mostly dead. The old ones go only once the new one is whole."""
         for group in list(self._groups()):
-            self._rewrite(group)  # Once it returns nothing is mapped, which Windows needs to delete a file.
+            self._rewrite(group)
             self._delete(group)
 
     def upgrade(self) -> None:
@@ -131,7 +131,7 @@ class IndexWriter:
     def _rewrite(self, group: list[Segment]) -> None:
         frames, entries = list[tuple[int | None, Objects]](), []
         for segment in group:
-            table = segment.table(checks_again=True)
+            table = segment.table()
             for entry in self._entries[segment]:
                 entries.append(replace(entry, first=len(frames)))
                 frames += map(table.frame, entry.places)

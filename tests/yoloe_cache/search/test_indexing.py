@@ -1,14 +1,11 @@
 """Keeping an index true: second runs, moves, kills, damage and folders that aren't ours."""
 
 import json
-import mmap
 import os
 import shutil
-import weakref
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,7 +19,7 @@ from yoloe_cache import Detector, PhotoIndex
 from yoloe_cache.cli import main
 from yoloe_cache.media.stills import outdated
 from yoloe_cache.network.graph_backbone import GraphBackbone
-from yoloe_cache.search import extraction, ranking, segments, writing
+from yoloe_cache.search import extraction, ranking, writing
 from yoloe_cache.search import index as index_module
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder
 from yoloe_cache.search.writing import Update
@@ -361,28 +358,23 @@ def test_a_file_that_is_replaced_while_it_is_read_shares_no_objects(index, monke
     assert found_in(index) == afresh("in")
 
 
-def test_a_merge_works_where_a_mapped_file_cannot_be_deleted(index, monkeypatch):
-    mapped, real_map, unlink = weakref.WeakKeyDictionary(), mmap.mmap, Path.unlink
-
-    def mapping(descriptor, *arguments, **options):
-        mapped[one := real_map(descriptor, *arguments, **options)] = os.fstat(descriptor).st_ino
-        return one
+def test_a_merge_works_where_an_open_file_cannot_be_deleted(index, monkeypatch):
+    being_read, unlink = set(), Path.unlink
 
     def unlink_as_windows_does(file, **options):
-        if file.exists() and file.stat().st_ino in mapped.values():
+        if file.name in being_read:
             raise PermissionError(file)
         unlink(file, **options)
 
-    monkeypatch.setattr(segments, "mmap", SimpleNamespace(mmap=mapping, ACCESS_COPY=mmap.ACCESS_COPY))
     monkeypatch.setattr(Path, "unlink", unlink_as_windows_does)
     drawings("a.jpg", "b.jpg", "c.jpg")
     index.update("a.jpg")
     index.update("b.jpg")
     (only,) = files("objects")
-    searching = segments.Segment(only.parent, only.stem).table()
+    being_read.add(only.name)
     index.update("c.jpg")
     assert paths_in(index) == ["a.jpg", "b.jpg", "c.jpg"] and len(files("objects")) == 2
-    del searching
+    being_read.clear()
     index.update("c.jpg")
     assert len(files("objects")) == 1
 

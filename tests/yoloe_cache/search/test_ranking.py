@@ -81,7 +81,7 @@ def test_an_error_in_any_thread_reaches_the_caller(monkeypatch):
     _, scan = ranking_of(0, 12)
     table, caller = Segment.table, threading.current_thread()
 
-    def fail_in_a_helper(segment):
+    def fail_in_a_helper(segment, buffer):
         if threading.current_thread() is not caller:
             raise PermissionError("unreadable")
         time.sleep(0.05)
