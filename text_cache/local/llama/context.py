@@ -5,6 +5,9 @@ cells with the main one.
 """
 
 import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import llama_cpp
 import numpy as np
@@ -15,6 +18,7 @@ from text_cache.local.llama import upstream
 
 MAIN, SCRATCH = 0, 1
 END = -1
+NO_CELL_LISTS = "LLAMA_KV_ROWS_DISABLE"
 
 State = NDArray[np.uint8]
 
@@ -23,6 +27,23 @@ def add_scratch_sequence(llama: Llama) -> None:
     """Ask for a context, not yet built, whose two sequences share all cells."""
     llama.context_params.n_seq_max = 2
     llama.context_params.kv_unified = True
+
+
+@contextmanager
+def usual_attention() -> Iterator[None]:
+    """Give a context that is built meanwhile the flash attention of a context with one sequence.
+
+    With shared cells, llama.cpp reads them through a list for each sequence, and then can't divide a decoding
+    step's keys between threads. Only this variable turns that off.
+    """
+    if NO_CELL_LISTS in os.environ:
+        yield
+        return
+    os.environ[NO_CELL_LISTS] = "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(NO_CELL_LISTS, None)
 
 
 def cut(llama: Llama, start: int, end: int) -> State:

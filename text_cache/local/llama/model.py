@@ -15,7 +15,7 @@ from llama_cpp import Llama
 from cache_core import Budget, Cache
 from cache_core.digests import Digests, file_state
 from cache_core.stores.locations import Location
-from text_cache.local.llama import context, upstream
+from text_cache.local.llama import changes, context, upstream
 from text_cache.local.llama.fingerprint import fingerprint, weight_files
 from text_cache.local.llama.reuse import Reuse, StateCodec, resident_tokens
 from text_cache.local.llama.support import known_obstacle, try_reuse
@@ -24,7 +24,7 @@ from text_cache.local.storage import DAY, kv_location, open_kv_cache
 from text_cache.local.usage import OnUsage, Usage, count_bypass, usage_reporter
 
 GENERATE_ARGUMENTS = list(signature(Llama.generate).parameters)[2:]  # Those after the tokens.
-MIXED_SALTS = object()
+NO_SALT_FITS = object()  # For resident KV that no request may go on from.
 
 
 @dataclass
@@ -67,7 +67,9 @@ class CachedLlama(upstream.AdjustableLlama):
         self._obstacle: str | None = None
         files = weight_files(os.fspath(model_path), options.get("lora_path"))
         state = file_state(files)
-        super().__init__(os.fspath(model_path), **options)
+        with context.usual_attention():
+            super().__init__(os.fspath(model_path), **options)
+        changes.watch(self.ctx, self)
         self.cache: Cache[Run] = runs
         self._reuse: Reuse | str = "draft model" if self.draft_model else self._obstacle or "not tried"
         if not self._obstacle:
@@ -179,6 +181,10 @@ class CachedLlama(upstream.AdjustableLlama):
         if not self._obstacle:
             context.add_scratch_sequence(self)
 
+    def _context_changed(self) -> None:
+        """Stop reusing, because no key describes an adapter or a control vector that was set from outside."""
+        self._reuse, self._resident_salt = "changed context", NO_SALT_FITS
+
     def _try_out(self, files: list[Path], digests: Digests) -> Reuse | str:
         layout = try_reuse(self)
         self.reset()
@@ -193,7 +199,7 @@ class CachedLlama(upstream.AdjustableLlama):
         if resets:
             self._switch_salt(request.salt)
         elif request.salt != self._resident_salt:
-            self._resident_salt = MIXED_SALTS if self.n_tokens else request.salt
+            self._resident_salt = NO_SALT_FITS if self.n_tokens else request.salt
         self._request = request
         if isinstance(self._reuse, str):
             return count_bypass(self.cache, self._reuse, len(prompt))

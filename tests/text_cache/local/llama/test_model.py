@@ -1,5 +1,7 @@
 """The oracle is a stock `Llama` that computes the same tokens in the same batches."""
 
+import ctypes
+import os
 import pickle
 import re
 import shutil
@@ -214,12 +216,13 @@ def test_keys_come_from_the_files_content(cached, tmp_path):
         llm.close()
 
 
-def test_keys_cover_an_adapter_and_its_scale(cached, stock, tmp_path):
+@pytest.fixture
+def adapter(llama_cpp, tmp_path):
     import gguf
 
     from tests.support.gguf_files import WIDTH
 
-    def adapter(seed):
+    def write(seed):
         writer = gguf.GGUFWriter(tmp_path / "lora.gguf", "llama")
         writer.add_type("adapter")
         writer.add_string("adapter.type", "lora")
@@ -230,12 +233,56 @@ def test_keys_cover_an_adapter_and_its_scale(cached, stock, tmp_path):
         writer.close()
         return str(tmp_path / "lora.gguf")
 
+    return write
+
+
+def test_keys_cover_an_adapter_and_its_scale(cached, stock, adapter):
     for seed, scale in (None, 1), (0, 1), (1, 1), (1, 0.5):
         options = {"lora_path": None if seed is None else adapter(seed), "lora_scale": scale}
         llm = cached(**options)
         assert ask(llm, PROMPT)[1].cached_tokens == 0
         llm.close()
     assert_reuses(cached(**options), PROMPT, 149, stock(**options), PROMPT)
+
+
+@pytest.mark.parametrize("kind", ["adapter", "control vector", "attention"])
+def test_a_context_changed_through_c_neither_reads_nor_stores_kv(cached, stock, llama_cpp, adapter, kind):
+    def change(model):
+        if kind == "adapter":
+            loaded = llama_cpp.llama_adapter_lora_init(model.model, adapter(0).encode())
+            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(loaded)
+            assert llama_cpp.llama_set_adapters_lora(model.ctx, adapters, 1, (ctypes.c_float * 1)(1)) == 0
+        elif kind == "control vector":
+            width = model.n_embd()
+            vector = (ctypes.c_float * width)(*np.linspace(-1, 1, width))
+            assert (
+                llama_cpp.llama_set_adapter_cvec(ctypes.c_void_p(model.ctx), vector, width, width, 1, 1) == 0
+            )
+        else:
+            llama_cpp.llama_set_causal_attn(model.ctx, False)
+
+    llm, bystander, oracle = cached(), cached(), stock()
+    before = answer(llm, PROMPT)
+    unfinished = llm.generate(PROMPT + OTHER)
+    next(unfinished)
+    keys = set(llm.cache.keys())
+    change(llm), change(oracle)
+    next(unfinished)
+    expected = answer(oracle, PROMPT)
+    assert np.abs(expected - before).max() > 0.01
+    np.testing.assert_array_equal(answer(llm, PROMPT), expected)
+    np.testing.assert_array_equal(answer(llm, OTHER), answer(oracle, OTHER))
+    assert llm.cache.stats.counters["bypass: changed context"] == 2
+    assert set(llm.cache.keys()) == keys
+    llm.close()
+    assert_reuses(bystander, PROMPT, 149, stock(), PROMPT)
+
+
+def test_flash_attention_is_stocks_behind_a_long_prompt_too(cached, stock):
+    """From 512 keys on, llama.cpp has a quicker kernel for a step, which rounds differently."""
+    options, environment = {"n_ctx": 1024, "n_threads": 2, "flash_attn": True}, dict(os.environ)
+    np.testing.assert_array_equal(answer(cached(**options), PROMPT * 4), answer(stock(**options), PROMPT * 4))
+    assert dict(os.environ) == environment
 
 
 @pytest.mark.parametrize(
