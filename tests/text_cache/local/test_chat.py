@@ -73,7 +73,7 @@ def script(model, monkeypatch, text):
 def test_llama_answers_as_stock_does(llama, gguf_file):
     from llama_cpp import Llama
 
-    original = Llama(str(gguf_file), flash_attn=True, verbose=False)
+    original = Llama(str(gguf_file), verbose=False)
     stock = original.create_chat_completion(HELLO, max_tokens=12, temperature=0)
     assert ask(llama) == (stock["choices"][0]["message"]["content"], [], "length")
 

@@ -59,11 +59,13 @@ class LlamaChat(EngineChat):
         if device not in (None, "cpu"):
             raise ValueError("llama.cpp uses the GPU that it was built for. Give --device cpu, or no device.")
         context = context or _default_context(path)
+        is_on_gpu = device is None and llama_cpp.llama_supports_gpu_offload()
         llm = CachedLlama(
             path,
             n_ctx=context,
-            n_gpu_layers=0 if device else -1,
-            flash_attn=True,  # As in llama.cpp's own server.
+            n_gpu_layers=-1 if is_on_gpu else 0,
+            # The CPU's kernel is slow for under 64 tokens, and a hit often leaves fewer than that.
+            flash_attn=is_on_gpu,
             verbose=False,
             cache=cache,
             budget=budget,
