@@ -22,7 +22,8 @@ FORMAT_KEY, FORMAT_VERSION = "yoloe-cache:format", 1
 TIMEOUT_SECONDS = 0.5  # Of silence, so a large value may take longer. The URL's own settings win.
 MIN_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.1, 2.0
 
-_FAILURES = (redis.RedisError, RedisClusterException, OSError)
+# Older versions of redis-py raise a RuntimeError when two threads find a cluster's node down at once.
+_FAILURES = (redis.RedisError, RedisClusterException, OSError, RuntimeError)
 _links: WeakValueDictionary[str, "Link"] = WeakValueDictionary()
 _inherited_clients: list[Any] = []  # Closing one could wait for a lock that a vanished thread holds.
 

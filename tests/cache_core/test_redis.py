@@ -153,6 +153,19 @@ def test_use_starts_when_a_server_that_was_down_on_opening_comes_up(servers):
         assert len(values_on(server)) == 9
 
 
+def test_a_race_inside_redis_py_is_an_outage_like_any_other(servers, monkeypatch):
+    def lose_the_race(*_, **__):
+        raise RuntimeError("dictionary changed size during iteration")
+
+    with servers.server() as server:
+        cache = open_cache(server.url)
+        cache.put("a", b"x")
+        with monkeypatch.context() as patch:
+            patch.setattr("redis.client.Pipeline.execute", lose_the_race)
+            assert cache.get("a") is None and cache.stats.errors
+        servers.wait_until(lambda: cache.get("a") == b"x")
+
+
 def test_after_one_timeout_no_cache_of_the_process_asks_a_stalled_server(servers, monkeypatch):
     with servers.server() as server:
         url = f"{server.url}?socket_timeout=0.2"

@@ -73,7 +73,7 @@ def read(folder: Path) -> Iterator[tuple[str, ResponseEntry]]:
             continue
         try:
             one = _parsed(file)
-        except (ValueError, RecursionError) as error:
+        except (ValueError, msgspec.ValidationError, RecursionError) as error:
             raise ValueError(f"{file} can't be read as a recording: {error}") from error
         facts = one.model, one.tags, one.context, json.dumps(one.request), one.output_tokens
         details = Details(time.time(), None, *facts, one.key, one.flaw, one.status)

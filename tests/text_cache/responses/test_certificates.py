@@ -79,7 +79,7 @@ def posted(site, client):
 
 
 def through_the_sdk(site, responses, context):
-    http = httpx2.Client(verify=context, trust_env=False)
+    http = openai.DefaultHttpxClient(verify=context, trust_env=False)
     client = responses.wrap(openai.OpenAI(api_key="same", base_url=site.url, http_client=http))
     return client.chat.completions.create(**CHAT).choices[0].message.content
 

@@ -56,7 +56,8 @@ def test_each_credential_of_a_wrapped_client_has_its_own_entries(server, respons
 
 
 def test_credentials_that_the_http_client_adds_count_too(server, responses):
-    clients = [client_of(server, "chat", http_client=httpx2.Client(auth=("user", word))) for word in "ab"]
+    senders = [openai.DefaultHttpxClient(auth=("user", word)) for word in "ab"]
+    clients = [client_of(server, "chat", http_client=sender) for sender in senders]
     for client in clients * 2:
         ask(responses.wrap(client), "chat")
     assert len(server.requests) == 2

@@ -68,7 +68,7 @@ def test_a_worker_runs_on_the_device_that_ray_gave_it(cluster):
         import os, sys, types
         from yoloe_cache.media.cluster import spread, worker_device
         def start():
-            return lambda _: [(worker_device("1"), os.environ.get("CUDA_VISIBLE_DEVICES"))]
+            return lambda _: [(worker_device("1"), os.environ.get("CUDA_VISIBLE_DEVICES") or None)]
         for gpus in (0, 1):
             print(*next(spread(sys.argv[1], [types.SimpleNamespace(is_video=False)], start, gpus)))
     """
