@@ -44,10 +44,13 @@ class IndexWriter:
         self._entries: dict[Segment, list[FrameRun]] = {}
         self._sizes: dict[Segment, tuple[int, int]] = {}  # Frames and objects, dead ones included.
         self._by_path = defaultdict[str, Placed](list)
+        self._unconverted: set[Segment] = set()
         damaged = []
         for segment in folder.segments(manifest):
             try:
-                self._admit(segment, segment.table(), segment.entries())
+                self._admit(segment, table := segment.table(), segment.entries())
+                if not table.is_in_blocks:
+                    self._unconverted.add(segment)
             except DamagedSegmentError as error:
                 damaged.append(segment)
                 message = f"{error}. Those of its photos that are among these sources are indexed again."
@@ -122,7 +125,7 @@ class IndexWriter:
         """Put an earlier release's segments in today's layout. Both can be searched, so this may stop."""
         try:
             for segment in self._entries:
-                if not segment.table().is_in_blocks:
+                if segment in self._unconverted:
                     segment.upgrade()
         except (OSError, DamagedSegmentError) as error:
             message = f"A part of the index keeps its older, slower layout until the next run: {error}"

@@ -13,6 +13,7 @@ from tests.yoloe_cache.search.test_indexing import QUERY, files, short_vocabular
 from yoloe_cache import PhotoIndex
 from yoloe_cache.search import ranking, segments, writing
 from yoloe_cache.search.folder import DamagedIndexWarning
+from yoloe_cache.search.segments import Segment
 from yoloe_cache.search.writing import IndexWriter, Update
 
 
@@ -93,6 +94,14 @@ def test_damage_gets_no_new_checksum(index, monkeypatch):
         index.update("in")
     with pytest.warns(DamagedIndexWarning):
         assert len(results(index)) == 2
+
+
+def test_a_run_with_nothing_to_convert_reads_each_part_once(index, monkeypatch):
+    index.update("in")
+    read, table = [], Segment.table
+    monkeypatch.setattr(Segment, "table", lambda segment: read.append(segment.name) or table(segment))
+    assert index.update("in") == Update(unchanged=3)
+    assert sorted(read) == sorted(file.stem for file in files("objects"))
 
 
 def test_damage_between_two_searches_is_found(index):
