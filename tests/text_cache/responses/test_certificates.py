@@ -13,7 +13,6 @@ import pytest
 import truststore
 
 from tests.support.sdks import HELLO
-from text_cache.responses.http import certificates
 
 ANSWER = '{"choices": [{"message": {"content": "%s"}, "finish_reason": "stop"}]}'
 CHAT = {"model": "m", "messages": HELLO}
@@ -113,12 +112,11 @@ def test_a_transport_that_hides_its_certificate_shares_with_no_other(site, respo
     assert site.asked[before:] == names
 
 
-def test_a_certificate_that_is_loaded_later_counts(site, responses, monkeypatch):
+def test_a_certificate_that_is_loaded_later_counts(site, responses):
     client = responses.http_client(Client(verify=(context := context_of(site, "nobody"))))
     assert posted(site, client) == "nobody" and responses.erase(older_than=0) == 1
     context.load_cert_chain(site.folder / "ann", site.folder / "ann.key")
     assert posted(site, client) == posted(site, client) == "ann"
     assert WAYS["wrap"](site, responses, context_of(site, "nobody")) == "nobody"
     context.load_cert_chain(site.folder / "bob", site.folder / "bob.key")
-    monkeypatch.setattr(certificates, "RECHECK_SECONDS", 0)
     assert posted(site, client) == "bob"

@@ -7,16 +7,13 @@ truststore's contexts.
 import hashlib
 import secrets
 import ssl
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
-from weakref import WeakKeyDictionary, finalize
+from weakref import finalize
 
-RECHECK_SECONDS = 1  # A context may be given another certificate, and a look takes milliseconds.
 _NO_CERTIFICATE = ("NO_SHARED_CIPHER", "NO_SUITABLE_SIGNATURE_ALGORITHM")
 
-_seen: WeakKeyDictionary[ssl.SSLContext, tuple[float, str]] = WeakKeyDictionary()
 _tokens: dict[int, str] = {}  # By id, because a holder may be unhashable, or equal to another.
 
 
@@ -27,12 +24,15 @@ def token_of(holder: object) -> str:
     return _tokens.setdefault(id(holder), secrets.token_hex())
 
 
-def certificate_of(client: Any, url: Any, http: Any, look_again: bool = False) -> str:
-    """Return a text that stands for the certificate shown at this address, or "" if there is none."""
+def certificate_of(client: Any, url: Any, http: Any) -> str:
+    """Return a text that stands for the certificate shown at this address, or "" if there is none.
+
+    It is never remembered, since a context can be given another certificate at any time.
+    """
     if url.scheme != "https":
         return ""
     return "".join(
-        _remembered(holder, look_again) if isinstance(holder, ssl.SSLContext) else token_of(holder)
+        _read(holder) if isinstance(holder, ssl.SSLContext) else token_of(holder)
         for holder in _holders(client, url, http, set())
     )
 
@@ -54,13 +54,6 @@ def _holders(sender: Any, url: Any, http: Any, visited: set[int]) -> Iterator[ob
             yield from _holders(part, url, http, visited)
         if not parts:
             yield sender
-
-
-def _remembered(context: ssl.SSLContext, look_again: bool) -> str:
-    now, known = time.monotonic(), _seen.get(context)
-    if look_again or not known or now - known[0] >= RECHECK_SECONDS:
-        known = _seen[context] = now, _read(context)
-    return known[1]
 
 
 def _read(context: ssl.SSLContext) -> str:

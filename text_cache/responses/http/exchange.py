@@ -191,10 +191,7 @@ class Exchange(ABC):
             flaw = flaw if self.may_be_shared else "no-store"
             if any(name in str(response) for name in self.deleted_meanwhile()):
                 flaw = "deleted"
-            if (
-                certificate_of(self._client, self.request.url, self.http, look_again=True)
-                != self._certificate
-            ):
+            if certificate_of(self._client, self.request.url, self.http) != self._certificate:
                 flaw = "certificate changed"
             self.store.keep(
                 aged if self._age else answers, flaw, rule and partial(rule, self.body, response), status
