@@ -10,7 +10,14 @@ from weakref import WeakValueDictionary
 
 import llama_cpp
 
-SETTERS = ("llama_set_adapters_lora", "llama_set_adapter_cvec", "llama_set_causal_attn")
+SETTERS = (
+    "llama_set_adapters_lora",
+    "llama_set_adapter_cvec",
+    "llama_set_causal_attn",
+    # These take the context's memory. KV that was moved still holds what came before its former place.
+    "llama_memory_seq_add",
+    "llama_memory_seq_div",
+)
 
 
 class Owner(Protocol):
@@ -22,7 +29,7 @@ _owners: WeakValueDictionary[int | None, Owner] = WeakValueDictionary()
 
 def watch(context: int, owner: Owner) -> None:
     """Tell the owner of each later change to this context."""
-    _owners[context] = owner
+    _owners[context] = _owners[llama_cpp.llama_get_memory(context)] = owner
 
 
 def _after_call(result: Any, _: object, arguments: tuple[Any, ...]) -> Any:

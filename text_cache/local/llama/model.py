@@ -182,7 +182,7 @@ class CachedLlama(upstream.AdjustableLlama):
             context.add_scratch_sequence(self)
 
     def _context_changed(self) -> None:
-        """Stop reusing, because no key describes an adapter or a control vector that was set from outside."""
+        """Stop reusing, because no key describes an adapter, a control vector or a shift from outside."""
         self._reuse, self._resident_salt = "changed context", NO_SALT_FITS
 
     def _try_out(self, files: list[Path], digests: Digests) -> Reuse | str:

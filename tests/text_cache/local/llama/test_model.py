@@ -278,6 +278,17 @@ def test_a_context_changed_through_c_neither_reads_nor_stores_kv(cached, stock, 
     assert_reuses(bystander, PROMPT, 149, stock(), PROMPT)
 
 
+def test_kv_that_was_shifted_through_c_is_not_stored(cached, stock, llama_cpp):
+    llm, shortened = cached(), PROMPT[:10] + PROMPT[50:]
+    llm.eval(PROMPT)
+    memory = llama_cpp.llama_get_memory(llm.ctx)
+    llama_cpp.llama_memory_seq_rm(memory, 0, 10, 50)
+    llama_cpp.llama_memory_seq_add(memory, 0, 50, -1, -40)
+    llm.input_ids[: len(shortened)], llm.n_tokens = shortened, len(shortened)
+    np.testing.assert_array_equal(answer(llm, shortened + OTHER), answer(stock(), shortened + OTHER))
+    assert llm.cache.stats.counters["bypass: changed context"] == 1 and not llm.cache.keys()
+
+
 def test_flash_attention_is_stocks_behind_a_long_prompt_too(cached, stock):
     """From 512 keys on, llama.cpp has a quicker kernel for a step, which rounds differently."""
     options, environment = {"n_ctx": 1024, "n_threads": 2, "flash_attn": True}, dict(os.environ)
