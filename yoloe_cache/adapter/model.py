@@ -28,7 +28,7 @@ from yoloe_cache.upstream import (
     validators,
 )
 from yoloe_cache.vocabulary.embedder import AnyClasses
-from yoloe_cache.weights import is_out_of_sight, locate_checkpoint
+from yoloe_cache.weights import hub, is_out_of_sight, locate_checkpoint
 
 
 class CachedYOLOE(PromptedYOLOE):
@@ -64,6 +64,8 @@ class CachedYOLOE(PromptedYOLOE):
         budget: Budget | None = None,
         image_budget: Budget | None = None,
     ) -> None:
+        if isinstance(model, str | Path) and hub.means_owl(model):
+            raise ValueError(f"{model} is no YOLOE checkpoint. For OWL-ViT and OWLv2, use Detector.")
         other = model if isinstance(model, CachedYOLOE) else None
         vectors = (
             other._vectors.changed(encoder, cache, budget) if other else TextVectors(encoder, cache, budget)

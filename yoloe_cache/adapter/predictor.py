@@ -20,6 +20,7 @@ from yoloe_cache.detection.masks import masks_in_boxes
 from yoloe_cache.media.letterbox import Size, boxes_in_image
 from yoloe_cache.media.pictures import pixel_digest
 from yoloe_cache.network.backbone import Features, Masks, to_numpy
+from yoloe_cache.network.checkpoint import yoloe_backbone
 from yoloe_cache.network.torch_backbone import TorchBackbone
 from yoloe_cache.upstream import keeping_thread_count, networks, predictors
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
@@ -47,7 +48,7 @@ class Predictor(DetectionPredictor):  # type: ignore[misc]
         self._backbone: TorchBackbone | None = None
         self._fixed: Vocabulary | None = None
         if networks.is_network(model) and not networks.why_classes_are_fixed(model):
-            self._backbone = TorchBackbone(predictors.network_of(self), self.args.compile)
+            self._backbone = yoloe_backbone(predictors.network_of(self), self.args.compile)
             self._default_call = Call(partial(NetworkClasses().read, model))  # If it is called directly.
         elif merged := fixed.merged_classes(model, self.model.names):
             self._fixed, self.model.names = merged, merged.names

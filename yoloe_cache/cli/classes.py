@@ -64,7 +64,7 @@ classes_file_option = click.option(
 embeddings_option = click.option(
     "--embeddings", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="An NPZ file."
 )
-template_option = click.option("--template", help='Wraps each text: "a photo of a {}".')
+template_option = click.option("--template", help='Wraps each text. [default: "a photo of a {}" for OWL]')
 class_options = option_group(
     "wanted",
     ClassOptions,

@@ -14,8 +14,10 @@ from yoloe_cache.cli.classes import ClassOptions, class_options, embeddings_opti
 from yoloe_cache.cli.detector import DetectorOptions, detector_options, lookup_summary
 from yoloe_cache.cli.options import (
     class_conf_option,
+    conf_option,
     exclude_option,
     format_option,
+    iou_option,
     media_options,
     overlap_option,
     ray_option,
@@ -48,18 +50,16 @@ if TYPE_CHECKING:
     "--overwrite-edits", is_flag=True, help="Replace these sources' corrections with the model's labels."
 )
 @help_section("Which objects count")
-@click.option("--conf", type=click.FloatRange(0, 1), help="Least confidence. [default: 0.25; 0.1 to track]")
+@conf_option
 @class_conf_option
-@click.option(
-    "--iou", type=click.FloatRange(0, 1), help="Of two boxes that overlap by more, one goes. [default: 0.7]"
-)
+@iou_option
 @click.option("--max-det", type=click.IntRange(1), help="Most objects in an image or tile. [default: 300]")
 @tile_option
 @overlap_option
 @help_section("Sources and videos")
 @exclude_option
 @media_options
-@click.option("--track", is_flag=True, help="Follow objects through each video, and give them ids.")
+@click.option("--track", is_flag=True, help="Give objects ids through each video. --conf is then 0.1.")
 @help_section("Model, cache and speed")
 @detector_options
 @click.option(

@@ -14,11 +14,15 @@ from cache_core.console import cache_option, option_group, size_option
 from yoloe_cache import bundled
 from yoloe_cache.labelling.detectors import AnyDetector, LazyDetector
 
+CHECKPOINT_HELP = (
+    "A YOLOE checkpoint, or an OWL-ViT or OWLv2 such as google/owlvit-base-patch32. Published ones are "
+    "downloaded; 'shapes' is the toy."
+)
 _MODEL = click.option(
     "--model",
     default=LazyDetector.model,
     show_default=True,
-    help="A YOLOE checkpoint or an exported folder. Published ones are downloaded; 'shapes' is the toy.",
+    help=f"{CHECKPOINT_HELP} A folder from `export` works too.",
 )
 RUNTIME_OPTIONS = (
     click.option(

@@ -11,7 +11,7 @@ import click
 from cache_core.console import ModelCommand, help_section, print_result, printable
 from yoloe_cache.cli import scoring
 from yoloe_cache.cli.classes import ClassOptions, class_options, embeddings_option
-from yoloe_cache.cli.options import class_conf_option, overlap_option, tile_option
+from yoloe_cache.cli.options import class_conf_option, conf_option, iou_option, overlap_option, tile_option
 
 if TYPE_CHECKING:
     from yoloe_cache.teaching.scores import Scores
@@ -47,11 +47,9 @@ COLUMNS = {
     help="Write a review page of the mistakes in this folder.",
 )
 @help_section("Which objects count")
-@click.option("--conf", type=click.FloatRange(0, 1), help="For precision, recall and F1. [default: 0.25]")
+@conf_option
 @class_conf_option
-@click.option(
-    "--iou", type=click.FloatRange(0, 1), help="Of two boxes that overlap by more, one goes. [default: 0.7]"
-)
+@iou_option
 @click.option("--max-det", type=click.IntRange(1), help="Most objects in an image or tile. [default: 300]")
 @tile_option
 @overlap_option

@@ -7,15 +7,11 @@ import click
 
 from cache_core.console import ModelCommand, cache_option, print_result, printable
 from cache_core.files import user_path
+from yoloe_cache.cli.detector import CHECKPOINT_HELP
 
 
 @click.command(cls=ModelCommand)
-@click.option(
-    "--model",
-    default="yoloe-11s-seg.pt",
-    show_default=True,
-    help="A YOLOE checkpoint. Published ones are downloaded; 'shapes' is the toy.",
-)
+@click.option("--model", default="yoloe-11s-seg.pt", show_default=True, help=CHECKPOINT_HELP)
 @click.option("--output", "-o", required=True, type=click.Path(file_okay=False), help="The folder to write.")
 @click.option("--with-encoder", is_flag=True, help="Include the text encoder, so that new names work there.")
 @click.option(

@@ -39,7 +39,7 @@ index_options = option_group(
     click.option(
         "--model",
         default="",
-        help="A YOLOE checkpoint or an exported folder. [default: the index's, or yoloe-11s-seg.pt]",
+        help="A checkpoint or an exported folder, as for detect. [default: the index's, or yoloe-11s-seg.pt]",
     ),
     *RUNTIME_OPTIONS,
 )

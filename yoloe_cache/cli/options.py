@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from cache_core.console import option_group
+from yoloe_cache.families import OWL_VIT, YOLOE
 from yoloe_cache.labelling.formats import FORMATS
 from yoloe_cache.media.kinds import Clip
 from yoloe_cache.vocabulary.names import tidy
@@ -49,6 +50,16 @@ def _label_and_conf(text: str) -> tuple[str, float]:
     raise click.BadParameter(f"{text!r} is not a label and a number from 0 to 1, as in person=0.5.")
 
 
+conf_option = click.option(
+    "--conf",
+    type=click.FloatRange(0, 1),
+    help=f"Least confidence. [default: {YOLOE.conf} for YOLOE, {OWL_VIT.conf} for OWL]",
+)
+iou_option = click.option(
+    "--iou",
+    type=click.FloatRange(0, 1),
+    help=f"Of two boxes that overlap by more, one goes. [default: {YOLOE.iou} for YOLOE, {OWL_VIT.iou} for OWL]",
+)
 class_conf_option = click.option(
     "--class-conf",
     type=_label_and_conf,

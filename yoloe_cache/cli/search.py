@@ -15,7 +15,7 @@ from cache_core.console import ModelCommand, json_option, one_line, print_result
 from cache_core.files import user_path
 from yoloe_cache.cli.classes import ClassOptions, classes_file_option, embeddings_option, template_option
 from yoloe_cache.cli.index import IndexOptions, index_options
-from yoloe_cache.cli.options import class_conf_option, format_option, save_dir_option
+from yoloe_cache.cli.options import class_conf_option, conf_option, format_option, save_dir_option
 from yoloe_cache.labelling.formats import FORMATS
 from yoloe_cache.media.kinds import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from yoloe_cache.media.source_lists import as_list, refuse_address
@@ -41,9 +41,7 @@ if TYPE_CHECKING:
 @template_option
 @click.option("--top", type=click.IntRange(1), metavar="N", help="How many images to give. [default: 20]")
 @click.option("--all", "wants_all", is_flag=True, help="Give every image that matches.")
-@click.option(
-    "--conf", type=click.FloatRange(0, 1), default=0.25, show_default=True, help="Least confidence."
-)
+@conf_option
 @class_conf_option
 @click.option("--verify", is_flag=True, help="Run the detector on a shortlist, and report what it finds.")
 @click.option(
@@ -66,7 +64,7 @@ def search(
     template: str | None,
     top: int | None,
     wants_all: bool,
-    conf: float,
+    conf: float | None,
     class_conf: tuple[tuple[str, float], ...],
     verify: bool,
     sample: int | None,
@@ -106,7 +104,7 @@ def search(
         wanted = options.given(embeddings) if save_dir else options.read() or embeddings
     index = archive.open()
     assert wanted
-    settings: dict[str, Any] = {"conf": conf, "class_conf": dict(class_conf)}
+    settings: dict[str, Any] = {"class_conf": dict(class_conf)} | ({} if conf is None else {"conf": conf})
     top = None if wants_all else top or 20
     with _failing_on_damage():
         if index.is_empty():  # The search still runs, to check its classes and clear its output folder.
@@ -127,7 +125,8 @@ def search(
         else:
             _print_matches(matches, as_json)
         if not matches and not index.is_empty():
-            click.echo(f"Nothing matches with a confidence above {conf:g}.", err=True)
+            least = index.model.detector(verify).settings().conf if conf is None else conf
+            click.echo(f"Nothing matches with a confidence above {least:g}.", err=True)
         elif len(matches) == top:
             click.echo(f"These are the best {top:,}. For more, give --top or --all.", err=True)
 

@@ -22,11 +22,11 @@ from yoloe_cache.detection.settings import Settings
 from yoloe_cache.detection.tiling import detect_in_tiles, tile_grid
 from yoloe_cache.encoder.vectors import TextVectors
 from yoloe_cache.media import mistakes
-from yoloe_cache.media.letterbox import Size, boxes_in_image, input_size, letterbox
+from yoloe_cache.media.letterbox import Size
 from yoloe_cache.media.pictures import Picture, UnreadableImageError
 from yoloe_cache.media.stills.headers import is_image_file
 from yoloe_cache.media.streams import batches, read_ahead
-from yoloe_cache.network.backbone import Features, to_numpy
+from yoloe_cache.network.backbone import Features
 from yoloe_cache.network.identity import ModelIdentity
 from yoloe_cache.network.loading import open_model
 from yoloe_cache.vocabulary.embedder import AnyClasses, Embedder
@@ -58,14 +58,15 @@ class View(NamedTuple):
 
 
 class Detector:
-    """A YOLOE detector that takes its classes with each call. Any number of threads may share one.
+    """A detector that takes its classes with each call. Any number of threads may share one.
 
     Args:
-        model: A checkpoint, a folder from `yoloe-cache export`, or "shapes" for the bundled toy.
+        model: A YOLOE checkpoint, an OWL-ViT's or OWLv2's Hugging Face name or folder, a folder from
+            `yoloe-cache export`, or "shapes" for the bundled toy.
         runtime: "torch", "onnx" or "openvino". "auto" is torch on a GPU, and otherwise ONNX Runtime: the
             first run converts the checkpoint, and later ones import no torch.
-        encoder: A TorchScript file, an open_clip folder, or an open_clip "model:tag". By default the file
-            that Ultralytics would use.
+        encoder: For YOLOE, a TorchScript file, an open_clip folder, or an open_clip "model:tag". By default
+            the file that Ultralytics would use.
         cache: A folder, "memory://" or "redis://…". By default `PROMPT_CACHE_URL`, or else the user's
             cache folder.
         cache_images: Keep what the network computes from each image, so that other classes skip it.
@@ -97,9 +98,7 @@ class Detector:
         self.model = open_model(model, runtime, device, without_nms, vectors.location, vectors.digests)
         encoder = str(vectors.source) if vectors.source else None  # As an absolute path.
         self.identity = ModelIdentity(model, encoder, vectors.location)
-        vectors.checkpoint_folders.append(self.model.path.absolute().parent)
-        if self.model.path.is_dir() and encoder is None:
-            vectors.use_export(self.model.path)
+        vectors.use_model(self.model.path, self.model.head.encoder)
         self._embedder = Embedder(vectors, self.model.head)
         self._backbone = self.model.backbone
         self.image_cache = ImageCache(vectors.location, image_budget) if cache_images else None
@@ -131,6 +130,10 @@ class Detector:
         vars(twin).update(vars(self), image_cache=cache)
         return twin
 
+    def settings(self, *args: Any, **given: Any) -> Settings:
+        """Check the settings of a call, and fill in this model's defaults."""
+        return Settings.of(self.model.head.family, *args, **given)
+
     def vocabulary(
         self, classes: AnyClasses | None = None, template: str | None = None, imgsz: Any = None
     ) -> Vocabulary:
@@ -158,7 +161,7 @@ class Detector:
                 those that were saved with the model.
             settings: `conf`, `masks` and the other fields of `Settings`.
         """
-        request = self._request(classes, Settings(*args, **settings))
+        request = self._request(classes, self.settings(*args, **settings))
         return request.settings.warn_if_truncated(next(self._detect([self.read(image)], request)))
 
     def stream(
@@ -169,7 +172,7 @@ class Detector:
         is_file = isinstance(images, str | os.PathLike | bytes | bytearray | memoryview | io.IOBase)
         if is_file or (isinstance(images, np.ndarray) and images.ndim < 4):
             raise TypeError("stream takes a list of images. For one image, use detect.")
-        return self._stream(images, self._request(classes, Settings(*args, **settings)))
+        return self._stream(images, self._request(classes, self.settings(*args, **settings)))
 
     def read(self, image: Any) -> Picture:
         """Load an image ahead of its turn. A file that the image cache has seen is not decoded."""
@@ -182,12 +185,12 @@ class Detector:
 
     def features(self, image: Any, **settings: Any) -> Iterator[View]:
         """Yield the features of the whole image, and then those of each tile if `tile` is set."""
-        picture, chosen = self.read(image), Settings(**settings)
-        size = self._input_size(chosen)
+        picture, chosen = self.read(image), self.settings(**settings)
+        size = self.model.head.input_size(chosen.imgsz)
 
         def view(part: Picture, corner: list[int], tile: int | None) -> View:
             (features,) = self._features([part], size, masks=False)
-            boxes = boxes_in_image(to_numpy(features.boxes), features.size, part.shape)
+            boxes = self.model.boxes(features, part.shape)
             return View(features, boxes + np.array(corner * 2, np.float32), tile)
 
         yield view(picture, [0, 0], None)
@@ -195,14 +198,10 @@ class Detector:
             for number, region in enumerate(grid.tolist()):
                 yield view(picture.crop(*region), region[:2], number)
 
-    def _input_size(self, settings: Settings) -> list[int]:
-        head = self.model.head
-        return input_size(head.imgsz if settings.imgsz is None else settings.imgsz, head.stride)
-
     def _request(self, classes: AnyClasses | None, settings: Settings) -> _Request:
         if settings.masks and not self.has_masks:
-            raise ValueError(f"{self.model.path} has no masks. Use a -seg checkpoint.")
-        size = self._input_size(settings)
+            raise ValueError(f"{self.identity.name} has no masks. Use a YOLOE -seg model.")
+        size = self.model.head.input_size(settings.imgsz)
         vocabulary = self.vocabulary(classes, settings.template, size)
         return _Request(vocabulary, settings.rules(vocabulary), size, settings)
 
@@ -226,8 +225,8 @@ class Detector:
         return [self._detections(one, pictures[0].shape, request) for one in features]
 
     def _features(self, pictures: list[Picture], size: list[int], masks: bool) -> list[Features]:
-        def network_input(places: Iterable[int]) -> NDArray[np.uint8]:
-            return np.stack([letterbox(pictures[n].pixels, size, self.model.head.stride) for n in places])
+        def network_input(places: Iterable[int]) -> NDArray[Any]:
+            return np.stack([self.model.resized(pictures[n].pixels, size) for n in places])
 
         if self.image_cache and pictures[0].frame is None:
             digests = [picture.digest for picture in pictures]
@@ -240,7 +239,7 @@ class Detector:
         backbone, vocabulary, rules = self._backbone, request.vocabulary, request.rules
         found = selection.candidates(backbone, features, vocabulary, rules)
         anchors, scores, labels = selection.suppressed(backbone, features, found, rules)
-        boxes = boxes_in_image(to_numpy(features.boxes[anchors]), features.size, shape)
+        boxes = self.model.boxes(features, shape, anchors)
         names = np.array([vocabulary.labels[label] for label in labels], object)
         detections = Detections(boxes, scores, vocabulary.ids[labels], names, shape).limited(
             request.settings.limit

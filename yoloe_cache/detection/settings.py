@@ -4,11 +4,13 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
+from typing import Any, Self
 
 import numpy as np
 
 from yoloe_cache.detection.detections import Detections
 from yoloe_cache.detection.selection import Rules
+from yoloe_cache.families import YOLOE, Family
 from yoloe_cache.messages import quoted
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
@@ -22,7 +24,7 @@ class TooManyObjectsWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Settings:
-    """The keyword arguments of `Detector.detect`. The defaults are Ultralytics' for YOLOE.
+    """The keyword arguments of `Detector.detect`. These defaults are YOLOE's, and `of` takes another family's.
 
     Args:
         conf: The score that an object must exceed.
@@ -34,20 +36,25 @@ class Settings:
         imgsz: The network's input size, or its height and width. By default the model's.
         tile: Also look at square tiles of this many pixels a side, each scaled to `imgsz`.
         overlap: The share of a tile that its neighbour covers too.
-        template: Wraps each text, as in "a photo of a {}".
+        template: Wraps each text, as in "a photo of a {}". By default the family's, which "{}" turns off.
     """
 
-    conf: float = 0.25
+    conf: float = YOLOE.conf
     masks: bool = False
     _: KW_ONLY
     class_conf: Mapping[str, float] | None = None
-    iou: float = 0.7
+    iou: float = YOLOE.iou
     max_det: int | None = None
-    agnostic_nms: bool = True
+    agnostic_nms: bool = YOLOE.agnostic_nms
     imgsz: int | Sequence[int] | None = None
     tile: int | None = None
     overlap: float = 0.2
     template: str | None = None
+
+    @classmethod
+    def of(cls, family: Family, *args: Any, **given: Any) -> Self:
+        defaults = {"iou": family.iou, "agnostic_nms": family.agnostic_nms}
+        return cls(*args, **defaults | ({} if args else {"conf": family.conf}) | given)
 
     def __post_init__(self) -> None:
         if not isinstance(self.class_conf, Mapping | None):

@@ -71,7 +71,7 @@ def _matching_tower(model: "SourceModel", expected: Floats, engine: str) -> Text
         head_counts = sorted((n for n in range(1, 33) if width % n == 0), key=lambda n: width != 64 * n)
         for heads in head_counts:
             for activation in ACTIVATIONS:
-                tower = TextTower(weights, heads, activation)
+                tower = TextTower(weights, heads, activation, model.dialect)
                 if matches(tower, "cpu") and (engine not in GRAPH_RUNTIMES or matches(tower, engine)):
                     return tower
     except (UnknownLayout, IndexError, RuntimeError, ValueError) as error:

@@ -22,7 +22,7 @@ class Encoder:
         """Return a unit vector for each name. `engine` is "onnx", "openvino" or a torch device."""
         if not isinstance(tower := self.model, TextTower):
             return tower(names)  # On torch's CPU, since a trace may have its device baked in.
-        prompts = tokenizer(self._merges).unpadded(names, tower.context_length)
+        prompts = tokenizer(self._merges, tower.dialect).unpadded(names, tower.context_length)
         if (blocks := self._blocks.get(engine)) is None:
             blocks = self._on(engine, tower)
             self._blocks = {engine: blocks}  # Only the latest, which frees a GPU that the model has left.

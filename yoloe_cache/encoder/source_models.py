@@ -3,13 +3,15 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cache_core.installs import needing_full_install
-from yoloe_cache.encoder.tokens import tokenizer
+from yoloe_cache.encoder.tokens import OPEN_CLIP, tokenizer
+from yoloe_cache.families import OWL_ENCODER
 
 with needing_full_install("Loading a text encoder that has not been converted"):
     import torch
@@ -24,6 +26,7 @@ BATCH = 80
 class SourceModel:
     tokenize: Callable[[Sequence[str]], Tensor]
     forward: Callable[[Tensor], Tensor]
+    dialect: str = OPEN_CLIP
 
     def __call__(self, names: Sequence[str]) -> NDArray[np.float32]:
         batches = (names[start : start + BATCH] for start in range(0, len(names), BATCH))
@@ -45,3 +48,16 @@ def load_open_clip(name: str, weights: str | None) -> SourceModel:
 
     model = open_clip.create_model(name, weights, require_pretrained=True).eval()
     return SourceModel(open_clip.get_tokenizer(name), lambda ids: model.encode_text(ids, normalize=True))
+
+
+def load_owl(folder: Path) -> SourceModel:
+    from yoloe_cache.upstream import owl
+
+    model, processor = owl.load(folder)
+    length = model.config.text_config.max_position_embeddings
+    tokenize = partial(processor.tokenizer, padding="max_length", truncation=True, max_length=length)
+    return SourceModel(
+        lambda names: torch.tensor(tokenize(list(names)).input_ids),
+        partial(owl.text_vectors, model),
+        OWL_ENCODER,
+    )

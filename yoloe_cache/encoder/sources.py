@@ -10,7 +10,7 @@ from cache_core import make_key
 from cache_core.digests import Digests
 from cache_core.files import user_path
 from cache_core.installs import needing_full_install
-from yoloe_cache.weights import is_offline
+from yoloe_cache.weights import hub, is_offline
 
 if TYPE_CHECKING:
     from yoloe_cache.encoder.source_models import SourceModel
@@ -60,6 +60,24 @@ class OpenClipFolder(Source):
         from yoloe_cache.encoder.source_models import load_open_clip
 
         return load_open_clip(f"local-dir:{self.path}", None)
+
+
+@dataclass(frozen=True)
+class OwlFolder(Source):
+    """The text half of an OWL checkpoint."""
+
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def digest(self, digests: Digests) -> str:
+        return hub.digest_of(self.path, digests)
+
+    def load(self) -> "SourceModel":
+        from yoloe_cache.encoder.source_models import load_owl
+
+        return load_owl(self.path)
 
 
 @dataclass

@@ -1,33 +1,51 @@
-"""CLIP's tokenizer, with open_clip's ids and neither its import nor torch's."""
+"""CLIP's tokenizer, with the ids that open_clip or transformers gives, and without importing them."""
 
 import gzip
 import html
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from importlib.util import find_spec
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from cache_core.installs import needing_full_install
+from yoloe_cache.families import OWL_ENCODER
 from yoloe_cache.messages import quoted
 
 CONTEXT_LENGTH = 77
 MERGES_FILE = "bpe_simple_vocab_16e6.txt.gz"
 START, END = 49406, 49407
 
-_SPECIAL = {"<start_of_text>": START, "<end_of_text>": END}
-_WORD = "(?i)" + "|".join([*_SPECIAL, r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"])
+_WORD = r"'s|'t|'re|'ve|'m|'ll|'d|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+
+
+class Dialect(NamedTuple):
+    """How a model's makers prepare a text for CLIP's vocabulary."""
+
+    special: dict[str, int]
+    context_length: int
+
+
+OPEN_CLIP = "open_clip"
+DIALECTS = {
+    OPEN_CLIP: Dialect({"<start_of_text>": START, "<end_of_text>": END}, CONTEXT_LENGTH),
+    OWL_ENCODER: Dialect({"<|startoftext|>": START, "<|endoftext|>": END, "!": 0}, 16),  # It pads with "!".
+}
 
 
 class Tokenizer:
-    def __init__(self, merges: Path) -> None:
-        # Here, because a process whose names are all cached needs none of them.
-        import ftfy
+    def __init__(self, merges: Path, dialect: str) -> None:
+        # Here, because a process whose names are all cached needs neither.
         import regex
         import tiktoken
 
-        self._fix_text, self._words = ftfy.fix_text, regex.compile(_WORD).findall
+        self._is_open_clip, self._special = dialect == OPEN_CLIP, DIALECTS[dialect].special
+        special = "|".join(map(regex.escape, self._special))
+        self._parts = regex.compile(f"({special})").split
+        self._words = regex.compile(f"(?i){special}|{_WORD}").findall
         # tiktoken ranks a pair by its joined bytes rather than by its two parts. That is the same wherever
         # each token is its own encoding, as all of CLIP's are.
         self._bpe = tiktoken.Encoding(
@@ -35,10 +53,17 @@ class Tokenizer:
         )
 
     def encode(self, text: str) -> list[int]:
-        cleaned = " ".join(html.unescape(html.unescape(self._fix_text(text))).split()).lower()
+        if self._is_open_clip:
+            import ftfy
+
+            parts = [" ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split()).lower()]
+        else:  # transformers repairs nothing, lowers each letter alone, and finds special tokens anywhere.
+            parts = self._parts("".join(map(str.lower, unicodedata.normalize("NFC", text))))
         tokens = []
-        for word in self._words(cleaned):
-            tokens += [_SPECIAL[word]] if word in _SPECIAL else self._bpe.encode_ordinary(word + " ")
+        for word in chain.from_iterable(map(self._words, parts)):
+            tokens += (
+                [self._special[word]] if word in self._special else self._bpe.encode_ordinary(word + " ")
+            )
         return tokens
 
     def padded(self, names: Sequence[str]) -> list[list[int]]:
@@ -78,24 +103,24 @@ def installed_merges() -> Path:
 
 
 @cache
-def tokenizer(merges: Path | None) -> Tokenizer:
-    return Tokenizer(merges or installed_merges())
+def tokenizer(merges: Path | None, dialect: str = OPEN_CLIP) -> Tokenizer:
+    return Tokenizer(merges or installed_merges(), dialect)
 
 
-@lru_cache(1024)
-def _token_count(name: str, merges: Path | None) -> int:
-    return len(tokenizer(merges).encode(name))
+@lru_cache(4096)
+def _token_count(name: str, merges: Path | None, dialect: str) -> int:
+    return len(tokenizer(merges, dialect).encode(name))
 
 
-def warn_of_overlong(names: Sequence[str], merges: Path | None = None) -> None:
-    room = CONTEXT_LENGTH - 2
-    # A token is at least a byte, so ordinary names don't load the tokenizer.
+def warn_of_overlong(names: Sequence[str], merges: Path | None = None, dialect: str = OPEN_CLIP) -> None:
+    room = DIALECTS[dialect].context_length - 2
+    # A token is at least a byte, so short names don't load the tokenizer.
     suspects = [name for name in names if len(name.encode(errors="replace")) > room]
     if not suspects or not (merges or find_spec("open_clip")):  # A cached name must work without either.
         return
-    if overlong := [name for name in suspects if _token_count(name, merges) > room]:
+    if overlong := [name for name in suspects if _token_count(name, merges, dialect) > room]:
         warnings.warn(
-            f"{quoted(overlong)}: too long for the text encoder, which reads {CONTEXT_LENGTH} tokens and "
+            f"{quoted(overlong)}: too long for the text encoder, which reads {room + 2} tokens and "
             "ignores the rest.",
             stacklevel=4,
         )

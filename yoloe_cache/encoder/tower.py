@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from cache_core.files import replacing
+from yoloe_cache.encoder.tokens import OPEN_CLIP
 from yoloe_cache.encoder.trees import prefix_trees
 
 Floats = NDArray[np.float32]
@@ -33,6 +34,7 @@ class TextTower:
     weights: Mapping[str, NDArray[Any]]
     heads: int
     activation: str
+    dialect: str = OPEN_CLIP  # Of its tokenizer.
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -46,13 +48,15 @@ class TextTower:
                 dtype, shape = np.dtype(_DTYPES[layout.get_dtype()]), layout.get_shape()
                 data, tensor = np.split(data, [len(data) - prod(shape) * dtype.itemsize])
                 weights[name] = tensor.view(dtype).reshape(shape)
-        tower = cls(weights, int(metadata["heads"]), metadata["activation"])
+        tower = cls(
+            weights, int(metadata["heads"]), metadata["activation"], metadata.get("dialect", OPEN_CLIP)
+        )
         if tower._checksum() != metadata["checksum"]:
             raise ValueError(f"{path} is damaged: its checksum is wrong.")
         return tower
 
     def save(self, path: Path) -> None:
-        metadata = {"heads": str(self.heads), "activation": self.activation, "checksum": self._checksum()}
+        metadata = self._settings() | {"checksum": self._checksum()}
         with replacing(Path(path)) as draft:
             save_file({name: np.ascontiguousarray(w) for name, w in self.weights.items()}, draft, metadata)
 
@@ -87,8 +91,12 @@ class TextTower:
     def _fp32(self, name: str) -> Floats:
         return self.weights[name].astype(np.float32, copy=False)
 
+    def _settings(self) -> dict[str, str]:
+        dialect = {} if self.dialect == OPEN_CLIP else {"dialect": self.dialect}
+        return {"heads": str(self.heads), "activation": self.activation, **dialect}
+
     def _checksum(self) -> str:
-        checksum = xxhash.xxh3_128(f"{self.heads} {self.activation}".encode())
+        checksum = xxhash.xxh3_128(" ".join(self._settings().values()).encode())
         for name, weight in sorted(self.weights.items()):
             checksum.update(f"{name} {weight.shape}".encode())
             checksum.update(np.ascontiguousarray(weight).data)

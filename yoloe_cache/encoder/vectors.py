@@ -25,10 +25,12 @@ from yoloe_cache.encoder.identity import (
     UnidentifiedEncoderError,
     default_file,
 )
-from yoloe_cache.encoder.sources import Source, parse_source
-from yoloe_cache.encoder.tokens import installed_merges, warn_of_overlong
+from yoloe_cache.encoder.sources import OwlFolder, Source, parse_source
+from yoloe_cache.encoder.tokens import OPEN_CLIP, installed_merges, warn_of_overlong
 from yoloe_cache.encoder.tower import TextTower
+from yoloe_cache.families import OWL_ENCODER
 from yoloe_cache.messages import quoted
+from yoloe_cache.weights import hub
 
 EMBEDDINGS = Namespace("embeddings")
 
@@ -71,7 +73,8 @@ class TextVectors:
 
     def of(self, texts: Sequence[str], default_encoder: str, width: int, engine: str) -> NDArray[np.float32]:
         """Return a row for each text. `engine` runs the encoder: "onnx", "openvino" or a torch device."""
-        warn_of_overlong(texts, self._export.merges if self._export else None)
+        dialect = OWL_ENCODER if default_encoder == OWL_ENCODER else OPEN_CLIP
+        warn_of_overlong(texts, self._export.merges if self._export else None, dialect)
         if self._export:
             return self._embed_for_export(texts, self._export, default_encoder, width, engine)
         identified = self._identify(default_encoder)
@@ -102,6 +105,16 @@ class TextVectors:
                 "and give the classes as an NPZ file."
             )
         return ExportedEncoder.write(folder, identified.digest, tower, self.digests)
+
+    def use_model(self, path: Path, default_encoder: str) -> None:
+        """Look for the encoder where the model at that path has it: inside itself, or beside it."""
+        self.checkpoint_folders.append(path.absolute().parent)
+        if default_encoder == OWL_ENCODER and self.source:
+            raise ValueError("An OWL model has its own text encoder, and works with no other. Give none.")
+        if (path / hub.CONFIG).is_file():
+            self.source = OwlFolder(path)
+        elif path.is_dir() and not self.source:
+            self.use_export(path)
 
     def use_export(self, folder: Path) -> None:
         """Use the encoder that `export_encoder` recorded, under its original digest."""

@@ -11,14 +11,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from cache_core.budget import MB
 from cache_core.files import draft_folder
 from cache_core.installs import needing_full_install
 from yoloe_cache.media.frames import Fault, read_frames
-from yoloe_cache.media.letterbox import letterbox
 from yoloe_cache.media.pictures import Picture, Pixels
 from yoloe_cache.media.sources import Source
 from yoloe_cache.network.graph_backbone import graph_input
+from yoloe_cache.network.model import Model
 from yoloe_cache.network.package import FEATURES_GRAPH, MASKS_GRAPH
 from yoloe_cache.runtimes.onnx_runtime import compile_graph  # Before its quantizer: it turns telemetry off.
 from yoloe_cache.runtimes.threads import thread_count
@@ -34,8 +36,8 @@ FRAME_STEP = 30  # Neighbouring frames of a video add little.
 LINKS = ("Sigmoid", "Mul", "Add", "Concat", "Slice", "MaxPool", "Resize")
 
 
-def calibration_photos(sources: Sequence[Source], size: Sequence[int], stride: int) -> list[Pixels]:
-    """Return letterboxed pictures that are spread evenly over the sources."""
+def calibration_photos(sources: Sequence[Source], size: Sequence[int], model: Model) -> list[Pixels]:
+    """Return resized pictures that are spread evenly over the sources."""
     wanted = max(min(MAX_PHOTOS, MAX_PHOTO_BYTES // (size[0] * size[1] * 3)), 1)
     count = min(wanted, len(sources))
     photos = []
@@ -44,7 +46,7 @@ def calibration_photos(sources: Sequence[Source], size: Sequence[int], stride: i
             if isinstance(frame, Fault):
                 warnings.warn(f"Skipped {source.path!r}: {frame.cause}.", stacklevel=1)
             else:
-                photos.append(letterbox(frame.picture.pixels, size, stride))
+                photos.append(model.resized(frame.picture.pixels, size).astype(np.uint8))
     if not photos:
         raise ValueError("None of the photos for --int8 can be read.")
     return photos

@@ -11,7 +11,6 @@ from cache_core.files import draft_folder, user_path
 from cache_core.stores.locations import Location
 from yoloe_cache.encoder import exported
 from yoloe_cache.encoder.vectors import TextVectors
-from yoloe_cache.media.letterbox import input_size
 from yoloe_cache.media.sources import find_sources
 from yoloe_cache.messages import DamagedExportError
 from yoloe_cache.network import package
@@ -44,16 +43,16 @@ def export(
     vectors = TextVectors(encoder, cache, None)
     opened = open_model(model, "onnx", "cpu", without_nms, vectors.location, vectors.digests)
     assert opened.package  # Every model on a graph runtime has one.
-    vectors.checkpoint_folders.append(opened.path.absolute().parent)
+    vectors.use_model(opened.path, opened.head.encoder)
     manifest = opened.package.manifest
-    size = input_size(imgsz or manifest.imgsz, manifest.stride)
+    size = opened.head.input_size(imgsz)
     files = {name: opened.package.read(name) for name in manifest.files}
     with _replacing_folder(folder) as draft:
         vectors.export_encoder(manifest.encoder, draft, with_encoder)
         if sources:
             from yoloe_cache.export.quantization import calibration_photos, quantized
 
-            files |= quantized(files, calibration_photos(sources, size, manifest.stride))
+            files |= quantized(files, calibration_photos(sources, size, opened))
             identity = make_key(*sorted(package.file_digests(files).values()))
             manifest = replace(manifest, precision="int8", identity=identity)
         manifest = replace(manifest, model=opened.head.name, imgsz=size, files=package.file_digests(files))

@@ -61,14 +61,15 @@ class LazyDetector:
         """Load the model. Tracking, and models that a `Detector` can't run, go through Ultralytics."""
         from yoloe_cache.detection.detector import Detector
         from yoloe_cache.network.package import is_export
+        from yoloe_cache.weights import hub
 
-        reason = "Tracking needs a checkpoint and the torch runtime."
+        reason = "Tracking needs a YOLOE checkpoint and the torch runtime."
         if not track:
             try:
                 return Detector(**vars(self))
             except NeedsUltralyticsError as error:
                 reason = f"{error.cause} Leave --runtime out."
-        if self.runtime not in ("auto", "torch") or is_export(self.model):
+        if self.runtime not in ("auto", "torch") or is_export(self.model) or hub.means_owl(self.model):
             raise ValueError(reason)
         return self._open_in_ultralytics(track)
 

@@ -40,7 +40,7 @@ class Goal:
         """Return the goal that has masks if a format uses them. Refuse a format that the model can't give."""
         if not setup.has_masks and (masked := [name for name in formats if FORMATS[name].needs_masks]):
             model = setup.provenance["model"]
-            raise ValueError(f"{model} has no masks, so it can't write {masked[0]}. Use a -seg checkpoint.")
+            raise ValueError(f"{model} has no masks, so it can't write {masked[0]}. Use a YOLOE -seg model.")
         masks = setup.has_masks and any(FORMATS[name].uses_masks for name in formats)
         return cls(settings, setup, masks, formats, **others)
 

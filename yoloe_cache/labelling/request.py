@@ -64,10 +64,10 @@ class Request:
         facts = {
             **dict.fromkeys(["model", "weights"]),
             "prompts": {name: [_shown(one, digests) for one in classes[name]] for name in classes} or None,
-            "template": self.template,
+            "template": self.template or (identity.family.template if has_texts else None),
             "embeddings": self._embeddings,
             **model,
-            **self.settings,
+            **{"conf": identity.family.conf, "iou": identity.family.iou} | self.settings,
             "class_conf": {**own.thresholds, **self.settings.get("class_conf", {})},
             "no_nms": detector.nms is False or None,
             "track": self.track or None,

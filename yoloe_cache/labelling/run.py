@@ -114,14 +114,14 @@ def _checked_settings(given: dict[str, Any], track: bool) -> dict[str, Any]:
     """Spell the settings one way, because their text is part of the journal's key."""
     if unknown := given.keys() - set(SETTINGS):
         raise TypeError(f"label takes no argument {min(unknown)!r}.")
-    chosen = {"conf": 0.1 if track else Settings.conf, "iou": Settings.iou}
+    chosen = {"conf": 0.1} if track else {}
     chosen |= {name: value for name, value in given.items() if value not in (None, {})}
     settings = Settings(**dict[str, Any](chosen))
     if "overlap" in chosen and not settings.tile:
         raise ArgumentError("`overlap` needs `tile`.")
     if settings.tile and track:
         raise ArgumentError("`track` can't be combined with `tile`.")
-    chosen |= {"conf": float(settings.conf), "iou": float(settings.iou)}
+    chosen |= {name: float(chosen[name]) for name in ("conf", "iou") if name in chosen}
     return {name: chosen[name] for name in SETTINGS if name in chosen}
 
 

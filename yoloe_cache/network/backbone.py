@@ -45,11 +45,16 @@ class Features(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """For one level, a logit is embedding @ (features @ weight + bias) + offset."""
+    """For one level, a logit is embedding @ (features @ weight + bias) + features @ shift + offset."""
 
     weight: NDArray[np.float32]  # (channels, dimensions)
     bias: NDArray[np.float32]
     offset: NDArray[np.float32]
+    shift: NDArray[np.float32] | None = None  # (channels,). YOLOE has none.
+
+    @property
+    def shifts(self) -> NDArray[np.float32]:
+        return np.zeros(len(self.weight), np.float32) if self.shift is None else self.shift
 
 
 class Classifier(NamedTuple):
@@ -71,8 +76,8 @@ class Backbone(ABC):
         self.without_nms = without_nms
         # All levels as one layer: each has its channels, and then its bias.
         self._stacked = (
-            np.vstack([part for weight, bias, _ in projections for part in (weight, bias)]),
-            np.hstack([part for w, _, offset in projections for part in (np.zeros(len(w), w.dtype), offset)]),
+            np.vstack([part for level in projections for part in (level.weight, level.bias)]),
+            np.hstack([part for level in projections for part in (level.shifts, level.offset)]),
         )
         self._classifiers: WeakKeyDictionary[Vocabulary, list[Classifier]] = WeakKeyDictionary()
 
@@ -88,7 +93,7 @@ class Backbone(ABC):
 
     @abstractmethod
     def features(self, images: Array) -> list[Features]:
-        """Run letterboxed images, (images, height, width, 3) in 8-bit BGR. The results have no masks yet."""
+        """Run resized images, (images, height, width, 3) in BGR from 0 to 255. No result has masks yet."""
 
     @abstractmethod
     def masks(self, pyramid: Sequence[Any]) -> Masks:

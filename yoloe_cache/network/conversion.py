@@ -68,6 +68,7 @@ def _manifest(
         prompt_names=list(classes.prompt_names) if classes else [],
         merged=bool(classes and classes.merged),
         files=package.file_digests(files),
+        family=checkpoint.family,
     )
 
 

@@ -14,6 +14,8 @@ from yoloe_cache.network.package import MANIFEST, Manifest, Package
 if TYPE_CHECKING:
     from yoloe_cache.network.checkpoint import Checkpoint
 
+LIBRARIES = "torch", "transformers", "ultralytics", "onnx", "onnxruntime"
+
 
 def keeps_conversion(digest: str, without_nms: bool, location: str) -> bool:
     """Tell whether the cache has this conversion, or would keep it for a later process."""
@@ -38,7 +40,7 @@ def converted(
     def read(file: str) -> bytes:
         if data := fresh.get(file) or cache.get(make_key(root, file)):
             return data
-        refusal = make_key(root, *map(_version, ("torch", "ultralytics", "onnx", "onnxruntime")))
+        refusal = make_key(root, *map(_version, LIBRARIES))
         if reason := cache.peek_many([refusal])[0].get(refusal):
             raise ConversionError(reason.decode())
         checkpoint = load()

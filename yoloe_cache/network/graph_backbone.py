@@ -15,7 +15,7 @@ from yoloe_cache.network.package import FEATURES_GRAPH, MASKS_GRAPH, Package
 from yoloe_cache.runtimes.sessions import Session
 
 
-def graph_input(image: NDArray[np.uint8]) -> NDArray[np.float32]:
+def graph_input(image: NDArray[Any]) -> NDArray[np.float32]:
     """Turn a BGR image into (1, 3, height, width), in RGB from 0 to 1."""
     return np.divide(image.transpose(2, 0, 1)[None, ::-1], np.float32(255), dtype=np.float32, order="C")
 
@@ -50,7 +50,7 @@ class GraphBackbone(Backbone):
     def linear(self, rows: Array, weight: Array, bias: Array | None = None) -> Array:
         return linear(rows, weight, bias)
 
-    def _of_one(self, image: NDArray[np.uint8]) -> Features:
+    def _of_one(self, image: NDArray[Any]) -> Features:
         outputs = self._features({"image": graph_input(image)})
         levels = tuple(outputs[f"features{level}"][0] for level in self._levels)
         pyramid = [outputs[f"pyramid{level}"] for level in self._levels] if self.has_masks else []

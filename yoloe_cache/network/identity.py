@@ -14,7 +14,10 @@ from cache_core.files import user_path
 from cache_core.stores.locations import Location, resolve_location
 from yoloe_cache import weights
 from yoloe_cache.encoder.identity import DefaultEncoder
+from yoloe_cache.families import YOLOE, Family
 from yoloe_cache.fingerprint import USUAL_ENCODER
+from yoloe_cache.network.package import MANIFEST, Manifest, is_export
+from yoloe_cache.weights import hub
 
 
 class ModelIdentity:
@@ -26,8 +29,9 @@ class ModelIdentity:
         encoder: str | os.PathLike[str] | None = None,
         cache: Location = None,
     ) -> None:
-        self.path = (weights.locate_checkpoint(model) or user_path(model)).absolute()
-        self.name = Path(model).name or self.path.name
+        self._owl = hub.locate(model)
+        self.path = (self._owl or weights.locate_checkpoint(model) or user_path(model)).absolute()
+        self.name = hub.name_of(self._owl) if self._owl else Path(model).name or self.path.name
         self._encoder, self.location = encoder, resolve_location(cache)
         self._digests = Digests(self.location)
 
@@ -36,7 +40,8 @@ class ModelIdentity:
 
         The default encoder counts only if some prompt is a text. It has no digest until it is downloaded.
         """
-        facts = {"model": self.name, "weights": content_digest(self.path, self._digests)}
+        digest = hub.digest_of if self._owl else content_digest
+        facts = {"model": self.name, "weights": digest(self.path, self._digests)}
         if self._encoder:
             facts["encoder"] = content_digest(user_path(self._encoder), self._digests) or str(self._encoder)
         elif has_texts and self.default_encoder:
@@ -44,6 +49,12 @@ class ModelIdentity:
             known = default.known([self.path.parent])
             facts |= {"encoder": known.digest if known else None, "default_encoder": self.default_encoder}
         return {name: value for name, value in facts.items() if value}
+
+    @property
+    def family(self) -> Family:
+        if is_export(self.path):
+            return Manifest.parse((self.path / MANIFEST).read_bytes(), self.path / MANIFEST).family
+        return hub.family_of(self._owl) if self._owl else YOLOE
 
     @cached_property
     def default_encoder(self) -> str | None:

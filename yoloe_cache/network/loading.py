@@ -6,46 +6,33 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cache_core import make_key
 from cache_core.digests import Digests, file_state
 from cache_core.files import user_path
 from yoloe_cache import weights
+from yoloe_cache.families import YOLOE
 from yoloe_cache.media import mistakes
 from yoloe_cache.network.backbone import Backbone
 from yoloe_cache.network.conversion_cache import converted, keeps_conversion
 from yoloe_cache.network.errors import ConversionError, NeedsUltralyticsError
 from yoloe_cache.network.graph_backbone import GraphBackbone
 from yoloe_cache.network.linear import linear
+from yoloe_cache.network.model import Model
 from yoloe_cache.network.package import MANIFEST, Package, is_export
+from yoloe_cache.network.patch_examples import patch_embedder
 from yoloe_cache.runtimes.sessions import GRAPH_RUNTIMES, compiler
 from yoloe_cache.vocabulary.embedder import PromptHead
 from yoloe_cache.vocabulary.examples import BoxEmbedder
-from yoloe_cache.vocabulary.vocabulary import Vocabulary
+from yoloe_cache.weights import hub
 
 if TYPE_CHECKING:
     from yoloe_cache.network.checkpoint import Checkpoint
 
 RUNTIMES = ("auto", "torch", *GRAPH_RUNTIMES)
-
-
-@dataclass(frozen=True)
-class Model:
-    path: Path  # A checkpoint, or an exported folder.
-    backbone: Backbone
-    head: PromptHead
-    classes: Vocabulary | None  # Those that were saved with it.
-    package: Package | None = None
-
-    @property
-    def features_key(self) -> str:
-        """Models whose image features are alike have the same key, whatever their files or masks."""
-        return make_key(self.head.fingerprint.detector, str(self.backbone.without_nms))
 
 
 def open_model(
@@ -71,17 +58,22 @@ def open_model(
                 f"{name} is an export, which runs on the CPU. For torch or a GPU, give its checkpoint."
             )
         return _exported(path, graph_runtime, without_nms, location, digests)
-    file = weights.locate_checkpoint(name)
+    file = hub.locate(name) or weights.locate_checkpoint(name)
     if file is None:
         raise _not_a_checkpoint(name, path)
-    load = cache(partial(_load, file, file_state([file])))
+    if file.is_dir():
+        hub.family_of(file)  # It refuses any other kind of model.
+        if without_nms:
+            raise ValueError(f"{name} always needs NMS. Only YOLOE-26 has a branch without it.")
+    load = cache(partial(_load, file, _state(file)))
+    digest = partial(hub.digest_of, file, digests) if file.is_dir() else partial(digests.of_file, file)
     is_converted = runtime in GRAPH_RUNTIMES
     if runtime == "auto" and is_cpu and not (device is None and _torch_has_gpu()):
         # With nowhere to keep a conversion, every process would pay for it.
-        is_converted = keeps_conversion(digests.of_file(file), bool(without_nms), location)
+        is_converted = keeps_conversion(digest(), bool(without_nms), location)
     if is_converted:
         try:
-            package = converted(load, digests.of_file(file), _npz_name(file), bool(without_nms), location)
+            package = converted(load, digest(), _npz_name(file), bool(without_nms), location)
             backbone = GraphBackbone(package, graph_runtime, location)
             return _on_graphs(file, package, backbone, _npz_name(file), partial(_box_embedder, load))
         except ConversionError as error:
@@ -94,7 +86,7 @@ def open_model(
 def _not_a_checkpoint(name: str | os.PathLike[str], path: Path) -> Exception:
     kind = mistakes.kind_of(name)
     if kind == mistakes.FOLDER and not (path / "metadata.yaml").exists() and not path.suffix:
-        return ValueError(f"{name} is a folder with no {MANIFEST}, so it is not an exported model.")
+        return ValueError(f"{name} is a folder with no {MANIFEST} or {hub.CONFIG}, so it is not a model.")
     if kind is None and not path.exists() and not path.suffix:
         return FileNotFoundError(f"The model {name} does not exist.")
     # Ultralytics takes a server's address, its own exports, and an architecture in YAML or OpenVINO's XML.
@@ -132,7 +124,7 @@ def _on_graphs(
     name: str,
     box_embedder: Callable[[list[int]], BoxEmbedder],
 ) -> Model:
-    manifest = package.manifest
+    manifest, family = package.manifest, package.manifest.family
     head = PromptHead(
         name=name,
         fingerprint=manifest.fingerprint,
@@ -140,10 +132,11 @@ def _on_graphs(
         engine=backbone.runtime,
         text_layer=package.text_layer,
         linear=linear,
-        width=package.text_layer.width,
+        width=backbone.projections[0].bias.size,
         imgsz=manifest.imgsz,
         stride=manifest.stride,
-        box_embedder=box_embedder,
+        box_embedder=box_embedder if family == YOLOE else partial(patch_embedder, backbone, family),
+        family=family,
     )
     classes = package.classes and package.classes.made_with(head.fingerprint)
     return Model(path, backbone, head, classes, package)
@@ -160,30 +153,37 @@ def _on_torch(
     from yoloe_cache.network import torch_backbone
     from yoloe_cache.upstream.networks import remembered_fingerprint
 
-    backbone = checkpoint.backbone(device, without_nms)
+    backbone, family = checkpoint.backbone(device, without_nms), checkpoint.family
     head = PromptHead(
         name=_npz_name(file),
-        fingerprint=remembered_fingerprint(checkpoint.network, digests, file_state([file])),
+        fingerprint=remembered_fingerprint(checkpoint.network, digests, _state(file)),
         encoder=checkpoint.encoder,
         engine=str(backbone.device),
         text_layer=checkpoint.text_layer,
         linear=torch_backbone.linear,
-        width=checkpoint.text_layer.width,
+        width=backbone.projections[0].bias.size,
         imgsz=checkpoint.imgsz,
         stride=checkpoint.stride,
-        box_embedder=partial(_box_embedder, load),
+        box_embedder=(
+            partial(_box_embedder, load) if family == YOLOE else partial(patch_embedder, backbone, family)
+        ),
+        family=family,
     )
     return Model(file, backbone, head, checkpoint.classes and checkpoint.classes.made_with(head.fingerprint))
 
 
 def _load(file: Path, state: str) -> "Checkpoint":
     from yoloe_cache import upstream  # noqa: F401 (it says which install has torch)
-    from yoloe_cache.network.checkpoint import Checkpoint
+    from yoloe_cache.network.checkpoint import OwlCheckpoint, YoloeCheckpoint
 
-    checkpoint = Checkpoint(file)
-    if file_state([file]) != state:  # Its results would be stored under the former file's digest.
+    checkpoint = OwlCheckpoint(file) if file.is_dir() else YoloeCheckpoint(file)
+    if _state(file) != state:  # Its results would be stored under the former file's digest.
         raise ValueError(f"{file} has changed since it was opened. Open it again.")
     return checkpoint
+
+
+def _state(file: Path) -> str:
+    return file_state(hub.files_of(file) if file.is_dir() else [file])
 
 
 def _box_embedder(load: Callable[[], "Checkpoint"], size: list[int]) -> BoxEmbedder:
@@ -194,7 +194,7 @@ def _box_embedder(load: Callable[[], "Checkpoint"], size: list[int]) -> BoxEmbed
 
 
 def _npz_name(file: Path) -> str:
-    return file.stem.removesuffix("-seg")
+    return hub.name_of(file) if file.is_dir() else file.stem.removesuffix("-seg")
 
 
 def _torch_has_gpu() -> bool:

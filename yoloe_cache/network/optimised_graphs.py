@@ -5,10 +5,9 @@ from collections.abc import Callable
 from cache_core import Cache, Codec, Namespace, make_key, packing
 from cache_core.budget import GB
 from yoloe_cache.network.backbone import Array
-from yoloe_cache.network.package import FORMAT_VERSION
 from yoloe_cache.runtimes.sessions import Run, Session
 
-NETWORKS = Namespace("networks", FORMAT_VERSION, default_hot_bytes=0, default_disk_bytes=2 * GB)
+NETWORKS = Namespace("networks", 1, default_hot_bytes=0, default_disk_bytes=4 * GB)
 
 
 class _ArraysCodec(Codec[list[Array]]):

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,13 +15,14 @@ import safetensors.numpy
 from cache_core import make_key
 from cache_core.digests import Digests
 from cache_core.files import user_path
+from yoloe_cache.families import FAMILIES, YOLOE, Family
 from yoloe_cache.fingerprint import Fingerprint
 from yoloe_cache.messages import DamagedExportError, later_format
 from yoloe_cache.network.backbone import Projection
 from yoloe_cache.vocabulary.text_layer import TextLayer
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It adds OWL. A YOLOE is written in format 1, which earlier releases read too.
 MANIFEST, HEAD, FEATURES_GRAPH, MASKS_GRAPH = (
     "detector.json",
     "head.safetensors",
@@ -44,13 +45,15 @@ class Manifest:
     prompt_names: list[str]  # Of the classes that were saved with the checkpoint.
     merged: bool
     files: dict[str, str]  # The SHA-256 of each.
+    family: Family = YOLOE
 
     @classmethod
     def parse(cls, data: bytes, origin: object) -> Self:
         try:
             fields = json.loads(data)
-            if (version := fields.pop("format")) == FORMAT_VERSION:
-                return cls(**fields | {"fingerprint": Fingerprint(*fields["fingerprint"])})
+            if (version := fields.pop("format")) in (1, FORMAT_VERSION):
+                family = YOLOE if version == 1 else FAMILIES[fields["family"]]
+                return cls(**fields | {"fingerprint": Fingerprint(*fields["fingerprint"]), "family": family})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedExportError(origin) from error
         raise ValueError(f"{origin} {later_format(version, FORMAT_VERSION)}")
@@ -64,7 +67,11 @@ class Manifest:
         return make_key(self.identity, runtime) if self.is_approximate else self.identity
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"format": FORMAT_VERSION, **asdict(self)}, indent=1).encode()
+        fields = {"format": FORMAT_VERSION, **asdict(self), "family": self.family.name}
+        if self.family == YOLOE:
+            fields["format"] = 1
+            del fields["family"]
+        return json.dumps(fields, indent=1).encode()
 
 
 class Package:
@@ -73,9 +80,13 @@ class Package:
     def __init__(self, manifest: Manifest, read: Callable[[str], bytes]) -> None:
         self.manifest, self.read = manifest, read
         weights = safetensors.numpy.load(read(HEAD))
-        self.text_layer = TextLayer([weights[f"text.{name}"] for name in TextLayer.NAMES])
+
+        def present(names: Iterable[str]) -> list[Any]:
+            return [weights[name] for name in names if name in weights]
+
+        self.text_layer = TextLayer(present(f"text.{name}" for name in TextLayer.NAMES))
         self.projections = [
-            Projection(*(weights[f"{name}{level}"] for name in Projection._fields))
+            Projection(*present(f"{name}{level}" for name in Projection._fields))
             for level in range(manifest.levels)
         ]
         self.classes = None
@@ -111,12 +122,14 @@ def is_export(path: str | os.PathLike[str]) -> bool:
 
 
 def head_file(projections: Sequence[Projection], layer: TextLayer, classes: Vocabulary | None) -> bytes:
-    weights: dict[str, Any] = {f"text.{name}": w for name, w in zip(layer.NAMES, layer.weights, strict=True)}
+    weights: dict[str, Any] = {f"text.{name}": w for name, w in zip(layer.NAMES, layer.weights, strict=False)}
     for level, projection in enumerate(projections):
         weights |= {f"{name}{level}": weight for name, weight in projection._asdict().items()}
     if classes:
         weights["embeddings"] = classes.embeddings
-    return safetensors.numpy.save({name: np.ascontiguousarray(weight) for name, weight in weights.items()})
+    return safetensors.numpy.save(
+        {name: np.ascontiguousarray(w) for name, w in weights.items() if w is not None}
+    )
 
 
 def file_digests(files: Mapping[str, bytes]) -> dict[str, str]:

@@ -14,19 +14,17 @@ from yoloe_cache.network.backbone import Array, Backbone, Features, Masks, Proje
 from yoloe_cache.runtimes.precision import lowered_precision
 from yoloe_cache.upstream import Network
 from yoloe_cache.upstream.networks import fingerprint_of
-from yoloe_cache.upstream.split import Branches, Pyramid
 
 GPU_BATCH = 8
 
 
 class TorchBackbone(Backbone):
-    """Takes a fused network that nothing else changes. On a GPU, features stay there."""
+    """Takes a network that nothing else changes, with its two halves. On a GPU, features stay there."""
 
     runtime = "torch"
 
-    def __init__(self, network: Network, compile_mode: bool | str = False) -> None:
-        self._network, self.branches = network, Branches(network)
-        self.pyramid = Pyramid(network).compiled(compile_mode) if compile_mode else Pyramid(network)
+    def __init__(self, network: Network, pyramid: torch.nn.Module, branches: Any) -> None:
+        self._network, self.pyramid, self.branches = network, pyramid, branches
         self.device, self._dtype = next(network.parameters()).device, next(network.parameters()).dtype
         self.batch_size = 1 if self.device.type == "cpu" else GPU_BATCH
         levels = [Projection(*(t.detach().cpu().numpy() for t in one)) for one in self.branches.projections()]

@@ -18,7 +18,7 @@ from yoloe_cache.detection.tiling import is_large, is_sliver, tile_grid
 from yoloe_cache.media.changes import digest_of, state_of
 from yoloe_cache.media.frames import Fault, Frame, read_frames
 from yoloe_cache.media.kinds import Clip
-from yoloe_cache.media.letterbox import Size, input_size, letterbox
+from yoloe_cache.media.letterbox import Size, input_size
 from yoloe_cache.media.pictures import PIXELS_VERSION, Picture
 from yoloe_cache.media.sources import Source, absolute
 from yoloe_cache.media.streams import batches, read_ahead
@@ -92,10 +92,9 @@ class _Read(NamedTuple):
 
 class Extractor:
     def __init__(self, detector: Detector, chooser: ObjectChooser, recipe: Recipe) -> None:
-        model = detector.model
         self._detector, self._chooser, self._recipe = detector, chooser, recipe
-        self._backbone, self._stride = model.backbone, model.head.stride
-        self._size = input_size(recipe.imgsz or model.head.imgsz, self._stride)
+        self._model, self._backbone = detector.model, detector.model.backbone
+        self._size = self._model.head.input_size(recipe.imgsz)
 
     def __call__(self, sources: list[Source]) -> Generator[Extracted | Fault, None, None]:
         size = self._backbone.batch_size
@@ -135,9 +134,9 @@ class Extractor:
 
     def _objects(self, pictures: Iterable[Picture]) -> Iterator[Objects]:
         for batch in batches(pictures, self._backbone.batch_size, lambda picture: picture.shape):
-            images = np.stack([letterbox(picture.pixels, self._size, self._stride) for picture in batch])
+            images = np.stack([self._model.resized(picture.pixels, self._size) for picture in batch])
             for features in self._backbone.features(images):
-                yield self._chooser(self._backbone, features, batch[0].shape)
+                yield self._chooser(self._model, features, batch[0].shape)
 
     def _with_tiles(self, whole: Objects, picture: Picture, grid: NDArray[np.int64]) -> Objects:
         parts = [whole.take(is_large(whole.boxes, self._recipe.tile or 0, self._recipe.overlap))]

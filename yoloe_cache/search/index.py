@@ -138,7 +138,7 @@ class PhotoIndex:
         """Run the detector on a sample of the indexed images, and count those that a search finds too."""
         check_count("sample", sample)
         detector, vocabulary, ranking = self._prepared(classes, template, settings, verify=True)
-        conf = np.broadcast_to(Settings(**settings).rules(vocabulary).conf, len(vocabulary.labels))
+        conf = np.broadcast_to(detector.settings(**settings).rules(vocabulary).conf, len(vocabulary.labels))
         thresholds = dict(zip(vocabulary.ids.tolist(), conf.tolist(), strict=True))
         pairs = list(verifying.detected_again(ranking.sample(sample), detector, vocabulary, settings))
         ours = [stored.detections for stored, real in pairs if len(real.detections)]
@@ -155,9 +155,9 @@ class PhotoIndex:
     ) -> tuple[Detector, Vocabulary, Ranking]:
         if fixed := sorted(settings.keys() & Recipe().views.keys()):
             raise ValueError(f"{fixed[0]} is chosen when indexing, not when searching.")
-        chosen = Settings(**settings)
+        Settings(**settings)  # Wrong settings are refused before the model is opened.
         detector, vocabulary = self.model.for_search(classes, template, verify)
-        rules = chosen.rules(vocabulary)
+        rules = detector.settings(**settings).rules(vocabulary)
         if verify:
             rules = rules._replace(conf=rules.conf * verifying.SHORTLIST_CONF_SHARE)
         classifiers = detector.model.backbone.classifiers(vocabulary)

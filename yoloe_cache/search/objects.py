@@ -10,8 +10,9 @@ import yaml
 from numpy.typing import NDArray
 
 from yoloe_cache.detection.selection import nms
-from yoloe_cache.media.letterbox import Size, boxes_in_image
+from yoloe_cache.media.letterbox import Size
 from yoloe_cache.network.backbone import Backbone, Features, row_maxima, to_numpy
+from yoloe_cache.network.model import Model
 from yoloe_cache.vocabulary.vocabulary import Vocabulary, unit_rows
 
 SCREENING_PROMPTS = 128
@@ -60,14 +61,15 @@ class ObjectChooser:
         self._all = _unnamed(np.vstack([broad, named]))
         self._screening = _unnamed(np.vstack([_spread(broad, SCREENING_PROMPTS), named]))
 
-    def __call__(self, backbone: Backbone, features: Features, shape: Size) -> Objects:
+    def __call__(self, model: Model, features: Features, shape: Size) -> Objects:
+        backbone = model.backbone
         rough = _best_logits(backbone, features.levels, self._screening)
         anchors = np.sort(np.argsort(-rough)[: CANDIDATES_PER_OBJECT * self._count])
         starts = np.cumsum([0, *map(len, features.levels)])
         levels = np.searchsorted(starts, anchors, "right") - 1
         rows = [level[anchors[levels == n] - starts[n]] for n, level in enumerate(features.levels)]
         logits = _best_logits(backbone, rows, self._all)
-        boxes = boxes_in_image(to_numpy(features.boxes[anchors]), features.size, shape)
+        boxes = model.boxes(features, shape, anchors)
         kept = self._distinct(boxes, logits)
         vectors = np.concatenate([to_numpy(part) for part in rows])[kept]
         scales = np.maximum(np.abs(vectors).max(1) / 127, np.float32(1e-20))

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from yoloe_cache.detection.detector import Detector
-from yoloe_cache.detection.settings import Settings
 from yoloe_cache.teaching import matching, sampling
 from yoloe_cache.teaching.choosing import FOLDS, Candidate, Trial
 from yoloe_cache.teaching.exercise import Exercise
@@ -32,7 +31,7 @@ class Course:
         self._detector, self._original, self._labels, self._settings = detector, original, labels, settings
         self._truths = sorted(truths, key=lambda one: (one.frame is not None, one.path, one.frame))
         self._fold_of = folds_of_groups(truths, FOLDS)
-        self._rows, self._chosen = unit_rows(original.embeddings), Settings(**settings)
+        self._rows, self._chosen = unit_rows(original.embeddings), detector.settings(**settings)
         self._floor = math.log(self._chosen.conf / (1 - self._chosen.conf))
         self._iou = 1.0 if detector.model.backbone.without_nms else self._chosen.iou
         self.proposed: dict[str, float] = {}

@@ -58,7 +58,7 @@ def evaluate(
         progress: Gets the number of pictures done, and that of all.
         settings: `conf`, `imgsz`, `tile` and the others of `Detector.detect`.
     """
-    chosen = Settings(**settings)
+    chosen = detector.settings(**settings)
     if curves is not None:
         check_can_draw(user_path(curves))
     vocabulary = detector.vocabulary(classes, chosen.template, chosen.imgsz)

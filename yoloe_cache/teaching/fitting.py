@@ -25,7 +25,8 @@ class Design:
 
     def logits(self, embedding: Floats) -> NDArray[np.float32]:
         row = embedding.astype(np.float32)
-        return np.concatenate([x @ (p.weight @ row) + (p.bias @ row + p.offset) for x, p in self._parts])
+        parts = [x @ (p.weight @ row + p.shifts) + (p.bias @ row + p.offset) for x, p in self._parts]
+        return np.concatenate(parts)
 
     def gradient(self, slopes: Floats) -> Floats:
         """Turn the loss's slope at each logit into its gradient at the embedding."""

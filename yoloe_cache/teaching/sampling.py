@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yoloe_cache.detection.detector import Detector, View
-from yoloe_cache.detection.settings import Settings
 from yoloe_cache.detection.tiling import is_large, is_sliver, tile_grid
 from yoloe_cache.labelling.records import Detection
 from yoloe_cache.media.pictures import Picture
@@ -76,7 +75,7 @@ def _views(
     detector: Detector, picture: Picture, labelled: Boxes, settings: dict[str, Any]
 ) -> Iterator[tuple[View, NDArray[np.bool_] | slice]]:
     """Yield each view with the anchors whose boxes detection would take as they are."""
-    chosen, picture = Settings(**settings), detector.read(picture)
+    chosen, picture = detector.settings(**settings), detector.read(picture)
     grid = tile_grid(picture.shape, chosen.tile, chosen.overlap) if chosen.tile else np.empty(0, np.int64)
     for view in detector.features(picture, **settings):
         if not chosen.tile or len(grid) == 1:

@@ -51,7 +51,7 @@ def teach(
         template: Wraps each text, as in "a photo of a {}".
         settings: `imgsz`, `tile` and the other fields of `Settings` with which the classes will be used.
     """
-    chosen = Settings(**settings)
+    chosen = detector.settings(**settings)
     if not 0 < chosen.conf < 1 or chosen.class_conf:
         raise ValueError("teach fits every class to one conf, above 0 and below 1. Leave it at its default.")
     original = detector.vocabulary(classes, template, chosen.imgsz)

@@ -1,4 +1,4 @@
-"""Every use of Ultralytics and of torch's exporter beyond their documented interfaces, a file for each job.
+"""Every use of Ultralytics, transformers and torch's exporter beyond their documented interfaces.
 
 test_upstream.py fails when one of those parts moves. Importing this package imports torch.
 """
@@ -12,7 +12,7 @@ from cache_core.forks import ForkAware
 from cache_core.installs import needing_full_install
 from yoloe_cache.runtimes import threads
 
-with needing_full_install("A .pt checkpoint, tracking and new example boxes"):
+with needing_full_install("A checkpoint, tracking and new example boxes"):
     import torch  # First, so that it reads the user's OMP_NUM_THREADS and not Ultralytics'.
 
     with threads.importing_ultralytics():
@@ -30,7 +30,7 @@ checks.AUTOINSTALL = env_bool("YOLO_AUTOINSTALL", False)
 
 __all__ = ["LOGGER", "YOLOE"]
 
-Network = Any  # A YOLOEModel: the torch module inside a YOLOE.
+Network = Any  # The torch module inside a YOLOE, or transformers' OWL model.
 
 
 class ThreadPoolGuard(ForkAware):

@@ -15,11 +15,15 @@ from yoloe_cache.upstream import Network, keeping_thread_count
 from yoloe_cache.upstream.networks import head_of
 
 
+def chosen_device(device: str | int | None) -> torch.device:
+    with keeping_thread_count():
+        return torch.device(select_device(device, verbose=False))
+
+
 def inference_copy(network: Network, device: str | int | None, without_nms: bool) -> Network:
     """Copy the network as a predictor does: fused, with one branch left, and on the device."""
-    with keeping_thread_count():
-        chosen = select_device(device, verbose=False)
-    return AutoBackend(deepcopy(network), chosen, verbose=False, end2end=without_nms).model.eval()
+    backend = AutoBackend(deepcopy(network), chosen_device(device), verbose=False, end2end=without_nms)
+    return backend.model.eval()
 
 
 class Pyramid(nn.Module):

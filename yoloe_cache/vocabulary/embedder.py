@@ -1,5 +1,6 @@
 """Making a `Vocabulary` from whatever a user gives as classes. All of it is checked here, once."""
 
+import math
 import os
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from cache_core.forks import ForkSafeLock
 from yoloe_cache.encoder.vectors import TextVectors
+from yoloe_cache.families import YOLOE, Family
 from yoloe_cache.fingerprint import Fingerprint
 from yoloe_cache.media import mistakes
 from yoloe_cache.media.letterbox import input_size
@@ -47,6 +49,15 @@ class PromptHead:
     box_embedder: Callable[[list[int]], BoxEmbedder]  # For an input size.
     current_weights: Callable[[], str] | None = None  # If they may have changed since `fingerprint`.
     check_labels: Callable[[Sequence[str]], None] = lambda labels: None  # Raises if they can't be used.
+    family: Family = YOLOE
+
+    def input_size(self, imgsz: Any = None) -> list[int]:
+        """Return the network's height and width for `imgsz`, which is by default its own."""
+        size, limit = input_size(self.imgsz if imgsz is None else imgsz, self.stride), self.family.max_patches
+        if limit and size[0] * size[1] > limit * self.stride**2:
+            side = math.isqrt(limit) * self.stride
+            raise ValueError(f"imgsz is at most {side:,} for {self.name}. For small objects, use tiles.")
+        return size
 
 
 @dataclass(frozen=True)
@@ -78,11 +89,12 @@ class Embedder:
         rows = np.empty((len(prompts), self.head.width), np.float32)
         if examples := [prompt for prompt in prompts if not isinstance(prompt, str)]:
             head = self.head
-            size = input_size(imgsz or head.imgsz, head.stride)
+            size = head.input_size(imgsz)
             weights = head.current_weights() if head.current_weights else head.fingerprint.weights
             rows[~is_text] = embed_examples(examples, self.vectors.cache, weights, size, head.box_embedder)
         if is_text.any():
-            rows[is_text] = self.texts([prompt for prompt in prompts if isinstance(prompt, str)])
+            texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+            rows[is_text] = self.texts(texts if template else list(map(self.head.family.worded, texts)))
         own = (classes.ids, classes.thresholds) if isinstance(classes, Classes) else ()
         return Vocabulary(labels, rows, True, *own).made_with(self.head.fingerprint)
 

@@ -15,17 +15,13 @@ Linear = Callable[[NDArray[np.float32], NDArray[np.float32], NDArray[np.float32]
 class TextLayer:
     """Ultralytics' `reprta`, a residual SwiGLU block.
 
-    With no weights, as in a fused head, it only normalises.
+    With no weights, as in a fused head or for OWL, it only normalises.
     """
 
     NAMES = ("in_weight", "in_bias", "out_weight", "out_bias")
 
     def __init__(self, weights: Sequence[NDArray[np.float32]]) -> None:
         self.weights = weights
-
-    @property
-    def width(self) -> int:
-        return self.weights[-1].size
 
     @cached_property
     def digest(self) -> bytes:
