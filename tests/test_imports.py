@@ -23,7 +23,7 @@ LAYERS = {
         "weights",
         "upstream",
         "runtimes media",
-        "bundled fingerprint messages",
+        "bundled families fingerprint messages",
     ],
     "text_cache": ["cli", "server", "responses", "local"],
 }

@@ -13,6 +13,7 @@ from yoloe_cache.export.writing import export
 FULL, SLIM = (tomllib.loads((ROOT / folder / "pyproject.toml").read_text()) for folder in (".", "slim"))
 LEFT_OUT = {
     "av",
+    "huggingface-hub",
     "imagecodecs",
     "lap",
     "matplotlib",
