@@ -1,4 +1,4 @@
-"""`demo`: the toy model, cold, warm and from an NPZ file, each in a process of its own."""
+"""`demo`: one picture, cold, warm and from an NPZ file, each in a process of its own."""
 
 import json
 import shlex
@@ -11,14 +11,17 @@ from pathlib import Path
 
 import click
 
-from cache_core.console import ModelCommand, print_result
+from cache_core.console import ModelCommand, print_result, printable
 from cache_core.installs import needing_full_install
 from yoloe_cache import bundled
+from yoloe_cache.cli.detector import CHECKPOINT_HELP
 
-CLASSES = "red circle,blue square,green triangle"
+SHAPES = "red circle,blue square,green triangle"
+IN_THE_PHOTO, ALSO_IN_THE_PHOTO = "bus,man,shoe", "wheel,balcony,sunglasses"
 
 
 @click.command(cls=ModelCommand)
+@click.option("--model", default=bundled.MODEL_NAME, show_default=True, help=CHECKPOINT_HELP)
 @click.option(
     "--save-dir",
     default="runs/demo",
@@ -26,21 +29,33 @@ CLASSES = "red circle,blue square,green triangle"
     type=click.Path(file_okay=False, path_type=Path),
     help="Where the picture goes.",
 )
-def demo(save_dir: Path) -> None:
-    """Find shapes with the bundled toy model. Downloads nothing, and uses a temporary cache."""
+def demo(model: str, save_dir: Path) -> None:
+    """Show a temporary cache at work: on shapes with the bundled toy, or on a photo with a real model."""
     with needing_full_install("The demo"):
-        if not find_spec("ultralytics"):  # Importing it here would take seconds.
+        ultralytics = find_spec("ultralytics")  # Importing it here would take seconds.
+        if not ultralytics or not ultralytics.origin:
             raise ModuleNotFoundError(name="ultralytics")
-    print_result(f"Asking the toy 'shapes' model for: {CLASSES.replace(',', ', ')}\n")
+    is_toy, photo = model == bundled.MODEL_NAME, Path(ultralytics.origin).with_name("assets") / "bus.jpg"
+    picture, classes = (bundled.PICTURE, SHAPES) if is_toy else (photo, IN_THE_PHOTO)
+    if not is_toy:
+        from yoloe_cache.network.identity import ModelIdentity
+
+        ModelIdentity(model, cache="memory://")  # It downloads the model here, where its progress shows.
+    who = "the toy 'shapes' model" if is_toy else printable(model)
+    print_result(f"Asking {who} for: {classes.replace(',', ', ')}\n")
     with tempfile.TemporaryDirectory() as folder:
-        model, saved = ("--model", bundled.MODEL_NAME, "--cache", folder), str(Path(folder, "shapes.npz"))
-        detect = ("detect", str(bundled.PICTURE), "--json", *model)
-        _show("Cold", *detect, "--classes", CLASSES)
-        _show("Warm, in a new process", *detect, "--classes", CLASSES)
-        _run("embed", *model, "--classes", CLASSES, "--output", saved)
+        options, saved = (f"--model={model}", "--cache", folder), str(Path(folder, "classes.npz"))
+        detect = ("detect", str(picture), "--json", *options, *([] if is_toy else ["--cache-images"]))
+        _show("Cold", *detect, "--classes", classes)
+        _show("Warm, in a new process", *detect, "--classes", classes)
+        if not is_toy:
+            _show("Other classes, on the photo's cached features", *detect, "--classes", ALSO_IN_THE_PHOTO)
+            classes += f",{ALSO_IN_THE_PHOTO}"
+        _run("embed", *options, "--classes", classes, "--output", saved)
         _show("From an NPZ file", *detect, "--embeddings", saved, f"--save-dir={save_dir}")
-    print_result(f"Saved {save_dir / 'images' / bundled.PICTURE.name}")
-    print_result("The toy's text encoder is tiny. With a real model, the cold run is seconds slower.")
+    print_result(f"Saved {save_dir / 'images' / picture.name}")
+    if is_toy:
+        print_result("This model is a toy. For a real photo, add --model google/owlvit-base-patch32.")
 
 
 def _show(title: str, *arguments: str) -> None:

@@ -58,7 +58,7 @@ conf_option = click.option(
 iou_option = click.option(
     "--iou",
     type=click.FloatRange(0, 1),
-    help=f"Of two boxes that overlap by more, one goes. [default: {YOLOE.iou} for YOLOE, {OWL_VIT.iou} for OWL]",
+    help=f"Above this overlap, the weaker box goes. [default: {YOLOE.iou} for YOLOE, {OWL_VIT.iou} for OWL]",
 )
 class_conf_option = click.option(
     "--class-conf",

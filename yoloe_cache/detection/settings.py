@@ -24,7 +24,7 @@ class TooManyObjectsWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Settings:
-    """The keyword arguments of `Detector.detect`. These defaults are YOLOE's, and `of` takes another family's.
+    """The keyword arguments of `Detector.detect`. The defaults are YOLOE's; `of` gives any family's.
 
     Args:
         conf: The score that an object must exceed.

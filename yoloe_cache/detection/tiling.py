@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from yoloe_cache.detection.detections import Detections
 from yoloe_cache.detection.masks import Mask
 from yoloe_cache.detection.settings import Settings
+from yoloe_cache.media.boxes import overlaps
 from yoloe_cache.media.letterbox import Size
 from yoloe_cache.media.pictures import Picture
 
@@ -173,10 +174,10 @@ def _matches(views: _Views, grid: NDArray[np.int64], agnostic: bool) -> Iterator
         for n in np.flatnonzero((starts < ends).all(1) & (used > tile)):
             ours, theirs = rows_of[tile], rows_of[used[n]]
             shared = np.tile(starts[n], 2), np.tile(ends[n], 2)
-            overlaps = _iou(found.boxes[ours].clip(*shared), found.boxes[theirs].clip(*shared))
+            ious = overlaps(found.boxes[ours].clip(*shared), found.boxes[theirs].clip(*shared))
             if not agnostic:
-                overlaps *= found.class_ids[ours, None] == found.class_ids[theirs]
-            yield from ((overlaps[a, b], ours[a], theirs[b]) for a, b in np.argwhere(overlaps > SAME_OBJECT))
+                ious *= found.class_ids[ours, None] == found.class_ids[theirs]
+            yield from ((ious[a, b], ours[a], theirs[b]) for a, b in np.argwhere(ious > SAME_OBJECT))
 
 
 def _union(pieces: Detections) -> Detections:
@@ -193,7 +194,7 @@ def _unseen_by_tiles(large: Detections, small: _Objects, agnostic: bool) -> Dete
     is_same_class = found.class_ids[:, None] == large.class_ids
     # The whole image's box of a small object is rough, so less overlap will do within a class.
     needed = np.where(is_same_class, SAME_OBJECT / 2, SAME_OBJECT if agnostic else np.inf)
-    return large[~(is_in_view & (_iou(found.boxes, large.boxes) > needed)).any(0)]
+    return large[~(is_in_view & (overlaps(found.boxes, large.boxes) > needed)).any(0)]
 
 
 def _wholes(
@@ -230,8 +231,3 @@ def _areas(boxes: Boxes) -> NDArray[np.float32]:
 def _intersections(ours: Boxes, theirs: Boxes) -> NDArray[np.float32]:
     sides = np.minimum(ours[:, None, 2:], theirs[:, 2:]) - np.maximum(ours[:, None, :2], theirs[:, :2])
     return np.asarray(sides.clip(0).prod(2))
-
-
-def _iou(ours: Boxes, theirs: Boxes) -> NDArray[np.float32]:
-    shared = _intersections(ours, theirs)
-    return np.asarray(shared / (_areas(ours)[:, None] + _areas(theirs) - shared + 1e-9))

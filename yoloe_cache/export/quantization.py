@@ -1,33 +1,32 @@
-"""Making a converted detector's convolutions 8-bit: faster, and approximate."""
+"""Making a converted detector 8-bit: faster, and approximate."""
 
 import logging
 import tempfile
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from cache_core.budget import MB
 from cache_core.files import draft_folder
 from cache_core.installs import needing_full_install
 from yoloe_cache.media.frames import Fault, read_frames
+from yoloe_cache.media.letterbox import letterbox
 from yoloe_cache.media.pictures import Picture, Pixels
 from yoloe_cache.media.sources import Source
 from yoloe_cache.network.graph_backbone import graph_input
-from yoloe_cache.network.model import Model
 from yoloe_cache.network.package import FEATURES_GRAPH, MASKS_GRAPH
 from yoloe_cache.runtimes.onnx_runtime import compile_graph  # Before its quantizer: it turns telemetry off.
 from yoloe_cache.runtimes.threads import thread_count
 
 with needing_full_install("Exporting in int8"):
     import onnx
-    from onnxruntime.quantization import QuantType, quantize_static
+    from onnxruntime.quantization import QuantType, quantize_dynamic, quantize_static
 
 MAX_PHOTOS = 128
 MAX_PHOTO_BYTES = 256 * MB  # Of all of them, at the network's input size.
@@ -36,8 +35,8 @@ FRAME_STEP = 30  # Neighbouring frames of a video add little.
 LINKS = ("Sigmoid", "Mul", "Add", "Concat", "Slice", "MaxPool", "Resize")
 
 
-def calibration_photos(sources: Sequence[Source], size: Sequence[int], model: Model) -> list[Pixels]:
-    """Return resized pictures that are spread evenly over the sources."""
+def calibration_photos(sources: Sequence[Source], size: Sequence[int], stride: int) -> list[Pixels]:
+    """Return letterboxed pictures that are spread evenly over the sources."""
     wanted = max(min(MAX_PHOTOS, MAX_PHOTO_BYTES // (size[0] * size[1] * 3)), 1)
     count = min(wanted, len(sources))
     photos = []
@@ -46,7 +45,7 @@ def calibration_photos(sources: Sequence[Source], size: Sequence[int], model: Mo
             if isinstance(frame, Fault):
                 warnings.warn(f"Skipped {source.path!r}: {frame.cause}.", stacklevel=1)
             else:
-                photos.append(model.resized(frame.picture.pixels, size).astype(np.uint8))
+                photos.append(letterbox(frame.picture.pixels, size, stride))
     if not photos:
         raise ValueError("None of the photos for --int8 can be read.")
     return photos
@@ -62,6 +61,14 @@ def quantized(files: Mapping[str, bytes], photos: Sequence[Pixels]) -> dict[str,
     return graphs
 
 
+def quantized_transformer(graph: bytes) -> bytes:
+    """Return OWL's graph with 8-bit weights. It finds its activations' ranges as it runs, with no photos."""
+    # The heads stay in float32.
+    nodes = onnx.load_from_string(graph).graph.node
+    layers = [node.name for node in nodes if node.op_type == "MatMul" and "/encoder/" in node.name]
+    return _through_files(graph, partial(quantize_dynamic, nodes_to_quantize=layers))
+
+
 def _decoded(path: str) -> Picture:
     return Picture(Picture(path).pixels)
 
@@ -71,19 +78,22 @@ def _inputs(photos: Iterable[Pixels]) -> Iterator[dict[str, Any]]:
 
 
 def _quantized(graph: bytes, inputs: Iterator[dict[str, Any]]) -> bytes:
+    quantize = partial(
+        quantize_static,
+        calibration_data_reader=SimpleNamespace(get_next=lambda: next(inputs, None)),
+        op_types_to_quantize=["Conv", *LINKS],
+        nodes_to_quantize=_inner_nodes(onnx.load_from_string(graph).graph),
+        activation_type=QuantType.QUInt8,
+    )
+    return _through_files(graph, quantize)
+
+
+def _through_files(graph: bytes, quantize: Callable[..., None]) -> bytes:
     with draft_folder(Path(tempfile.gettempdir())) as folder, _without_advice():
         source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
         source.write_bytes(graph)
-        quantize_static(
-            source,
-            target,
-            SimpleNamespace(get_next=lambda: next(inputs, None)),
-            op_types_to_quantize=["Conv", *LINKS],
-            nodes_to_quantize=_inner_nodes(onnx.load_from_string(graph).graph),
-            activation_type=QuantType.QUInt8,
-            per_channel=True,
-            reduce_range=True,  # Sums of 8-bit weights overflow on processors without VNNI.
-        )
+        # Sums of full 8-bit weights overflow on processors without VNNI.
+        quantize(source, target, per_channel=True, reduce_range=True)
         return target.read_bytes()
 
 

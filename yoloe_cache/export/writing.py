@@ -11,6 +11,7 @@ from cache_core.files import draft_folder, user_path
 from cache_core.stores.locations import Location
 from yoloe_cache.encoder import exported
 from yoloe_cache.encoder.vectors import TextVectors
+from yoloe_cache.families import YOLOE
 from yoloe_cache.media.sources import find_sources
 from yoloe_cache.messages import DamagedExportError
 from yoloe_cache.network import package
@@ -50,9 +51,12 @@ def export(
     with _replacing_folder(folder) as draft:
         vectors.export_encoder(manifest.encoder, draft, with_encoder)
         if sources:
-            from yoloe_cache.export.quantization import calibration_photos, quantized
+            from yoloe_cache.export.quantization import calibration_photos, quantized, quantized_transformer
 
-            files |= quantized(files, calibration_photos(sources, size, opened))
+            if manifest.family == YOLOE:
+                files |= quantized(files, calibration_photos(sources, size, manifest.stride))
+            else:
+                files[package.FEATURES_GRAPH] = quantized_transformer(files[package.FEATURES_GRAPH])
             identity = make_key(*sorted(package.file_digests(files).values()))
             manifest = replace(manifest, precision="int8", identity=identity)
         manifest = replace(manifest, model=opened.head.name, imgsz=size, files=package.file_digests(files))

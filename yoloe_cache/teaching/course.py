@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from yoloe_cache.detection.detector import Detector
+from yoloe_cache.media.boxes import overlaps
 from yoloe_cache.teaching import matching, sampling
 from yoloe_cache.teaching.choosing import FOLDS, Candidate, Trial
 from yoloe_cache.teaching.exercise import Exercise
@@ -102,7 +103,7 @@ class Course:
         bars = rivals.copy()
         for rows in sample.rows if self._chosen.agnostic_nms else ():
             firing = rows[rivals[:, rows].max(0) > self._floor + 1e-6]
-            near, strong = np.nonzero(matching.overlaps(sample.boxes[rows], sample.boxes[firing]) > self._iou)
+            near, strong = np.nonzero(overlaps(sample.boxes[rows], sample.boxes[firing]) > self._iou)
             for own, theirs in zip(bars, rivals, strict=True):
                 np.maximum.at(own, rows[near], theirs[firing[strong]])
         return bars

@@ -19,6 +19,7 @@ from yoloe_cache.detection.settings import Settings, TooManyObjectsWarning
 from yoloe_cache.labelling.labelled import rows_of
 from yoloe_cache.labelling.records import Detection
 from yoloe_cache.labelling.writers.mistakes import Compared, write_mistakes
+from yoloe_cache.media.boxes import overlaps
 from yoloe_cache.media.frames import Frame
 from yoloe_cache.media.pictures import Picture
 from yoloe_cache.media.sources import Source, common_root, name_under
@@ -156,7 +157,7 @@ class _Tally:
         """Yield the name of each object that some anchor's box fits, whatever its score."""
         left = list(objects)
         for view in self._detector.features(picture, **vars(self._settings)) if left else ():
-            fits = [matching.overlaps(one.box, view.boxes).max(initial=0) >= matching.MIN_IOU for one in left]
+            fits = [overlaps(one.box, view.boxes).max(initial=0) >= matching.MIN_IOU for one in left]
             yield from (one.name for one, has_box in zip(left, fits, strict=True) if has_box)
             left = [one for one, has_box in zip(left, fits, strict=True) if not has_box]
 

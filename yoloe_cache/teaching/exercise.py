@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yoloe_cache.detection.selection import nms
+from yoloe_cache.media.boxes import overlaps
 from yoloe_cache.teaching.fitting import Floats
-from yoloe_cache.teaching.matching import MIN_IOU, overlaps
+from yoloe_cache.teaching.matching import MIN_IOU
 from yoloe_cache.teaching.sampling import Sample, boxes_of
 from yoloe_cache.teaching.truth import Truth
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from yoloe_cache.detection.detections import Detections
+from yoloe_cache.media.boxes import as_boxes, overlaps
 from yoloe_cache.teaching.truth import Truth
 
 # Spelled as in pycocotools, because a last bit decides where a value lies exactly on a step.
@@ -44,20 +45,6 @@ class Counts(NamedTuple):
     @property
     def f1(self) -> float:
         return 2 * self.right / (self.right + self.wrong + self.objects) if self.objects else math.nan
-
-
-def as_boxes(boxes: ArrayLike) -> NDArray[np.float64]:
-    return np.asarray(boxes, np.float64).reshape(-1, 4)
-
-
-def overlaps(boxes: ArrayLike, others: ArrayLike, are_crowds: bool = False) -> NDArray[np.float64]:
-    """Return each pair's IoU. Against crowds, it is the share of the box that lies inside the crowd."""
-    first, second = as_boxes(boxes)[:, None], as_boxes(others)[None]
-    sides = np.minimum(first[..., 2:], second[..., 2:]) - np.maximum(first[..., :2], second[..., :2])
-    shared = sides.clip(0).prod(-1)
-    own, theirs = ((one[..., 2:] - one[..., :2]).prod(-1) for one in (first, second))
-    union = own if are_crowds else own + theirs - shared
-    return np.asarray(np.divide(shared, union, out=np.zeros_like(shared), where=shared > 0))
 
 
 def match(

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 from yoloe_cache.detection.detector import Detector, View
 from yoloe_cache.detection.tiling import is_large, is_sliver, tile_grid
 from yoloe_cache.labelling.records import Detection
+from yoloe_cache.media.boxes import overlaps
 from yoloe_cache.media.pictures import Picture
 from yoloe_cache.network.backbone import row_maxima, to_numpy
 from yoloe_cache.teaching.fitting import Design
-from yoloe_cache.teaching.matching import MIN_IOU, overlaps
+from yoloe_cache.teaching.matching import MIN_IOU
 from yoloe_cache.teaching.truth import Truth
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
