@@ -4,6 +4,8 @@ import colorsys
 import unicodedata
 import warnings
 from collections.abc import Iterable
+from functools import lru_cache
+from itertools import product
 
 import cv2
 import numpy as np
@@ -12,12 +14,16 @@ from yoloe_cache.detection.masks import Mask
 from yoloe_cache.labelling.labelled import Labelled, rows_of
 from yoloe_cache.labelling.lettering import lettering
 from yoloe_cache.labelling.outlines import filled
+from yoloe_cache.labelling.records import Detection
 from yoloe_cache.media.pictures import Pixels
 
 MASK_OPACITY = 0.4
 MAX_LABEL_LENGTH = 40
 MIN_FONT_SIZE = 13
 ROWS_AT_ONCE = 256  # A mask may be as large as its photo.
+SMALL_OBJECT_SIDE = 3  # In font sizes. A tag would hide most of an object with less area than this square.
+LIGHTNESSES = 0.5, 0.38, 0.62, 0.72  # Classes whose hues are close, such as 2 and 23, differ in this.
+FREE, SMALL_OBJECT, TAG = range(3)  # What a part of the picture holds.
 
 Colour = tuple[int, ...]
 
@@ -26,24 +32,25 @@ def annotated(labelled: Labelled) -> Pixels:
     """Draw the labels on a copy of the picture. A person's labels are shown without a score."""
     canvas = labelled.frame.picture.pixels.copy()
     for mask, class_id in _masks(labelled):
-        _tint(canvas, mask, _colour(class_id))
+        _tint(canvas, mask, class_colour(class_id))
     line = max(round(0.0012 * sum(labelled.size)), 2)
     size = max(round(0.011 * sum(labelled.size)), MIN_FONT_SIZE)
     corrected = labelled.correction
     detections = corrected.detections if corrected else rows_of(labelled.found)
-    for one in detections:
-        left, top, right, bottom = map(round, one.box)
-        cv2.rectangle(canvas, (left, top), (right, bottom), _colour(one.id), line)
-    # After all boxes, so that no line crosses a text. The best end up on top.
-    for one in reversed(detections):
-        left, top, right, _ = map(round, one.box)
-        # In a large photo, a small object's tag would hide its neighbours.
-        own_size = min(max((right - left) // 6, size // 3, MIN_FONT_SIZE), size)
-        track = "" if one.track is None else f"#{one.track} "
-        score = "" if corrected and corrected.is_persons(one) else f" {one.confidence:.2f}"
-        parts = lettering(track, own_size), _name(one.name, one.id, own_size), lettering(score, own_size)
-        ink = np.hstack([part for part in parts if part is not None])
-        _tag(canvas, ink, left - (line + 1) // 2, top, _colour(one.id))
+    layout = _Layout(canvas, line)
+    for detection in reversed(detections):  # The best end up on top.
+        left, top, right, bottom = map(round, detection.box)
+        cv2.rectangle(canvas, (left, top), (right, bottom), class_colour(detection.id), line)
+        if (right - left) * (bottom - top) < (SMALL_OBJECT_SIDE * max(size // 3, MIN_FONT_SIZE)) ** 2:
+            layout.cells(left, top, right, bottom).fill(SMALL_OBJECT)
+    # Each class's best chooses its place first, and may hide a small object: its tag explains the colour.
+    best = {detection.id: detection for detection in reversed(detections)}
+    for detection in sorted(detections, key=lambda other: other is not best[other.id]):
+        ink = _text(detection, size, has_score=not (corrected and corrected.is_persons(detection)))
+        ink = ink[: canvas.shape[0], : canvas.shape[1]]
+        may_cover = SMALL_OBJECT if detection is best[detection.id] else FREE
+        if place := layout.place_tag(ink, detection.box, may_cover):
+            canvas[place] = _shades(class_colour(detection.id)).take(ink, 0)
     return canvas
 
 
@@ -63,6 +70,18 @@ def _tint(canvas: Pixels, mask: Mask, colour: Colour) -> None:
             cv2.copyTo(cv2.transform(region, blend), band.pixels.view(np.uint8), region)
 
 
+def _text(detection: Detection, size: int, has_score: bool) -> Pixels:
+    left, _, right, _ = detection.box
+    # In a large photo, a small object's tag would hide its neighbours.
+    size = min(max(round(right - left) // 6, size // 3, MIN_FONT_SIZE), size)
+    track = "" if detection.track is None else f"#{detection.track} "
+    decimals = 2 if detection.confidence >= 0.1 else 3
+    score = f" {detection.confidence:.{decimals}f}" if has_score else ""
+    name = _name(detection.name, detection.id, size)
+    parts = lettering(f" {track}", size), name, lettering(f"{score} ", size)
+    return np.hstack([part for part in parts if part is not None])
+
+
 def _name(name: str, class_id: int, size: int) -> Pixels | None:
     text = unicodedata.normalize("NFC", " ".join(name.split()))
     text = text if len(text) <= MAX_LABEL_LENGTH else f"{text[:MAX_LABEL_LENGTH]}..."
@@ -76,17 +95,46 @@ def _name(name: str, class_id: int, size: int) -> Pixels | None:
     return lettering(f"class {class_id}", size)
 
 
-def _tag(canvas: Pixels, ink: Pixels, left: int, bottom: int, colour: Colour) -> None:
-    """Draw white text on the colour, and move it into the picture if it would stick out."""
-    margin = len(ink) // 5
-    ink = np.pad(ink, [(0, 0), (margin, margin)])[: canvas.shape[0], : canvas.shape[1]]
-    height, width = ink.shape
-    x, y = max(min(left, canvas.shape[1] - width), 0), max(min(bottom, len(canvas)) - height, 0)
-    shades = np.linspace(colour, 255, 256).astype(np.uint8)
-    canvas[y : y + height, x : x + width] = shades.take(ink, 0)
+class _Layout:
+    """Remembers where the tags and the small objects are, on a grid as fine as half a box's line."""
+
+    def __init__(self, canvas: Pixels, line: int) -> None:
+        self._height, self._width = canvas.shape[:2]
+        self._step = line // 2
+        self._grid = np.zeros((self._height // self._step + 1, self._width // self._step + 1), np.uint8)
+
+    def cells(self, *box: int) -> Pixels:
+        left, top, right, bottom = (max(side, 0) // self._step for side in box)
+        return self._grid[top:bottom, left:right]
+
+    def place_tag(self, ink: Pixels, box: list[float], may_cover: int) -> tuple[slice, slice] | None:
+        """Take the clearest place above, inside or below a box. In a crowd there may be none."""
+        left, top, right, bottom = map(round, box)
+        height, width = ink.shape
+        rows, columns = (top - height, top, bottom), (left - self._step, right + self._step - width)
+        for allowed, row, column in product(range(may_cover + 1), rows, columns):
+            y, x = max(min(row, self._height - height), 0), max(min(column, self._width - width), 0)
+            cells = self.cells(x, y, x + width, y + height)
+            if cells.max(initial=FREE) <= allowed:
+                cells.fill(TAG)
+                return np.s_[y : y + height, x : x + width]
+        return None
 
 
-def _colour(class_id: int) -> Colour:
-    """Return the review page's colour for an id, as BGR. The golden angle keeps neighbours apart."""
-    red, green, blue = colorsys.hls_to_rgb(class_id * 137.5 / 360 % 1, 0.32, 0.85)
+@lru_cache(256)
+def _shades(colour: Colour) -> Pixels:
+    return np.linspace(colour, text_colour(colour), 256).astype(np.uint8)
+
+
+def class_colour(class_id: int) -> Colour:
+    """Return a class's colour as BGR. The golden angle keeps neighbours apart."""
+    lightness = LIGHTNESSES[class_id % len(LIGHTNESSES)]
+    red, green, blue = colorsys.hls_to_rgb(class_id * 137.5 / 360 % 1, lightness, 0.9)
     return round(255 * blue), round(255 * green), round(255 * red)
+
+
+def text_colour(background: Colour) -> Colour:
+    """Return black or white, whichever is easier to read."""
+    blue, green, red = ((channel / 255) ** 2.2 for channel in background)
+    luminance = 0.2126 * red + 0.7152 * green + 0.0722 * blue
+    return (0, 0, 0) if luminance > 0.22 else (255, 255, 255)

@@ -240,7 +240,11 @@ def test_an_evaluations_mistakes_are_marked_and_follow_the_sliders(opened):
     page = opened(write_mistakes(Path("out"), NAMES, compared, {"conf": 0.1}))
     assert len(files_in("out/review/large")) == 2 and not button(page, "Save decisions").count()
     button(page, "With mistakes 1").click()
-    assert set(page.locator(".box").all_text_contents()) == {"a 0.900", "a wrong 0.300", "b missed"}
+    assert page.locator(".label").first.text_content() == "a wrong 0.300"  # A mistake gets its place first.
+    page.locator(".card").click()
+    assert set(page.locator("#stage .label").all_text_contents()) == {"a 0.900", "a wrong 0.300", "b missed"}
+    page.keyboard.press("Escape")
+    assert page.locator(".class .count").all_text_contents() == ["3 found", "0 found"]
     button(page, "Wrong").click()
     assert captions(page) == ["a: wrong 0.300"]
     page.locator("#conf").fill("95")

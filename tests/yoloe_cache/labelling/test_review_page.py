@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 from collections import Counter
+from itertools import combinations
 from pathlib import Path
 
 import cv2
@@ -20,16 +21,19 @@ from yoloe_cache.labelling.journal import Journal
 from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.labelling.writers import page as page_module
 from yoloe_cache.labelling.writers.base import Dataset
+from yoloe_cache.labelling.writers.mistakes import Compared, write_mistakes
+from yoloe_cache.media.frames import Frame
+from yoloe_cache.media.pictures import Picture
 from yoloe_cache.media.sources import Source
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 HTML = "--save-dir=out", "--format=html"
 
 
-def write_page(names, frames, corrected=(), **provenance):
+def write_page(names, frames, corrected=(), size=(64, 48), **provenance):
     """A page without pictures, from each frame's class ids and scores."""
     records = [
-        Record(Source(*[f"{n}.jpg"] * 3), None, None, 64, 48, [detection(names, *one) for one in frame])
+        Record(Source(*[f"{n}.jpg"] * 3), None, None, *size, [detection(names, *one) for one in frame])
         for n, frame in enumerate(frames)
     ]
     records = [one._replace(is_corrected=n in corrected) for n, one in enumerate(records)]
@@ -38,8 +42,8 @@ def write_page(names, frames, corrected=(), **provenance):
         page_module.PageWriter(folder, Dataset(names, provenance)).finish(records)
 
 
-def detection(names, class_id, score):
-    return Detection(names[class_id], class_id, float(np.float32(score)), [8, 8, 24, 24])
+def detection(names, class_id, score, box=(8, 8, 24, 24)):
+    return Detection(names[class_id], class_id, float(np.float32(score)), list(box))
 
 
 def button(page, name):
@@ -143,7 +147,7 @@ def test_a_persons_labels_are_marked_and_no_threshold_hides_them(opened):
     write_page({0: "a"}, [[(0, 1)], [(0, 1)], []], corrected={1, 2}, conf=0.1)
     page = opened()
     slider(page, "a").fill("100")
-    assert counts(page) == {"a": 1} and page.locator("#gallery .box").all_text_contents() == ["a"]
+    assert counts(page) == {"a": 1} and page.locator("#gallery .label").all_text_contents() == ["a"]
     assert page.locator("#model").text_content() == "Model-labelled, with a person's corrections"
     button(page, "Corrected 2").click()
     assert captions(page) == captions(page, ".corrected") == ["Corrected: 1.jpg", "Corrected: 2.jpg"]
@@ -256,3 +260,74 @@ def test_a_class_files_thresholds_reach_the_sliders_and_the_provenance(opened):
     assert json.loads(Path("out/coco.json").read_text())["info"]["class_conf"] == own
     page = opened()
     assert sorted(one for one in pasted(page) if "=" in one) == ["red circle=0.5", "yellow circle=0.3"]
+
+
+def rectangles(page, selector):
+    """Left, top, right and bottom on the screen."""
+    sides = "all => all.map(e => e.getBoundingClientRect()).map(r => [r.left, r.top, r.right, r.bottom])"
+    return np.array(page.locator(selector).evaluate_all(sides))
+
+
+def do_overlap(first, second):
+    """By more than a box's line."""
+    return (np.minimum(first[2:], second[2:]) - np.maximum(first[:2], second[:2]) > 2).all()
+
+
+@pytest.mark.slow
+def test_labels_in_a_crowd_hide_nothing_and_a_zoom_shows_more(opened):
+    crowd = [(0, 0.9 - n / 100, [260 + 12 * n, 230, 270 + 12 * n, 245]) for n in range(10)]
+    write_page({0: "person"}, [[*crowd, (0, 0.5, [560, 2, 640, 90])]], size=(640, 480), conf=0.1)
+    page = opened()
+    for picture in (".card svg", "#stage svg"):
+        labels, boxes = (rectangles(page, f"{picture} .{kind} rect") for kind in ("label", "box"))
+        (whole,) = rectangles(page, picture)
+        assert 2 < len(labels) < 11 and not any(do_overlap(*pair) for pair in combinations(labels, 2))
+        assert not any(do_overlap(label, small) for label in labels for small in boxes[1:])
+        assert (labels[:, :2] > whole[:2] - 1).all() and (labels[:, 2:] < whole[2:] + 1).all()
+        page.locator(".card").dispatch_event("click")
+    for _ in range(3):
+        page.keyboard.press("+")
+    assert page.locator("#stage .label").count() == 10
+
+
+@pytest.mark.slow
+def test_a_tiny_objects_crop_shows_its_surroundings_and_stays_in_the_picture(opened):
+    write_page({0: "kite"}, [[(0, 0.9, [300, 200, 306, 204]), (0, 0.8, [630, 0, 640, 8])]], size=(640, 480))
+    page = opened()
+    button(page, "kite").click()
+    views = [crop.get_attribute("viewBox") for crop in page.locator(".crop svg").all()]
+    assert views == ["271 170 64 64", "576 0 64 64"]
+
+
+@pytest.mark.slow
+def test_a_class_with_only_weak_scores_has_a_finer_slider_and_an_empty_one_is_dimmed(opened):
+    names = {0: "absent", 1: "cell", 2: "bus"}
+    write_page(names, [[(1, 0.0035), (1, 0.0075), (2, 0.6)]], conf=0.002)
+    page = opened()
+    slider(page, "cell").fill("5")
+    slider(page, "bus").fill("5")
+    assert pasted(page)[2:] == ["--class-conf", "cell=0.005", "--class-conf", "bus=0.05"]
+    assert counts(page)["cell"] == 1 and page.locator(".empty .name").all_text_contents() == ["absent"]
+    write_page(names, [[(1, 0.0035)]], conf=0.002)
+    opened().locator("#conf").press("ArrowRight")
+    assert pasted(page)[:2] == ["--conf", "0.003"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("run", "doubtful"), [({}, "a: 0.250"), ({"family": "owlvit"}, "a: 0.156")])
+def test_the_doubtful_crops_are_those_near_the_models_own_threshold(opened, run, doubtful):
+    write_page({0: "a"}, [[(0, score)] for score in (0.9, 0.25, 0.1555, 0.06)], conf=0.05, **run)
+    page = opened()
+    button(page, "Teach most").click()
+    assert captions(page)[1] == doubtful
+
+
+@pytest.mark.slow
+def test_a_long_name_leaves_room_for_the_verdict(opened):
+    names = {0: "a left-handed baseball glove of brown leather"}
+    frame = Frame(Source(*["a.jpg"] * 3), Picture(np.zeros((48, 64, 3), np.uint8)))
+    page = opened(
+        write_mistakes(Path("out"), names, [Compared(frame, [], [detection(names, 0, 0.5)], [])], {})
+    )
+    button(page, "Wrong").click()
+    assert page.locator(".caption").evaluate("caption => caption.scrollWidth <= caption.clientWidth")

@@ -14,6 +14,8 @@ import cv2
 import jinja2
 import numpy as np
 
+from yoloe_cache.families import FAMILIES, YOLOE
+from yoloe_cache.labelling.drawing import class_colour, text_colour
 from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.labelling.writers.base import Writer
@@ -27,6 +29,7 @@ MAX_EMBEDDED_BYTES = 16_000_000  # Of thumbnails as base64, so that the page can
 MIN_LARGE_PIXELS, MAX_LARGE_PIXELS = 960, 8192
 MIN_OBJECT_PIXELS = 32
 CORRECTED_SCORE = 1001  # In thousandths, so it exceeds every threshold. thresholds.js has it too.
+MAX_WEAK_SCORE = 100  # Up to here, sliders may move in thousandths. thresholds.js has it too.
 
 # As the detector compares them: in float32.
 _THOUSANDTHS = (np.arange(1001) / 1000).astype(np.float32)
@@ -92,10 +95,12 @@ class PageWriter(Writer):
         return {
             "model": run.get("model"),
             "conf": run.get("conf", 0),
+            "modelConf": FAMILIES[run.get("family", YOLOE.name)].conf,
             "truncated": truncated,
             "hasVideo": has_video,
             "classes": [
                 {"id": id_, "name": name, "conf": own.get(name), "tally": list(tallies[id_].items())}
+                | _css_colours(id_)
                 for id_, name in self.dataset.names.items()
             ],
         }
@@ -152,9 +157,16 @@ class _FrameSampler:
         for one, score in zip(record.detections, _scores(record), strict=True):
             if score == CORRECTED_SCORE:
                 is_shown = True
-            elif (step := math.ceil(score / 10)) > self._best[one.id]:
+            elif (step := score if score <= MAX_WEAK_SCORE else 10 * math.ceil(score / 10)) > self._best[
+                one.id
+            ]:
                 is_shown, self._best[one.id] = True, step
         return is_shown
+
+
+def _css_colours(class_id: int) -> dict[str, str]:
+    colour = class_colour(class_id)
+    return {"colour": f"#{bytes(colour[::-1]).hex()}", "ink": f"#{bytes(text_colour(colour)).hex()}"}
 
 
 def _row(one: Detection, score: int, mark: str) -> list[Any]:

@@ -13,15 +13,18 @@ const classRows = {
     const title = `Use the default threshold for ${label.name}`;
     const handBack = html("button", { className: "hand-back", textContent: "×", title, ariaLabel: title });
     const element = html("div", { className: "threshold class" }, name, kept, slider, value, handBack);
-    element.style.setProperty("--id", label.id);
+    element.style.setProperty("--class-colour", label.colour);
     name.onclick = () => choose(MODES[view.mode].takesLabel ? view.mode : "crops", label);
-    slider.oninput = () => setThreshold(label, slider.valueAsNumber / 100);
+    slider.oninput = () => setThreshold(label, slider.valueAsNumber / label.steps);
     handBack.onclick = () => setThreshold(label, null);
     function update() {
       name.ariaPressed = view.label === label;
-      kept.textContent = share(count(label, label.threshold) + label.gained, label.total + label.added);
+      const passing = count(label, label.threshold) + label.gained, total = label.total + label.added;
+      // Beside an evaluation, "26 of 26" would read as a perfect score.
+      kept.textContent = summary.isEvaluation ? `${passing.toLocaleString("en")} found` : share(passing, total);
+      element.classList.toggle("empty", !total);
       element.classList.toggle("own", thresholds.hasOwn(label.name));
-      showThreshold(slider, value, label.threshold);
+      showThreshold(slider, value, label.threshold, label.steps);
     }
     return { element, update };
   },
@@ -48,11 +51,12 @@ const cards = {
 
 const crops = {
   width: 132,
-  height: summary.isEvaluation ? 152 : 184,
+  height: summary.isEvaluation ? 168 : 184,
   create(object) {
     const buttons = [["a", "✓", "Accept"], ["r", "✗", "Reject"], ["l", "…", "Relabel"]]
       .map(([key, sign, name]) => Object.assign(cellButton(key, sign, `${name} (${key.toUpperCase()})`), { ariaLabel: name }));
     const { element, picture, caption } = galleryCell(object, object.frame, buttons);
+    element.classList.add("crop");
     setTimeout(() => element.isConnected && picture.sharpen(), SHARPEN_DELAY_MS);
     picture.look(viewAround(object, 1.4), crops);
     function update(index) {
@@ -60,7 +64,9 @@ const crops = {
       element.dataset.state = stateOf(object);
       element.classList.toggle("dropped", view.mode === "suggested" ? object.mark === "rejected" : !isDrawn(object));
       element.classList.toggle("first-dropped", isFirstDropped);
-      caption.textContent = caption.title = (isFirstDropped ? "cut: " : "") + name + verdictText(object);
+      const start = html("span", { className: "name", textContent: (isFirstDropped ? "cut: " : "") + name });
+      caption.replaceChildren(start, verdictText(object));
+      caption.title = caption.textContent;
       picture.draw([object], { hasLabels: false });
     }
     return { element, update };
@@ -93,8 +99,8 @@ function showConfirmation(button, frame) {
   button.disabled = frame.isCorrected && frame.isConfirmed; // It may stand for an edited label file.
 }
 
-function showThreshold(slider, output, threshold) {
+function showThreshold(slider, output, threshold, steps) {
   // Rounded down, so that from the run's 0.125 the next step is 0.13. The margin is for 0.29 * 100 < 29.
-  slider.value = Math.floor(threshold * 100 + 1e-9);
+  slider.value = Math.floor(threshold * steps + 1e-9);
   slider.ariaValueText = output.value = threshold;
 }

@@ -16,7 +16,9 @@ const MODES = {
   missed: { objects: byScore, only: isMissed, takesLabel: true },
 };
 
-const labels = new Map(summary.classes.map(one => [one.id, { ...one, total: count(one, -1) }]));
+const labels = new Map(summary.classes.map(label =>
+  [label.id, { ...label, total: count(label, -1), steps: stepsFor([label]) }]));
+const confSteps = stepsFor(summary.classes);
 const numberedLabels = [...labels.values()].slice(0, 9);
 const commonestFirst = [...labels.values()].sort((a, b) => b.total - a.total);
 const frames = readFrames(JSON.parse(byId("frames").textContent), labels);
@@ -118,8 +120,8 @@ function describeView() {
 
 function showControls() {
   const { mode, label } = view, confirmed = MODES.corrected.frames().length;
-  showThreshold(byId("conf"), byId("conf-value"), thresholds.conf);
-  if (label) showThreshold(byId("near-slider"), byId("near-value"), label.threshold);
+  showThreshold(byId("conf"), byId("conf-value"), thresholds.conf, confSteps);
+  if (label) showThreshold(byId("near-slider"), byId("near-value"), label.threshold, label.steps);
   byId("flags").value = thresholds.flags;
   byId("empty-count").textContent = MODES.empty.frames().length.toLocaleString("en");
   byId("corrected-count").textContent = confirmed.toLocaleString("en");
@@ -141,8 +143,8 @@ function showDecisions() {
   document.title = unsaved ? "● Detections" : "Detections";
 }
 
-byId("conf").oninput = ({ target }) => setThreshold(null, target.valueAsNumber / 100);
-byId("near-slider").oninput = ({ target }) => setThreshold(view.label, target.valueAsNumber / 100);
+byId("conf").oninput = ({ target }) => setThreshold(null, target.valueAsNumber / confSteps);
+byId("near-slider").oninput = ({ target }) => setThreshold(view.label, target.valueAsNumber / view.label.steps);
 byId("reset").onclick = event => {
   ignoreSecondClick(event);
   addUndoStep({ thresholds: thresholds.choices });

@@ -1,7 +1,6 @@
 // The crops whose judging would teach most.
 
 const SUGGESTED_CROPS = 30;
-const DETECTOR_CONF = 0.25;
 
 // The classes take turns, and no picture gives a second crop before every other has given one.
 function suggest(objects) {
@@ -25,7 +24,7 @@ function queueOf(label, objects) {
 function boundaryOf(label, objects) {
   const judged = objects.filter(({ mark, score }) => mark && score > 0 && score < CORRECTED_SCORE);
   const wrong = judged.filter(one => one.mark === "rejected" || one.label !== label).length;
-  if (!wrong || wrong === judged.length) return Math.max(label.threshold, DETECTOR_CONF) * 1000;
+  if (!wrong || wrong === judged.length) return Math.max(label.threshold, summary.modelConf) * 1000;
   const scores = judged.map(one => one.score).sort((a, b) => a - b);
   return (scores[wrong - 1] + scores[wrong]) / 2;
 }

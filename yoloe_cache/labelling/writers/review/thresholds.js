@@ -2,6 +2,7 @@
 // Scores come in thousandths, rounded up, so comparing them here agrees with the detector.
 
 const CORRECTED_SCORE = 1001; // A person's labels exceed every threshold.
+const MAX_WEAK_SCORE = 100;
 
 class Thresholds {
   #runConf;
@@ -59,6 +60,12 @@ class Thresholds {
     const own = names.map(name => `--class-conf ${shellQuoted(`${name}=${this.of(name)}`)}`);
     return [`--conf ${this.conf}`, ...own].join(" ");
   }
+}
+
+// The steps of a slider from 0 to 1. It has 100, so where all scores are weak it ends at 0.1.
+function stepsFor(classes) {
+  const scores = classes.flatMap(({ tally }) => tally.map(([score]) => score)).filter(score => score < CORRECTED_SCORE);
+  return scores.length && scores.every(score => score <= MAX_WEAK_SCORE) ? 1000 : 100;
 }
 
 function exceeds(score, threshold) {
