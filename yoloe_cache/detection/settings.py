@@ -53,8 +53,10 @@ class Settings:
 
     @classmethod
     def of(cls, family: Family, *args: Any, **given: Any) -> Self:
-        defaults = {"iou": family.iou, "agnostic_nms": family.agnostic_nms}
-        return cls(*args, **defaults | ({} if args else {"conf": family.conf}) | given)
+        defaults: dict[str, Any] = {"iou": family.iou, "agnostic_nms": family.agnostic_nms}
+        if not args:
+            defaults["conf"] = family.conf
+        return cls(*args, **defaults | given)
 
     def __post_init__(self) -> None:
         if not isinstance(self.class_conf, Mapping | None):

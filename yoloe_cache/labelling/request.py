@@ -11,6 +11,7 @@ import numpy as np
 from cache_core import make_key
 from cache_core.digests import Digests
 from cache_core.files import user_path
+from yoloe_cache.families import YOLOE
 from yoloe_cache.labelling.detectors import LazyDetector
 from yoloe_cache.labelling.journal import Setup
 from yoloe_cache.media.kinds import WHOLE, Clip
@@ -59,15 +60,16 @@ class Request:
         detector, classes, digests = self.detector, self.classes, Digests(self.detector.cache)
         has_texts = any(isinstance(one, str) for prompts in classes.values() for one in prompts)
         identity = ModelIdentity(detector.model, detector.encoder, detector.cache)
-        model = identity.provenance(has_texts and with_default_encoder)
+        model, family = identity.provenance(has_texts and with_default_encoder), identity.family
         own = self.wanted if isinstance(self.wanted, Vocabulary) else classes
         facts = {
             **dict.fromkeys(["model", "weights"]),
             "prompts": {name: [_shown(one, digests) for one in classes[name]] for name in classes} or None,
-            "template": self.template or (identity.family.template if has_texts else None),
+            "template": self.template or (family.template if has_texts else None),
             "embeddings": self._embeddings,
             **model,
-            **{"conf": identity.family.conf, "iou": identity.family.iou} | self.settings,
+            "family": None if family == YOLOE else family.name,
+            **{"conf": family.conf, "iou": family.iou} | self.settings,
             "class_conf": {**own.thresholds, **self.settings.get("class_conf", {})},
             "no_nms": detector.nms is False or None,
             "track": self.track or None,

@@ -88,7 +88,7 @@ class _MasksGraph(nn.Module):
         super().__init__()
         self.branches = backbone.branches
 
-    def forward(self, *pyramid: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, *pyramid: Tensor) -> Any:
         return self.branches.masks(pyramid)
 
 

@@ -17,7 +17,8 @@ from yoloe_cache.runtimes.sessions import Session
 
 def graph_input(image: NDArray[Any]) -> NDArray[np.float32]:
     """Turn a BGR image into (1, 3, height, width), in RGB from 0 to 1."""
-    return np.divide(image.transpose(2, 0, 1)[None, ::-1], np.float32(255), dtype=np.float32, order="C")
+    planes = image.transpose(2, 0, 1)[None, ::-1]
+    return np.asarray(np.divide(planes, np.float32(255), dtype=np.float32, order="C"))
 
 
 class GraphBackbone(Backbone):
