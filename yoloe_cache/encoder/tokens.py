@@ -45,7 +45,7 @@ class Tokenizer:
         self._is_open_clip, self._special = dialect == OPEN_CLIP, DIALECTS[dialect].special
         special = "|".join(map(regex.escape, self._special))
         self._parts = regex.compile(f"({special})").split
-        self._words = regex.compile(f"(?i){special}|{_WORD}").findall
+        self._words = regex.compile(f"{special}|{_WORD}", regex.I if self._is_open_clip else 0).findall
         # tiktoken ranks a pair by its joined bytes rather than by its two parts. That is the same wherever
         # each token is its own encoding, as all of CLIP's are.
         self._bpe = tiktoken.Encoding(

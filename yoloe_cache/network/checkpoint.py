@@ -87,11 +87,10 @@ class OwlCheckpoint(Checkpoint):
             raise ValueError(f"Can't load the model {path}: {cause}") from error
         images, vision = processor.image_processor, self.network.config.vision_config
         self.stride, self.imgsz = vision.patch_size, [vision.image_size] * 2
-        self._statistics = images.image_mean, images.image_std
         probe = Picture(bundled.PICTURE).pixels
         theirs = images(probe[..., ::-1].copy(), return_tensors="pt").pixel_values
         ours = torch.from_numpy(graph_input(RESIZINGS[self.family.resizing].fit(probe, self.imgsz, 1)))
-        ours = owl.Patches(self.network, *self._statistics).normalized(ours)
+        ours = owl.Patches(self.network).normalized(ours)
         if ours.shape != theirs.shape or (ours - theirs).abs().mean() > INPUT_TOLERANCE:
             raise ValueError(f"{path} has a processor that resizes pictures otherwise than its family's.")
 
@@ -100,7 +99,7 @@ class OwlCheckpoint(Checkpoint):
 
         chosen = split.chosen_device(device)
         network = self.network if chosen.type == "cpu" else deepcopy(self.network).to(chosen)
-        return TorchBackbone(network, owl.Patches(network, *self._statistics), owl.Heads(network))
+        return TorchBackbone(network, owl.Patches(network), owl.Heads(network))
 
 
 def yoloe_backbone(fused: Network, compile_mode: bool | str = False) -> TorchBackbone:

@@ -88,7 +88,7 @@ def _not_a_checkpoint(name: str | os.PathLike[str], path: Path) -> Exception:
     if kind == mistakes.FOLDER and not (path / "metadata.yaml").exists() and not path.suffix:
         return ValueError(f"{name} is a folder with no {MANIFEST} or {hub.CONFIG}, so it is not a model.")
     if kind is None and not path.exists() and not path.suffix:
-        return FileNotFoundError(f"The model {name} does not exist.")
+        return FileNotFoundError(f"The model {name} does not exist.{hub.why_not_downloaded(name)}")
     # Ultralytics takes a server's address, its own exports, and an architecture in YAML or OpenVINO's XML.
     is_architecture = kind == mistakes.CLASS_FILE and (
         not path.is_file() or re.search(rb"backbone\s*:|<net ", path.read_bytes())

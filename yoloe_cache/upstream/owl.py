@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForZeroShotObjectDetection, AutoProcessor
 from transformers.utils import logging
 
-# A patch's own shift of its logits is its last channel. Divided by this it is as large as the others, so
-# that an index's 8 bits suit them all.
-SHIFT_GAIN = 8.0
+# A patch's own shift of its logits is its last channel. Divided by this it is just the largest, which an
+# index's 8 bits keep exactly. With a higher gain, its rounding would outweigh that of all the others.
+SHIFT_GAIN = 3.0
 NORM_EPSILON = 1e-6  # As in its class head.
 
 
@@ -26,6 +26,9 @@ def load(folder: Path) -> tuple[Any, Any]:
         processor = AutoProcessor.from_pretrained(folder)
     if missing := report["missing_keys"]:  # transformers would fill them with random numbers.
         raise ValueError(f"its weights lack {min(missing)}.")
+    # They change the features as weights do, so they must be part of the fingerprint.
+    for name in ("image_mean", "image_std"):
+        model.register_buffer(name, torch.tensor(getattr(processor.image_processor, name)).view(-1, 1, 1))
     return model.eval().requires_grad_(False), processor
 
 
@@ -37,15 +40,12 @@ def text_vectors(model: Any, tokens: Tensor) -> Tensor:
 class Patches(nn.Module):
     """Images, in RGB from 0 to 1, to one map of patches' embeddings."""
 
-    def __init__(self, model: Any, mean: Sequence[float], deviation: Sequence[float]) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.mean, self.deviation = (
-            torch.tensor(values, device=model.device)[:, None, None] for values in (mean, deviation)
-        )
 
     def normalized(self, images: Tensor) -> Tensor:
-        return (images - self.mean) / self.deviation
+        return torch.div(images - self.model.image_mean, self.model.image_std)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         # At the model's own size, interpolating its positions changes nothing.

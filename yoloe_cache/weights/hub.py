@@ -11,17 +11,35 @@ from cache_core.files import user_path
 from cache_core.installs import needing_full_install
 from yoloe_cache.families import OWL_V2, OWL_VIT, Family
 
+HUB_NAME = re.compile(r"(\w[\w-]*)/\w[\w-]*(\.\d[\w-]*)*", re.ASCII)
 CONFIG = "config.json"
 WEIGHTS = "model*.safetensors", "pytorch_model*.bin"  # transformers takes the first kind that it finds.
 SETTINGS = "*.json", "merges.txt"
-# A download that was broken off lacks some of these groups.
-NEEDED = WEIGHTS, ("*processor_config.json",), ("tokenizer_config.json",), ("tokenizer.json", "merges.txt")
+# A checkpoint has one file of each group. With no vocabulary, transformers would read every word as unknown.
+NEEDED = (
+    (
+        "model.safetensors",
+        "pytorch_model.bin",
+        "model.safetensors.index.json",
+        "pytorch_model.bin.index.json",
+    ),
+    ("preprocessor_config.json", "processor_config.json"),
+    ("tokenizer_config.json",),
+    ("tokenizer.json", "vocab.json"),
+    ("tokenizer.json", "merges.txt"),
+)
 
 
 def is_hub_name(model: str | os.PathLike[str]) -> bool:
     """Tell "owner/name" from the path of a folder or a file, even a mistyped one."""
-    match = isinstance(model, str) and re.fullmatch(r"(\w[\w-]*)/\w[\w-]*(\.\d[\w-]*)*", model, re.ASCII)
+    match = isinstance(model, str) and HUB_NAME.fullmatch(model)
     return bool(match and not Path(match[1]).exists())
+
+
+def why_not_downloaded(model: str | os.PathLike[str]) -> str:
+    """Explain a missing path that may have been meant as a name."""
+    match = isinstance(model, str) and HUB_NAME.fullmatch(model)
+    return f" It is taken for a path, not a Hugging Face name, because {match[1]} is here." if match else ""
 
 
 def means_owl(model: str | os.PathLike[str]) -> bool:
@@ -53,13 +71,28 @@ def name_of(folder: Path) -> str:
 
 def files_of(folder: Path) -> list[Path]:
     """Return the files that decide a checkpoint's results."""
-    if not (weights := _matching(folder, WEIGHTS[0]) or _matching(folder, WEIGHTS[1])):
-        raise FileNotFoundError(f"{folder} has no weights: model.safetensors is missing.")
-    return weights + _matching(folder, *SETTINGS)
+    if missing := _missing_file(folder):
+        raise FileNotFoundError(f"{folder} is not a whole model: {missing} is missing.")
+    return _weights(folder) + _matching(folder, *SETTINGS)
 
 
 def digest_of(folder: Path, digests: Digests) -> str:
     return make_key(*(f"{file.name} {digests.of_file(file)}" for file in files_of(folder)))
+
+
+def _weights(folder: Path) -> list[Path]:
+    return _matching(folder, WEIGHTS[0]) or _matching(folder, WEIGHTS[1])
+
+
+def _missing_file(folder: Path) -> str | None:
+    """Name a file that a copy or a download left out, as when it was broken off."""
+    shards = (re.fullmatch(r"(.*-)\d{5}(-of-(\d{5})\..*)", file.name) for file in _weights(folder))
+    shard = next(filter(None, shards), None)
+    all_shards = [[f"{shard[1]}{n + 1:05}{shard[2]}"] for n in range(int(shard[3]))] if shard else []
+    for group in (WEIGHTS, *NEEDED, *all_shards):
+        if not _matching(folder, *group):
+            return group[0].replace("*", "")
+    return None
 
 
 def _matching(folder: Path, *patterns: str) -> list[Path]:
@@ -74,7 +107,7 @@ def _snapshot(name: str) -> Path:
     if isinstance(config := try_to_load_from_cache(name, CONFIG), str):
         folder = Path(config).parent
         family_of(folder, name)
-        if all(_matching(folder, *group) for group in NEEDED):
+        if not _missing_file(folder):
             return folder
     try:
         config = hf_hub_download(name, CONFIG)
