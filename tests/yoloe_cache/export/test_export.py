@@ -12,6 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support.detections import assert_equal
+from tests.support.owl import EVERY_PATCH, assert_equals_patches
 from tests.support.processes import ROOT, run_python
 from tests.support.seeded import PHOTOS
 from yoloe_cache import Detector
@@ -23,7 +24,7 @@ from yoloe_cache.media.sources import find_sources
 from yoloe_cache.network import package
 
 SHAPES = ["red circle", "blue square", "green triangle"]
-VERSION_1 = ROOT / "tests" / "formats" / "export-1"
+VERSION_1, VERSION_2 = (ROOT / "tests" / "formats" / f"export-{version}" for version in (1, 2))
 RUNTIMES = pytest.mark.parametrize("runtime", ["onnx", "openvino"])
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(results are approximate|than max_det)")
@@ -103,7 +104,7 @@ def test_an_earlier_export_is_replaced_whole_even_if_damaged(int8):
     [
         (True, "classes.npz", "mine", "holds classes.npz"),
         (True, "encoder/notes.txt", "mine", "holds encoder/notes.txt"),
-        (True, package.MANIFEST, '{"format": 2}', "Upgrade"),
+        (True, package.MANIFEST, '{"format": 3}', "Upgrade"),
         (False, package.MANIFEST, "{}", "holds detector.json"),
         (False, package.FEATURES_GRAPH, "mine", "holds features.onnx"),
     ],
@@ -223,3 +224,19 @@ def test_an_export_of_version_1_still_detects(runtime):
     np.testing.assert_allclose(found.scores, rows[:, 4], atol=1e-3)
     np.testing.assert_allclose(found.boxes, rows[:, :4], atol=0.5)
     np.testing.assert_allclose(found.masks.sum((1, 2)), expected["areas"], rtol=0.01)
+
+
+@RUNTIMES
+def test_an_owl_export_of_version_2_still_detects_with_its_npz(runtime):
+    """If this fails, migrate: never rewrite a fixture."""
+    expected = json.loads((VERSION_2 / "expected.json").read_text())
+    found = Detector(VERSION_2 / "exported", runtime).detect(
+        PICTURE, VERSION_2 / "classes.npz", **EVERY_PATCH
+    )
+    assert_equals_patches(found, np.array(expected["boxes"]), np.array(expected["scores"]))
+
+
+def test_a_yoloe_is_exported_in_version_1_which_earlier_releases_read():
+    export("shapes", "out")
+    now, then = (json.loads(Path(at, package.MANIFEST).read_text()) for at in ("out", VERSION_1 / "exported"))
+    assert now["format"] == 1 and now.keys() == then.keys()
