@@ -59,7 +59,7 @@ if TYPE_CHECKING:
 @help_section("Sources and videos")
 @exclude_option
 @media_options
-@click.option("--track", is_flag=True, help="Give objects ids through each video. --conf is then 0.1.")
+@click.option("--track", is_flag=True, help="Give objects ids through each video. --conf defaults to 0.1.")
 @help_section("Model, cache and speed")
 @detector_options
 @click.option(

@@ -111,7 +111,7 @@ class TextVectors:
         self.checkpoint_folders.append(path.absolute().parent)
         if default_encoder == OWL_ENCODER and self.source:
             raise ValueError("An OWL model has its own text encoder, and works with no other. Give none.")
-        if (path / hub.CONFIG).is_file():
+        if hub.means_owl(path):
             self.source = OwlFolder(path)
         elif path.is_dir() and not self.source:
             self.use_export(path)

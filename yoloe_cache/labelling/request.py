@@ -58,14 +58,18 @@ class Request:
     def identify(self, with_default_encoder: bool = True) -> tuple[str, dict[str, Any]]:
         """Return the key and the provenance of all that decides the detections. Journals store both."""
         detector, classes, digests = self.detector, self.classes, Digests(self.detector.cache)
-        has_texts = any(isinstance(one, str) for prompts in classes.values() for one in prompts)
+        texts = [prompt for prompts in classes.values() for prompt in prompts if isinstance(prompt, str)]
         identity = ModelIdentity(detector.model, detector.encoder, detector.cache)
-        model, family = identity.provenance(has_texts and with_default_encoder), identity.family
+        model, family = identity.provenance(bool(texts) and with_default_encoder), identity.family
         own = self.wanted if isinstance(self.wanted, Vocabulary) else classes
+        default_template = family.template if texts and not self.template else None
+        # The same template would wrap these too, if the user gave it.
+        as_typed = [text for text in texts if default_template and family.worded(text) == text]
         facts = {
             **dict.fromkeys(["model", "weights"]),
             "prompts": {name: [_shown(one, digests) for one in classes[name]] for name in classes} or None,
-            "template": self.template or (family.template if has_texts else None),
+            "template": self.template or default_template,
+            "without_template": as_typed or None,
             "embeddings": self._embeddings,
             **model,
             "family": None if family == YOLOE else family.name,

@@ -21,10 +21,11 @@ from yoloe_cache.messages import DamagedExportError, later_format
 from yoloe_cache.network.backbone import Projection
 from yoloe_cache.vocabulary.text_layer import TextLayer
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
+from yoloe_cache.weights import hub
 
 FORMAT_VERSION = 2  # It adds OWL. A YOLOE is written in format 1, which earlier releases read too.
 MANIFEST, HEAD, FEATURES_GRAPH, MASKS_GRAPH = (
-    "detector.json",
+    hub.EXPORT_MANIFEST,
     "head.safetensors",
     "features.onnx",
     "masks.onnx",

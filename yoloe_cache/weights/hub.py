@@ -13,6 +13,7 @@ from yoloe_cache.families import OWL_V2, OWL_VIT, Family
 
 HUB_NAME = re.compile(r"(\w[\w-]*)/\w[\w-]*(\.\d[\w-]*)*", re.ASCII)
 CONFIG = "config.json"
+EXPORT_MANIFEST = "detector.json"  # A folder with it is an export, whatever else somebody keeps there.
 WEIGHTS = "model*.safetensors", "pytorch_model*.bin"  # transformers takes the first kind that it finds.
 SETTINGS = "*.json", "merges.txt"
 # A checkpoint has one file of each group. With no vocabulary, transformers would read every word as unknown.
@@ -43,7 +44,8 @@ def why_not_downloaded(model: str | os.PathLike[str]) -> str:
 
 
 def means_owl(model: str | os.PathLike[str]) -> bool:
-    return is_hub_name(model) or (user_path(model) / CONFIG).is_file()
+    folder = user_path(model)
+    return is_hub_name(model) or ((folder / CONFIG).is_file() and not (folder / EXPORT_MANIFEST).is_file())
 
 
 def locate(model: str | os.PathLike[str]) -> Path | None:
@@ -66,7 +68,8 @@ def family_of(folder: Path, name: object = None) -> Family:
 
 def name_of(folder: Path) -> str:
     """Name a checkpoint. A download's own folder is named after its revision."""
-    return folder.parent.parent.name.rpartition("--")[2] if folder.parent.name == "snapshots" else folder.name
+    is_download = folder.match("models--*/snapshots/*")
+    return folder.parent.parent.name.rpartition("--")[2] if is_download else folder.name
 
 
 def files_of(folder: Path) -> list[Path]:
@@ -101,7 +104,7 @@ def _matching(folder: Path, *patterns: str) -> list[Path]:
 
 def _snapshot(name: str) -> Path:
     """Use the copy that is here without asking the hub, so that a new revision changes no result."""
-    with needing_full_install("A model from Hugging Face"):
+    with needing_full_install(f"The model {name} is no folder on this machine. A model from Hugging Face"):
         from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 
     if isinstance(config := try_to_load_from_cache(name, CONFIG), str):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -101,3 +102,19 @@ def test_a_mistyped_path_is_not_taken_for_a_name_on_the_hub(monkeypatch):
     for path in ("models/missing", "./absent/missing", "absent/deeper/missing"):
         assert f"{path} does not exist" in refusal(path)
     assert "not a Hugging Face name, because models is here" in refusal("models/missing")
+
+
+def test_an_export_with_somebodys_config_file_is_still_an_export():
+    assert invoke("export", "--model", "shapes", "--output", "app", "--with-encoder").exit_code == 0
+    Path("app/config.json").write_text('{"port": 8000}')
+    done = invoke("detect", PICTURE, "--model", "app", "--classes", "red circle", "--save-dir", "out")
+    assert done.exit_code == 0 and "red circle" in done.output, done.output
+
+
+def test_a_folder_named_snapshots_is_not_taken_for_a_download(model):
+    assert Detector(shutil.copytree(model, "runs/snapshots/epoch-3")).identity.name == "epoch-3"
+
+
+def test_a_mistyped_export_is_named_in_the_slim_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert "exprts/small is no folder on this machine" in refusal("exprts/small")

@@ -229,3 +229,12 @@ def test_the_same_weights_saved_otherwise_give_the_same_and_share_an_npz(detecto
     copy, expected = Detector("copy", "torch"), detector.detect(PICTURE, NAMES)
     assert_equal(copy.detect(PICTURE, detector.save_prompt_embeddings("a.npz", NAMES)), expected)
     assert_equal(detector.detect(PICTURE, copy.save_prompt_embeddings("b.npz", NAMES)), expected)
+
+
+def test_a_job_is_redone_once_a_template_wraps_a_text_that_the_default_left_alone(detector):
+    def frames(texts, **template):
+        return label(detector, PICTURE, texts, save_dir="out", resume=True, **template).frames
+
+    assert (frames(["bus"]), frames(["bus"], template="a photo of a {}")) == (1, 0)
+    texts = ["a photo of the Alps"]
+    assert (frames(texts), frames(texts, template="a photo of a {}")) == (1, 1)
