@@ -8,7 +8,6 @@ from pathlib import Path
 from benchmarks.measure import duration, medians, process, report, steady_seconds, timed, workplace
 
 MODEL, TEMPLATE = "google/owlvit-base-patch32", "a photo of a {}"
-REPEATS = 3
 
 STOCK_SCRIPT = f"""
 import sys, torch
@@ -49,7 +48,8 @@ def photos() -> None:
     from tests.support.seeded import dataset_names
     from yoloe_cache import Detector
 
-    names, others, image = dataset_names("coco"), dataset_names("lvis"), Image.open("bus.jpg").convert("RGB")
+    names, image = dataset_names("coco"), Image.open("bus.jpg").convert("RGB")
+    others = list(dict.fromkeys(name.partition("/")[0].lower() for name in dataset_names("lvis")))
     texts, model = [TEMPLATE.format(name) for name in names], OwlViTForObjectDetection.from_pretrained(MODEL)
     inputs = OwlViTProcessor.from_pretrained(MODEL)(text=[texts], images=image, return_tensors="pt")
     forward, detect = torch.inference_mode()(partial(model, **inputs)), Detector(MODEL).detect
@@ -59,7 +59,7 @@ def photos() -> None:
 
     stock = pipeline("zero-shot-object-detection", MODEL, device="cpu")
     turns = {"stock": partial(stock, image, texts), "ours": partial(detect, image, names)}
-    runs = medians({name: partial(timed, run) for name, run in turns.items()}, REPEATS)
+    runs = medians({name: partial(timed, run) for name, run in turns.items()}, 1)  # It is 80 passes.
     report("  the peer is the pipeline", runs["stock"]["seconds"], runs["ours"]["seconds"])
 
     seen, lists = Detector(MODEL, cache_images=True), [others[n : n + 80] for n in range(0, 640, 80)]

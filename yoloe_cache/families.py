@@ -14,6 +14,10 @@ class Family(NamedTuple):
     agnostic_nms: bool
     max_patches: int | None = None  # In one input.
 
+    @property
+    def is_transformer(self) -> bool:
+        return self.max_patches is not None
+
     def worded(self, text: str) -> str:
         """Put a text into the default template, unless it begins as that does: "a photo of the Alps"."""
         if self.template is None or text.lower().split()[:3] == self.template.split()[:3]:

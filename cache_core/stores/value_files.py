@@ -1,16 +1,20 @@
 """The files that hold a cache folder's large values."""
 
+import mmap
 import re
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from cache_core.budget import MB
 from cache_core.keys import KIND_PATTERN
 from cache_core.stores.buffers import buffers_for
 
 # Nothing else is ever read or deleted, whatever a damaged index says or a user has put in the folder.
 _OURS = re.compile(rf"{KIND_PATTERN.pattern}/[0-9a-f]{{32}}\.bin")
+# From this size a file is mapped: filling new memory with a network would be half of a warm start.
+MIN_MAPPED_BYTES = 256 * MB
 
 
 class ValueFiles:
@@ -32,17 +36,21 @@ class ValueFiles:
 
     def read(self, names: Iterable[object]) -> dict[object, memoryview]:
         """Return the bytes of those files that still exist."""
-        paths: dict[object, Path] = {}
-        sizes, found = [], {}
+        sizes: dict[str, int] = {}
         for name in names:
-            if isinstance(name, str) and _OURS.fullmatch(name) and name not in paths:
+            if isinstance(name, str) and _OURS.fullmatch(name):
                 with suppress(FileNotFoundError):
-                    sizes.append((self._folder / name).stat().st_size)
-                    paths[name] = self._folder / name
-        for (name, path), buffer in zip(paths.items(), buffers_for(sizes), strict=True):
-            with suppress(FileNotFoundError), path.open("rb") as file:
-                file.readinto(buffer)
-                found[name] = buffer
+                    sizes[name] = (self._folder / name).stat().st_size
+        copied = {name: size for name, size in sizes.items() if size < MIN_MAPPED_BYTES}
+        buffers = dict(zip(copied, buffers_for(list(copied.values())), strict=True))
+        found: dict[object, memoryview] = {}
+        for name in sizes:
+            with suppress(FileNotFoundError), (self._folder / name).open("rb") as file:
+                if name in buffers:
+                    file.readinto(buffers[name])
+                    found[name] = buffers[name]
+                else:
+                    found[name] = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
         return found
 
     def kinds(self) -> set[str]:

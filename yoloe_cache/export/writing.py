@@ -11,7 +11,6 @@ from cache_core.files import draft_folder, user_path
 from cache_core.stores.locations import Location
 from yoloe_cache.encoder import exported
 from yoloe_cache.encoder.vectors import TextVectors
-from yoloe_cache.families import YOLOE
 from yoloe_cache.media.sources import find_sources
 from yoloe_cache.messages import DamagedExportError
 from yoloe_cache.network import package
@@ -53,10 +52,10 @@ def export(
         if sources:
             from yoloe_cache.export.quantization import calibration_photos, quantized, quantized_transformer
 
-            if manifest.family == YOLOE:
-                files |= quantized(files, calibration_photos(sources, size, manifest.stride))
-            else:
+            if manifest.family.is_transformer:
                 files[package.FEATURES_GRAPH] = quantized_transformer(files[package.FEATURES_GRAPH])
+            else:
+                files |= quantized(files, calibration_photos(sources, size, manifest.stride))
             identity = make_key(*sorted(package.file_digests(files).values()))
             manifest = replace(manifest, precision="int8", identity=identity)
         manifest = replace(manifest, model=opened.head.name, imgsz=size, files=package.file_digests(files))

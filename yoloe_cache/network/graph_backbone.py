@@ -32,7 +32,8 @@ class GraphBackbone(Backbone):
 
         def session(graph: str) -> Session:
             if runtime == "onnx" and location != MEMORY and graph in manifest.files:
-                return KeptSession(partial(package.read, graph), manifest.files[graph], location)
+                in_place = manifest.family.is_transformer and not manifest.is_approximate
+                return KeptSession(partial(package.read, graph), manifest.files[graph], location, in_place)
             return Session(runtime, partial(package.read, graph))
 
         self._features, self._masks = session(FEATURES_GRAPH), session(MASKS_GRAPH)

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 from cache_core.digests import Digests, file_state
 from cache_core.files import user_path
 from yoloe_cache import weights
-from yoloe_cache.families import YOLOE
 from yoloe_cache.media import mistakes
 from yoloe_cache.network.backbone import Backbone
 from yoloe_cache.network.conversion_cache import converted, keeps_conversion
@@ -135,7 +134,7 @@ def _on_graphs(
         width=backbone.projections[0].bias.size,
         imgsz=manifest.imgsz,
         stride=manifest.stride,
-        box_embedder=box_embedder if family == YOLOE else partial(patch_embedder, backbone, family),
+        box_embedder=partial(patch_embedder, backbone, family) if family.is_transformer else box_embedder,
         family=family,
     )
     classes = package.classes and package.classes.made_with(head.fingerprint)
@@ -165,7 +164,9 @@ def _on_torch(
         imgsz=checkpoint.imgsz,
         stride=checkpoint.stride,
         box_embedder=(
-            partial(_box_embedder, load) if family == YOLOE else partial(patch_embedder, backbone, family)
+            partial(patch_embedder, backbone, family)
+            if family.is_transformer
+            else partial(_box_embedder, load)
         ),
         family=family,
     )

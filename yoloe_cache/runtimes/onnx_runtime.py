@@ -51,8 +51,10 @@ def optimise(graph: bytes) -> OptimisedGraph:
         return OptimisedGraph(np.fromfile(graph_file, np.uint8), np.fromfile(weights_file, np.uint8))
 
 
-def load_optimised(optimised: OptimisedGraph, threads: int) -> Run:
-    options, weights = _options(threads), _aligned(optimised.weights)
+def load_optimised(optimised: OptimisedGraph, threads: int, in_place: bool = False) -> Run:
+    """`in_place` suits a transformer: aligning and packing its weights triples its memory, and gains 3%."""
+    options, weights = _options(threads), optimised.weights if in_place else _aligned(optimised.weights)
+    options.add_session_config_entry("session.disable_prepacking", str(int(in_place)))
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_external_initializers_from_files_in_memory([WEIGHTS_FILE], [weights], [len(weights)])
     options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
