@@ -20,7 +20,7 @@ from yoloe_cache.media.pictures import Picture
 from yoloe_cache.media.streams import batches, read_ahead
 from yoloe_cache.network.checkpoint import classes_of
 from yoloe_cache.network.torch_backbone import GPU_BATCH
-from yoloe_cache.upstream import networks
+from yoloe_cache.upstream import networks, predictors
 from yoloe_cache.vocabulary.embedder import AnyClasses
 from yoloe_cache.vocabulary.prompts import Classes
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
@@ -30,6 +30,7 @@ class UltralyticsDetector:
     """Unlike a `Detector` it has state: the latest classes, and the tracks of the video at hand."""
 
     def __init__(self, model: CachedYOLOE, track: bool, device: str | int | None, nms: bool | None) -> None:
+        predictors.stop_usage_reports(model)
         self._model, self._track = model, track
         self._options = {"device": device, "nms": nms, "verbose": False}
         self.cache, self.has_masks = model.cache, model.task == "segment"

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from cache_core import Budget, Cache
@@ -11,8 +12,6 @@ from yoloe_cache import bundled
 from yoloe_cache.network.errors import NeedsUltralyticsError
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from yoloe_cache.detection.detections import Detections
     from yoloe_cache.detection.detector import Detector
     from yoloe_cache.detection.image_cache import ImageCache
@@ -30,7 +29,7 @@ class AnyDetector(Protocol):
     @property
     def has_masks(self) -> bool: ...
     def vocabulary(self, classes: Any, template: str | None = None, imgsz: Any = None) -> "Vocabulary": ...
-    def save_prompt_embeddings(self, file: "Path", classes: "Vocabulary") -> "Path": ...
+    def save_prompt_embeddings(self, file: Path, classes: "Vocabulary") -> Path: ...
     def read(self, image: Any) -> "Picture": ...
     def stream(self, images: Iterable[Any], classes: Any, **settings: Any) -> Iterator["Detections"]: ...
 
@@ -78,6 +77,8 @@ class LazyDetector:
         from yoloe_cache.adapter.frames import UltralyticsDetector
         from yoloe_cache.adapter.model import CachedYOLOE
 
+        if "_openvino_model" in Path(self.model).name.lower():  # Ultralytics' own import would be reported.
+            from yoloe_cache.runtimes import openvino_runtime  # noqa: F401
         names = "encoder", "cache", "cache_images", "budget", "image_budget"
         try:
             model = CachedYOLOE(os.fspath(self.model), **{name: getattr(self, name) for name in names})

@@ -1,6 +1,5 @@
 """ONNX Runtime, on the CPU."""
 
-import os
 import platform
 import tempfile
 from collections.abc import Mapping
@@ -8,13 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnxruntime
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 from numpy.typing import NDArray
 
 from yoloe_cache.runtimes.sessions import Run
-
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Its builds report usage otherwise, from the import on.
-import onnxruntime
 
 WEIGHTS_FILE = "weights"
 CACHE_LINE_BYTES = 64

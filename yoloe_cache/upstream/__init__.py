@@ -11,11 +11,13 @@ from typing import Any
 from cache_core.forks import ForkAware
 from cache_core.installs import needing_full_install
 from yoloe_cache.runtimes import threads
+from yoloe_cache.upstream import importing
 
 with needing_full_install("A checkpoint, tracking and new example boxes"):
     import torch  # First, so that it reads the user's OMP_NUM_THREADS and not Ultralytics'.
 
     with threads.importing_ultralytics():
+        importing.import_without_probing()
         from ultralytics import YOLOE
         from ultralytics.utils import LOGGER, checks, env_bool, torch_utils
 
@@ -27,6 +29,7 @@ elif not threads.requested_threads() and torch.get_num_threads() > (threads.cpu_
 torch_utils.NUM_THREADS = min(torch_utils.NUM_THREADS, threads.thread_count())
 # Nothing is installed at run time, unless the user has asked for that.
 checks.AUTOINSTALL = env_bool("YOLO_AUTOINSTALL", False)
+importing.take_paths_literally()
 
 __all__ = ["LOGGER", "YOLOE"]
 

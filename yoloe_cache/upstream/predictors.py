@@ -38,6 +38,14 @@ def prepare(
     return stand_in.predictor, results
 
 
+def stop_usage_reports(model: YOLOE) -> None:
+    """Keep this one model's predictions out of Ultralytics' analytics.
+
+    Each new predictor adds the callback that reports, so it is taken out again as each prediction starts.
+    """
+    model.add_callback("on_predict_start", lambda predictor: predictor.callbacks["on_predict_end"].clear())
+
+
 def parsed_imgsz(imgsz: Any) -> Any:
     """Parse a size such as "640" or "[480, 640]", which Ultralytics also takes."""
     return check_imgsz(imgsz) if isinstance(imgsz, str) else imgsz

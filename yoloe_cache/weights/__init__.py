@@ -77,12 +77,6 @@ def locate_checkpoint(model: str | os.PathLike[str]) -> Path | None:
         if not assets.is_published_checkpoint(path.name):
             raise FileNotFoundError(f"The model {path} does not exist.")
         found = download(path.absolute() if path.parent.parts else weights_folder() / path)
-    if "'" in str(found):  # Ultralytics drops apostrophes, and then asks GitHub for what is left.
-        found = path
-        if "'" in str(path) or not path.is_file():
-            raise ValueError(
-                f"Ultralytics can't load {path} from a path with an apostrophe. Move or rename it."
-            )
     return found
 
 

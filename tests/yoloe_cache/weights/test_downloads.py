@@ -18,7 +18,7 @@ from types import SimpleNamespace
 import pytest
 from PIL import ImageFont
 
-from yoloe_cache import bundled, weights
+from yoloe_cache import CachedYOLOE, Detector, bundled, weights
 from yoloe_cache.upstream import assets
 from yoloe_cache.weights import downloads
 
@@ -317,3 +317,24 @@ def test_a_part_is_deleted_once_the_user_has_brought_the_file(release):
     with weights._lock(release.target):
         assert weights.find(release.target.name) and part.exists()
     assert weights.find(release.target.name) and not part.exists()
+
+
+@pytest.mark.parametrize("home", ["o'brien", "who? me", "100%3F", "Zoë 山田 [a] (b) #1 %s"])
+def test_a_first_run_works_in_any_home_folder(release, shapes, tmp_path, monkeypatch, home):
+    release.always = {"file": bundled.CHECKPOINT.read_bytes()}
+    monkeypatch.setenv("YOLOE_CACHE_WEIGHTS", str(tmp_path / home / "weights"))
+    monkeypatch.setenv("PROMPT_CACHE_URL", str(tmp_path / home / "cache"))
+    (expected,) = shapes.predict(bundled.PICTURE, prompts=["red circle"])
+    found = Detector("yoloe-11s-seg.pt", "torch").detect(bundled.PICTURE, ["red circle"])
+    (result,) = CachedYOLOE("yoloe-11s-seg.pt").predict(bundled.PICTURE, prompts=["red circle"])
+    assert len(found) and found.scores == pytest.approx(expected.boxes.conf.numpy(), abs=1e-4)
+    assert result.boxes.data.equal(expected.boxes.data)
+    assert release.paths == ["/yoloe-11s-seg.pt"]
+
+
+def test_a_path_with_an_apostrophe_is_not_taken_for_its_twin_without(shapes):
+    for file, name in (("bob's.pt", "red circle"), ("bobs.pt", "blue square")):
+        shapes.set_classes([name])
+        shapes.save(file)
+    assert CachedYOLOE("bob's.pt").names == {0: "red circle"}
+    assert shapes.load("bob's.pt").ckpt["model"].names == {0: "red circle"}
