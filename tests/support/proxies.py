@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import uvicorn
 
+from cache_core.serving import Access
 from text_cache.server.local import model_app
 
 
@@ -39,9 +40,13 @@ def serving(*options):
             process.log = before + process.stdout.read()
 
 
+def serving_in_thread(model, replays=None, token=None, max_body=9999, **options):
+    access = Access("127.0.0.1", max_body, token)
+    return app_in_thread(model_app(model, access, replays, max_queue=1, **options))
+
+
 @contextmanager
-def serving_in_thread(model, replays=None, **options):
-    app = model_app(model, replays, **{"host": "127.0.0.1", "max_body": 9999, "max_queue": 1} | options)
+def app_in_thread(app):
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="on", ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from click.core import ParameterSource
 
 from cache_core.console import ModelCommand, json_option, one_line, print_result, printable
 from text_cache.cli.assistant import Answer
+from text_cache.cli.durations import duration
 from text_cache.cli.options import (
     ModelOptions,
     document_option,
@@ -19,8 +21,13 @@ from text_cache.cli.options import (
     read_schema,
     schema_option,
 )
+from text_cache.local.chat import SHARED_SALT
+from text_cache.local.storage import DAY
 from text_cache.local.transformers.documents import DEFAULT_RECOMPUTE
 from text_cache.local.usage import Usage
+
+# Stands for no limit. Having none would leave the expiry of what is already stored as it is.
+CENTURY = 36_525 * DAY
 
 length_option = click.option("--max-new-tokens", type=click.IntRange(1), default=128, show_default=True)
 temperature_option = click.option(
@@ -119,17 +126,37 @@ def chat(options: ModelOptions, as_json: bool, **decoding: Any) -> None:
 @model_options
 @schema_option
 @document_option
+@click.option("--share", is_flag=True, help="Store the system text for all callers of `serve --model`.")
+@click.option(
+    "--ttl",
+    type=duration,
+    default="1d",
+    metavar="TIME",
+    help="How long it is kept unused; 0 for no limit. [default: 1d]",
+)
 @json_option
-def warm(options: ModelOptions, schema: Path | None, documents: tuple[Path, ...], as_json: bool) -> None:
+def warm(
+    options: ModelOptions,
+    schema: Path | None,
+    documents: tuple[Path, ...],
+    share: bool,
+    ttl: float,
+    as_json: bool,
+) -> None:
     """Compute and store a system text, modules or documents, so that even the first question hits."""
+    if share:
+        if options.salt is not None or schema or documents:
+            raise click.UsageError("--share is for a system text, with no --salt, --document or --schema.")
+        options = replace(options, salt=SHARED_SALT)
+    ttl = ttl or CENTURY
     if texts := read_documents(documents, schema):
-        assistant = options.load_for_parts()
+        assistant = options.load_for_parts(ttl)
         from text_cache.cli.assembled import lm_of
 
         source = lm_of(assistant).documents(assistant.system or "")
         done = assistant.warm(lambda: source.warm(texts, options.salt))
     elif schema:
-        loaded, assistant = read_schema(schema, options), options.load_for_parts()
+        loaded, assistant = read_schema(schema, options), options.load_for_parts(ttl)
         from text_cache.cli.assembled import lm_of
 
         done = assistant.warm(lambda: lm_of(assistant).modules(loaded).warm(options.salt))
@@ -137,7 +164,7 @@ def warm(options: ModelOptions, schema: Path | None, documents: tuple[Path, ...]
         raise click.UsageError(
             "Give the text to store with --system or --system-file, a --document or a --schema."
         )
-    elif (assistant := options.load()).system is None:
+    elif (assistant := options.load(ttl)).system is None:
         raise ValueError(f"{options.system_file} is empty.")
     else:
         done = assistant.warm()

@@ -12,6 +12,7 @@ from cache_core.stores.locations import resolve_location
 from cache_core.texts import read_text
 from text_cache.cli.assistant import Assistant
 from text_cache.local.chat import is_gguf, load_chat_model
+from text_cache.local.storage import DAY
 from text_cache.local.transformers.documents.schema import Schema, select
 
 
@@ -33,27 +34,29 @@ class ModelOptions:
             return self.system
         if self.system is not None:
             raise click.UsageError("Give --system or --system-file, not both.")
-        return read_text(self.system_file).strip()
+        text = read_text(self.system_file)
+        return text if text.strip() else None  # Not stripped, or a program that reads the file would miss.
 
-    def load(self) -> Assistant:
+    def load(self, ttl: float = DAY) -> Assistant:
         system = self.system_text()
         model = load_chat_model(
             self.model,
             cache=resolve_location(self.cache),
             budget=Budget(self.hot_budget, self.disk_budget),
+            ttl=ttl,
             device=self.device,
             dtype=self.dtype,
             context=self.context,
         )
         return Assistant(model, system, self.salt)
 
-    def load_for_parts(self) -> Assistant:
+    def load_for_parts(self, ttl: float = DAY) -> Assistant:
         """Load a model that can run documents and modules."""
         if is_gguf(self.model):
             raise click.UsageError("--document and --schema need a transformers model, not a GGUF file.")
         if self.context:
             raise click.UsageError("--context doesn't apply to --document and --schema. Leave it out.")
-        return self.load()
+        return self.load(ttl)
 
 
 model_options = option_group(

@@ -1,10 +1,6 @@
 """`text-cache serve`."""
 
-import signal
-import socket
-import sys
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
@@ -20,15 +16,11 @@ from text_cache.cli.durations import duration
 from text_cache.responses.cache import ResponseCache
 
 if TYPE_CHECKING:
-    from starlette.types import ASGIApp
-
+    from cache_core.serving import Access, Guard
     from text_cache.local.usage import Usage
 
 TOKEN_VARIABLE = "TEXT_CACHE_TOKEN"
 DEFAULT_MAX_BODY = 64 * MB
-SHUTDOWN_SECONDS = 25  # Kubernetes kills a process after 30.
-KEEP_ALIVE_SECONDS = 75  # Longer than clients' and load balancers', so that they close first.
-OPEN_FILES = 10_240  # The most that macOS allows.
 
 
 @dataclass(frozen=True)
@@ -83,7 +75,10 @@ class LocalOptions:
 )
 @click.option("--share-between-keys", is_flag=True, help="Let all API keys share entries. Needs --token.")
 @click.option(
-    "--token", envvar=TOKEN_VARIABLE, show_envvar=True, help="Clients must send this as x-cache-token."
+    "--token",
+    envvar=TOKEN_VARIABLE,
+    show_envvar=True,
+    help="Clients must send this as x-cache-token, or to a local model as their API key.",
 )
 @click.option(
     "--breakpoints/--no-breakpoints",
@@ -120,6 +115,7 @@ def serve(
       text-cache serve --model model.gguf
       export OPENAI_BASE_URL=http://127.0.0.1:8080/v1
     """
+    from cache_core import serving
     from text_cache.server.proxy import checked_upstream, proxy_app
 
     if bool(upstream) == bool(local.model):
@@ -136,31 +132,24 @@ def serve(
         raise click.UsageError(
             f"With --share-between-keys any key would get stored answers, so set --token or {TOKEN_VARIABLE}."
         )
-    if token is not None and not (
-        token and token.isascii() and token.isprintable() and token == token.strip()
-    ):
-        raise click.UsageError(
-            "A token is ASCII text with no space at its ends, since it is sent in a header."
-        )
+    access = serving.Access(host, DEFAULT_MAX_BODY if max_body is None else max_body, token)
     url = checked_upstream(upstream) if upstream else None
-    access: dict[str, Any] = {
-        "max_body": DEFAULT_MAX_BODY if max_body is None else max_body,
-        "token": token,
-        "share_between_keys": share_between_keys,
-    }
 
     def open_responses() -> ResponseCache:
         store_if = _is_unsampled if only_temperature_0 else None
         return ResponseCache(cache, budget=Budget(disk=max_size), store_if=store_if, **settings)
 
-    with _listening(host, port) as listener:
+    with serving.listen(host, port) as listener:
         if url:
-            app = proxy_app(open_responses(), url, breakpoints=breakpoints, **access)
+            app = proxy_app(
+                open_responses(), url, access, share_between_keys=share_between_keys, breakpoints=breakpoints
+            )
         else:
-            app = _model_app(local, cache, open_responses() if local.replay else None, host=host, **access)
-        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+            responses = open_responses() if local.replay else None
+            app = _model_app(local, cache, responses, access, share_between_keys)
         role = f"in place of {url}" if url else f"with {local.model}"
-        _run(app, listener, f"Listening on {address}, {role}. Ctrl+C stops.")
+        greeting = f"Listening on {serving.address_of(listener, host)}, {role}. Ctrl+C stops."
+        serving.run(app, listener, greeting)
 
 
 def _refuse_given(names: Iterable[str], reason: str) -> None:
@@ -172,8 +161,12 @@ def _refuse_given(names: Iterable[str], reason: str) -> None:
 
 
 def _model_app(
-    local: LocalOptions, cache: str | None, responses: ResponseCache | None, **access: Any
-) -> "ASGIApp":
+    local: LocalOptions,
+    cache: str | None,
+    responses: ResponseCache | None,
+    access: "Access",
+    share_between_keys: bool,
+) -> "Guard":
     from text_cache.local.chat import load_chat_model
     from text_cache.server.identity import model_identity
     from text_cache.server.local import Replays, model_app
@@ -191,7 +184,14 @@ def _model_app(
     if responses:
         replays = Replays(responses, model_identity(name, Digests(location), local.dtype, model.context))
     on_usage = _log_usage if local.explain else None
-    return model_app(model, replays, max_queue=local.max_queue, on_usage=on_usage, **access)
+    return model_app(
+        model,
+        access,
+        replays,
+        max_queue=local.max_queue,
+        share_between_keys=share_between_keys,
+        on_usage=on_usage,
+    )
 
 
 def _log_usage(usage: "Usage") -> None:
@@ -204,53 +204,3 @@ def _log_usage(usage: "Usage") -> None:
 def _is_unsampled(request: dict[str, Any], response: Any) -> bool:
     is_embeddings = isinstance(response, dict) and "data" in response
     return is_embeddings or request.get("temperature") == 0
-
-
-def _listening(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except OSError as error:
-        raise OSError(
-            f"Can't listen on {host}:{port}. {error.strerror}. Try another --host or --port."
-        ) from error
-    # Connections inherit this. Without it, each answer's body waits 40 ms behind its headers.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def _run(app: "ASGIApp", listener: socket.socket, greeting: str) -> None:
-    import uvicorn
-
-    allow_many_connections()
-    config = uvicorn.Config(
-        app,
-        ws="none",
-        lifespan="on",
-        log_config=None,
-        access_log=False,  # A query may hold a key.
-        proxy_headers=False,
-        server_header=False,
-        date_header=False,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
-    )
-    server = uvicorn.Server(config)
-    # uvicorn raises the signal again once it has stopped, which would turn a clean exit into a failure.
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda *_: setattr(server, "should_exit", True))
-    click.echo(greeting, err=True)
-    server.run([listener])
-
-
-def allow_many_connections() -> None:
-    """Raise the limit of open files, which is 1,024, or 256 on macOS. Each stream takes two."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError):
-            if 0 <= soft < OPEN_FILES:
-                resource.setrlimit(
-                    resource.RLIMIT_NOFILE, (OPEN_FILES if hard < 0 else min(OPEN_FILES, hard), hard)
-                )

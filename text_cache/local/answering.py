@@ -30,6 +30,7 @@ Tools = Sequence[Json] | None
 
 # For each token of the context. Real text has about 4, and tokenising a megabyte takes a second or more.
 MAX_CHARACTERS = 128
+BLOCK_CHARACTERS = 4_096
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,8 @@ class EngineChat(ChatModel):
         messages, schema = forms.template_messages(request.messages), forms.output_schema(request)
         functions, must_call = forms.callable_tools(request)
         tools = request.tools if functions else None
-        characters = sum(len(message["content"]) for message in messages)
-        if self.context and characters > MAX_CHARACTERS * self.context:
-            raise ContextExceeded(characters, self.context, "characters")
+        if self.context:
+            self._refuse_if_far_too_long(self._render(messages, tools), self.context)
         forms.check_nothing_is_ignored(self._render, messages, tools)
         prompt = self._tokenise(messages, tools)
         if not prompt:
@@ -124,6 +124,17 @@ class EngineChat(ChatModel):
             reader = self._call_reader(list(functions), tools, messages)
         room = self.context - len(prompt) if self.context else sys.maxsize // 2
         return Plan(request, prompt, min(request.max_tokens or room, room), grammar, reader)
+
+    def _refuse_if_far_too_long(self, text: str, context: int) -> None:
+        """Count block by block and stop early, since llama.cpp's time is quadratic in the added tokens."""
+        if len(text) > MAX_CHARACTERS * context:
+            raise ContextExceeded(len(text), context, "characters")
+        limit, tokens = 2 * context, 0  # A cut may add a few tokens, so the exact count decides nearer cases.
+        if len(text) > max(limit, BLOCK_CHARACTERS):
+            for start in range(0, len(text), BLOCK_CHARACTERS):
+                tokens += self._count_tokens(text[start : start + BLOCK_CHARACTERS])
+                if tokens > limit:
+                    raise ContextExceeded(len(text), context, "characters")
 
     def _render(self, messages: list[Message], tools: Tools) -> str:
         if not self.has_template:
@@ -152,6 +163,9 @@ class EngineChat(ChatModel):
 
     @abstractmethod
     def _apply_template(self, messages: list[Message], tools: Tools) -> str: ...
+
+    @abstractmethod
+    def _count_tokens(self, text: str) -> int: ...
 
     @abstractmethod
     def _tokenise(self, messages: list[Message], tools: Tools) -> list[int]:

@@ -7,6 +7,7 @@ from cache_core.installs import needing_extra, needing_full_install
 from cache_core.stores.locations import Location
 from text_cache.local.answering import EngineChat
 from text_cache.local.chat_model import (
+    SHARED_SALT,
     ChatModel,
     ChatRequest,
     ContextExceeded,
@@ -16,8 +17,10 @@ from text_cache.local.chat_model import (
     ToolCall,
     Unsupported,
 )
+from text_cache.local.storage import DAY
 
 __all__ = [
+    "SHARED_SALT",
     "ChatModel",
     "ChatRequest",
     "ContextExceeded",
@@ -40,6 +43,7 @@ def load_chat_model(
     *,
     cache: Location = None,
     budget: Budget | None = None,
+    ttl: float = DAY,
     device: str | None = None,
     dtype: str | None = None,
     context: int | None = None,
@@ -51,8 +55,8 @@ def load_chat_model(
         with needing_extra("llama", "Running a GGUF file"):
             from text_cache.local.llama.chat import LlamaChat
 
-        return LlamaChat.load(os.fspath(name), cache, budget, device, context)
+        return LlamaChat.load(os.fspath(name), cache, budget, ttl, device, context)
     with needing_full_install("Running a language model"):
         from text_cache.local.transformers.chat import TransformersChat
 
-    return TransformersChat.load(os.fspath(name), cache, budget, device, dtype, context)
+    return TransformersChat.load(os.fspath(name), cache, budget, ttl, device, dtype, context)

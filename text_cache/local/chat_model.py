@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from text_cache.local.usage import Usage
 
 Json = Mapping[str, Any]
+SHARED_SALT = "shared with all keys"  # That of `warm --share`.
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,10 @@ class ChatModel(ABC):
     name: str
     context: int | None
     cache: "Cache[Run]"
+
+    @abstractmethod
+    def reuse_shared_texts(self) -> None:
+        """Let every salt start from what is stored under `SHARED_SALT`. The model must not change later."""
 
     @abstractmethod
     def check(self, request: ChatRequest) -> None:

@@ -95,6 +95,9 @@ class Prefixes:
 
     def __init__(self, cache: Cache[Run]) -> None:
         self.cache = cache
+        # Every root may start from this one's runs, and stores only what follows them, under its own keys.
+        # Set it only where all roots are of one model that never changes, and of plain prompts.
+        self.shared_root: str | None = None
         self._storing = ForkSafeLock()
         # No key leads from a run to those behind it, so only these can explain a miss at a run's start.
         self._recent: deque[tuple[str, Tokens]] = deque(maxlen=RECENT_SEQUENCES)
@@ -104,7 +107,12 @@ class Prefixes:
 
     def match(self, root: str, tokens: Tokens) -> PrefixMatch:
         """Find the longest cached prefix."""
-        return self._follow(Keys(root, tokens), PrefixMatch())
+        keys = Keys(root, tokens)
+        own = self._follow(keys, PrefixMatch())
+        if self.shared_root is None:
+            return own
+        shared = self._follow(Keys(self.shared_root, tokens), PrefixMatch())
+        return max(own, self._follow(keys, shared), key=lambda path: path.length) if shared.steps else own
 
     def divergence(
         self, root: str, tokens: Tokens, path: PrefixMatch, decode: Decode | None

@@ -1,9 +1,7 @@
-"""An HTTP client as an ASGI application, with health, metrics, a token and a limit on bodies."""
+"""An HTTP client as an ASGI application."""
 
-import asyncio
-import hmac
 import logging
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from email.utils import formatdate
 from functools import lru_cache
@@ -11,19 +9,16 @@ from typing import Any
 
 import anyio
 import httpx2
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route, Router
+from starlette.requests import Request
+from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cache_core import Cache
-from cache_core.metrics import CacheCollector
+from cache_core.serving import TOKEN_HEADER
 from text_cache.responses.http.exchange import Reply
 from text_cache.responses.http.headers import KIND_HEADER
 from text_cache.responses.http.protocols import protocol_of
 
-TOKEN_HEADER = b"x-cache-token"
 HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"),
     *(b"te", b"trailer", b"transfer-encoding", b"upgrade"),
@@ -33,101 +28,41 @@ logger = logging.getLogger(__name__)
 Headers = list[tuple[bytes, bytes]]
 
 
-class _Refusal(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        self.reply = Reply.error(status, message)
-
-
-def application(
-    client: httpx2.AsyncClient,
-    upstream: httpx2.URL,
-    caches: Mapping[str, Cache[Any]],
-    *,
-    max_body: int,
-    token: str | None,
-) -> ASGIApp:
-    """Pass requests to `client`. The caches appear in the metrics, and are flushed at shutdown."""
-    registry = CollectorRegistry()
-    registry.register(CacheCollector(**caches))
-
-    async def health(request: Request) -> Response:
-        return JSONResponse({"status": "ok"})
-
-    def metrics(request: Request) -> Response:  # It asks the store, so Starlette runs it in a thread.
-        bearer = request.headers.get("authorization", "").removeprefix("Bearer ")  # As Prometheus sends it.
-        if not _has_token(request, token, bearer.encode("latin-1")):
-            refusal = _no_token().reply
-            return Response(refusal.content, refusal.status, media_type="application/json")
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+def application(client: httpx2.AsyncClient, upstream: httpx2.URL, caches: Iterable[Cache[Any]]) -> ASGIApp:
+    """Pass requests to `client`. The caches are flushed at shutdown."""
 
     @asynccontextmanager
     async def lifespan(app: object) -> AsyncIterator[None]:
         async with client:
             yield
-        for cache in caches.values():
+        for cache in caches:
             cache.flush()
 
-    return Router(
-        [Route("/health", health), Route("/metrics", metrics)],
-        redirect_slashes=False,
-        default=_Forwarder(client, upstream, max_body, token),
-        lifespan=lifespan,
-    )
+    return Router(default=_Forwarder(client, upstream), lifespan=lifespan)
 
 
 class _Forwarder:
-    def __init__(
-        self, client: httpx2.AsyncClient, upstream: httpx2.URL, max_body: int, token: str | None
-    ) -> None:
-        self._client, self._upstream, self._max_body, self._token = client, upstream, max_body, token
+    def __init__(self, client: httpx2.AsyncClient, upstream: httpx2.URL) -> None:
+        self._client, self._upstream = client, upstream
         self._url_of = lru_cache(64)(upstream.copy_with)  # Not for a query, which may hold a key.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The server cancels what outlasts its shutdown, and would log a traceback for each.
-        with suppress(asyncio.CancelledError):
-            await self._forward(scope, receive, send)
-
-    async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            outgoing = await self._outgoing(Request(scope, receive))
-        except ClientDisconnect:
+        if (url := self._url(scope)) is None:
+            await _send_reply(Reply.error(400, 'A path is ASCII, starts with "/" and has no "..".'), send)
             return
-        except _Refusal as refusal:
-            await _send_reply(refusal.reply, send)
-            return
+        outgoing = await _outgoing(Request(scope, receive), url)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_cancel_on_disconnect, receive, tasks.cancel_scope)
             await self._relay(outgoing, send)
             tasks.cancel_scope.cancel()
 
-    async def _outgoing(self, request: Request) -> httpx2.Request:
-        if not _has_token(request, self._token):
-            raise _no_token()
-        url = self._url(request.scope)
-        dropped = {b"host", b"content-length", b"expect", TOKEN_HEADER}
-        if protocol_of(request.method, url.path):
-            dropped.add(b"accept-encoding")  # We read the answer, and can't unpack all that clients can.
-        headers = _end_to_end(request.headers.raw, dropped)
-        return httpx2.Request(request.method, url, headers=headers, content=await self._body(request))
-
-    def _url(self, scope: Scope) -> httpx2.URL:
+    def _url(self, scope: Scope) -> httpx2.URL | None:
         path, query = scope["raw_path"], scope["query_string"]
         if path.startswith(b"/") and ".." not in scope["path"].replace("\\", "/").split("/"):
             with suppress(httpx2.InvalidURL, UnicodeError):
                 target = self._upstream.raw_path.rstrip(b"/") + path + (b"?" + query if query else b"")
                 return self._upstream.copy_with(raw_path=target) if query else self._url_of(raw_path=target)
-        raise _Refusal(400, 'A path is ASCII, starts with "/" and has no "..".')
-
-    async def _body(self, request: Request) -> bytes:
-        body = bytearray()
-        if int(request.headers.get("content-length", 0)) <= self._max_body:
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > self._max_body:
-                    break
-            else:
-                return bytes(body)
-        raise _Refusal(413, f"The body is over this server's --max-body of {self._max_body:,} bytes.")
+        return None
 
     async def _relay(self, request: httpx2.Request, send: Send) -> None:
         """Pass the answer on. An error is named by its type alone, since its text may quote a header."""
@@ -157,13 +92,12 @@ class _Forwarder:
                 await response.aclose()
 
 
-def _has_token(request: Request, token: str | None, fallback: bytes = b"") -> bool:
-    given = dict(request.headers.raw).get(TOKEN_HEADER, fallback)
-    return not token or hmac.compare_digest(given, token.encode())
-
-
-def _no_token() -> _Refusal:
-    return _Refusal(401, f"Send this server's token in the header {TOKEN_HEADER.decode()}.")
+async def _outgoing(request: Request, url: httpx2.URL) -> httpx2.Request:
+    dropped = {b"host", b"content-length", b"expect", TOKEN_HEADER.encode()}
+    if protocol_of(request.method, url.path):
+        dropped.add(b"accept-encoding")  # We read the answer, and can't unpack all that clients can.
+    headers = _end_to_end(request.headers.raw, dropped)
+    return httpx2.Request(request.method, url, headers=headers, content=await request.body())
 
 
 async def _cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> None:

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from text_cache.server.errors import ApiError
 
+# In any one list. Chat templates and llama.cpp's tokenizer take time that is quadratic in the messages.
+MAX_ITEMS = 4_096
+
 
 class Rule(NamedTuple):
     accepts: Callable[[Any], object]
@@ -15,7 +18,7 @@ class Rule(NamedTuple):
 
 def _one_of(*values: Any) -> Rule:
     return Rule(
-        lambda v: any(type(v) is type(one) and v == one for one in values),
+        lambda v: any(type(v) is type(value) and v == value for value in values),
         " or ".join(map(json.dumps, values)),
     )
 
@@ -113,13 +116,18 @@ def checked_fields(content: bytes) -> dict[str, Any]:
 def _checked(value: Any, path: str, rules: dict[str, Rule], required: Collection[str] = ()) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ApiError(400, f"{path or 'The body'} must be an object.", path or None)
-    given = {name: one for name, one in value.items() if one is not None}
+    given = {name: field for name, field in value.items() if field is not None}
     for name in [*required, *given]:
         param = f"{path}.{name[:100]}".removeprefix(".")
         if name not in rules:
             raise ApiError(400, f"This server doesn't support {param}.", param, "unsupported_parameter")
         if name not in given:
             raise ApiError(400, f"{param} is missing.", param, "missing_required_parameter")
+        if isinstance(given[name], list) and len(given[name]) > MAX_ITEMS:
+            # On the first of these codes, clients shorten their history.
+            code = "context_length_exceeded" if param == "messages" else "array_above_max_length"
+            message = f"{param} has {len(given[name]):,} items, and this server takes {MAX_ITEMS:,}."
+            raise ApiError(400, message, param, code)
         if not rules[name].accepts(given[name]):
             raise ApiError(
                 400, f"On this server, {param} must be {rules[name].expected}.", param, "invalid_value"

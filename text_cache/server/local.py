@@ -4,16 +4,17 @@ import json
 from typing import Any, NamedTuple
 
 import httpx2
-from starlette.types import ASGIApp
+from starlette.responses import JSONResponse
 
 from cache_core import Cache, make_key
+from cache_core.serving import Access, Guard
 from text_cache.local.chat import ChatModel
 from text_cache.local.usage import OnUsage
 from text_cache.responses.cache import ResponseCache
 from text_cache.responses.http.header_names import ACCOUNT_HEADERS, is_credential
 from text_cache.responses.http.headers import SALT_HEADER
 from text_cache.server.app import application
-from text_cache.server.origins import refusing_web_pages
+from text_cache.server.errors import ApiError
 from text_cache.server.transport import SALT, ModelTransport
 
 
@@ -24,16 +25,15 @@ class Replays(NamedTuple):
 
 def model_app(
     model: ChatModel,
+    access: Access,
     replays: Replays | None = None,
     *,
-    host: str,
-    max_body: int,
     max_queue: int,
-    token: str | None = None,
     share_between_keys: bool = False,
     on_usage: OnUsage | None = None,
-) -> ASGIApp:
+) -> Guard:
     """Serve the model behind OpenAI's API. Whole answers are replayed only if `replays` is given."""
+    model.reuse_shared_texts()
     client = httpx2.AsyncClient(transport=ModelTransport(model, max_queue, on_usage), trust_env=False)
     caches: dict[str, Cache[Any]] = {"model": model.cache}
     address = "http://model.invalid"  # Nothing connects to it.
@@ -48,16 +48,18 @@ def model_app(
         request.extensions[SALT] = _prefix_salt(request.headers, share_between_keys)
 
     client.event_hooks["request"].append(add_salt)
-    app = application(client, httpx2.URL(address), caches, max_body=max_body, token=token)
-    return refusing_web_pages(app, host, has_token=bool(token))
+    return Guard(application(client, httpx2.URL(address), caches.values()), access, caches, _refusal)
 
 
-def _prefix_salt(headers: httpx2.Headers, is_shared: bool) -> str | None:
-    """Without a credential the salt is the header's own, so that `warm --salt` fills the same entries."""
-    salt: str | None = headers.get(SALT_HEADER)
+def _refusal(status: int, message: str) -> JSONResponse:
+    return JSONResponse(ApiError(status, message).body, status)
+
+
+def _prefix_salt(headers: httpx2.Headers, is_shared: bool) -> str:
+    """Always a hash, so that no caller can name the salt of a command, a program or another key."""
     credentials = sorted(
         (name, value)
         for name, value in headers.items()
         if name in ACCOUNT_HEADERS or (is_credential(name) and not is_shared)
     )
-    return make_key(json.dumps([credentials, salt])) if credentials else salt
+    return make_key(json.dumps([credentials, headers.get(SALT_HEADER)]))

@@ -3,9 +3,11 @@
 from contextlib import suppress
 
 import httpx2
-from starlette.types import ASGIApp
+from starlette.responses import Response
 
+from cache_core.serving import Access, Guard
 from text_cache.responses.cache import ResponseCache
+from text_cache.responses.http.exchange import Reply
 from text_cache.server.app import application
 
 # A model may think for many minutes. The client has its own timeout, and its hanging up ends our request.
@@ -28,15 +30,19 @@ def checked_upstream(address: str) -> httpx2.URL:
 def proxy_app(
     responses: ResponseCache,
     upstream: httpx2.URL,
+    access: Access,
     *,
-    max_body: int,
-    token: str | None = None,
     share_between_keys: bool = False,
     breakpoints: bool | None = None,
-) -> ASGIApp:
+) -> Guard:
     client = responses.http_client(
         httpx2.AsyncClient(limits=LIMITS, timeout=TIMEOUT),
         breakpoints=breakpoints,
         share_between_keys=share_between_keys,
     )
-    return application(client, upstream, {"proxy": responses.cache}, max_body=max_body, token=token)
+    app = application(client, upstream, [responses.cache])
+    return Guard(app, access, {"proxy": responses.cache}, _refusal, takes_bearer=False)
+
+
+def _refusal(status: int, message: str) -> Response:
+    return Response(Reply.error(status, message).content, status, media_type="application/json")

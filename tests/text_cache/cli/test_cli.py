@@ -34,9 +34,12 @@ def test_the_demo():
 def test_a_warmed_system_file_serves_generate_which_answers_as_transformers_does():
     Path("system.txt").write_text(SYSTEM + "\n", encoding="utf-8-sig", newline="\r\n")
     (warmed,) = run("warm", "--system-file", "system.txt")
-    (answer,) = run("generate", "--system", SYSTEM, "How much is coffee?", "--max-new-tokens", "8")
+    (answer,) = run("generate", "--system", SYSTEM + "\n", "How much is coffee?", "--max-new-tokens", "8")
     tokenizer = tokenizer_of(SMOL)
-    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "How much is coffee?"}]
+    messages = [
+        {"role": "system", "content": SYSTEM + "\n"},
+        {"role": "user", "content": "How much is coffee?"},
+    ]
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     stock = loading.load(SMOL, {"dtype": "float32"})[0].generate(**inputs, max_new_tokens=8)
     length = inputs.input_ids.shape[1]
@@ -75,6 +78,7 @@ def test_a_prefix_that_tokenises_differently_at_the_joint():
         (["generate", "--device", "abacus", "Hi"], "can't be used here"),
         (["generate", "--system-file", "latin.txt", "Hi"], "latin.txt, line 1: this is not UTF-8"),
         (["generate", "--model", GPT2, "caf\udce9"], "not UTF-8"),
+        (["warm", "--system", "Hi", "--share", "--salt", "a"], "no --salt"),
         (["warm"], "--system or --system-file"),
     ],
 )

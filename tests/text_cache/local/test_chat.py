@@ -86,6 +86,20 @@ def test_transformers_answers_as_stock_does(transformers):
     assert ask(transformers) == (lm.tokenizer.decode(stock), [], "length")
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"messages": [{"role": "user", "content": ""}] * 1_000},
+        {"messages": [{"role": "user", "content": "<|im_end|>" * 5_000}]},
+        {"messages": [{"role": "assistant", "content": "<tool_call>" * 5_000}]},
+    ],
+)
+def test_a_prompt_far_beyond_the_context_is_refused_without_tokenising_it_all(model, monkeypatch, fields):
+    monkeypatch.setattr(model, "_tokenise", lambda *_: pytest.fail("It was tokenised."))
+    with pytest.raises(ContextExceeded):
+        model.check(replace(ASK, **fields))
+
+
 def test_a_seed_repeats_and_no_seed_does_not(model):
     texts = [ask(model, temperature=2, seed=seed)[0] for seed in (-1, -1, 0, 0, None, None)]
     assert texts[0] == texts[1] and texts[2] == texts[3] and len(set(texts)) == 4
@@ -265,7 +279,7 @@ def test_only_the_model_and_its_template_write_the_templates_tags(gguf_file, tmp
 
 
 def test_a_huge_prompt_is_refused_without_being_tokenised(model):
-    with pytest.raises(ContextExceeded, match="1,000,000 characters"):
+    with pytest.raises(ContextExceeded, match=r"1,000,0\d\d characters"):
         model.check(replace(ASK, messages=[{"role": "user", "content": "a" * 10**6}]))
 
 

@@ -39,6 +39,9 @@ class Scripted:
         self.cache = ResponseCache("memory://").cache
         self.checked, self.requests, self.salts, self.ended = [], [], [], []
 
+    def reuse_shared_texts(self):
+        pass
+
     def check(self, request):
         self.checked.append(request)
         if (size := len(request.messages[-1]["content"])) > self.context:
@@ -202,7 +205,7 @@ def test_credentials_and_salts_share_no_prefixes(replays):
                 model.http.post(CHAT, json=saying(text), headers=headers | {"user-agent": text})
     assert len(set(model.salts)) == len(callers)
     assert model.salts[: len(callers)] == model.salts[len(callers) :]
-    assert model.salts[:2] == [None, "a"]
+    assert not {None, "a"} & set(model.salts)  # Those of commands and programs.
 
 
 def test_keys_share_prefixes_on_request_behind_a_token():
@@ -213,7 +216,29 @@ def test_keys_share_prefixes_on_request_behind_a_token():
         for key in "ab":
             model.http.post(CHAT, json=BODY, headers={"authorization": key})
         assert 'cache="model"' in model.http.get("/metrics").text
-    assert model.salts == [None, None]
+    assert model.salts[0] == model.salts[1] is not None
+
+
+def test_the_token_may_be_the_api_key():
+    with served(token="secret") as model:
+        sdk = openai.OpenAI(base_url=model.url + "/v1", api_key="secret", max_retries=0)
+        assert sdk.chat.completions.create(**BODY).choices[0].message.content == "Hi there"
+        with pytest.raises(openai.AuthenticationError, match="as the API key"):
+            sdk.with_options(api_key="other").chat.completions.create(**BODY)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"messages": [{"role": "user", "content": ""}] * 20_000}, "messages"),
+        (saying([{"type": "text", "text": ""}] * 20_000), "messages[0].content"),
+        ({"tools": TOOLS * 20_000}, "tools"),
+    ],
+)
+def test_an_endless_list_is_refused_before_the_model_sees_it(fields, param):
+    with served(max_body=10**7) as model:
+        error = model.http.post(CHAT, json=BODY | fields).json()["error"]
+    assert error["param"] == param and "20,000 items" in error["message"] and not model.checked
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -149,6 +149,7 @@ def test_sharing_between_keys_needs_the_token_and_no_credential_is_kept(server):
         ]
         httpx2.post(f"{front.url}{CHAT}?key={SECRET}", json=cold, headers={"x-cache-token": token})
         assert httpx2.get(front.url + "/v1/models").status_code == 401
+        assert post(front, {"authorization": f"Bearer {token}"}).status_code == 401  # It would be sent on.
         metrics = httpx2.get(front.url + "/metrics", headers={"x-cache-token": token}).text
         assert httpx2.get(front.url + "/health").json() == {"status": "ok"}
     assert kinds(*replies) == ["miss", "exact", 401, "miss", "miss"]
@@ -179,6 +180,15 @@ def test_a_path_cant_leave_the_upstreams(running, path):
         connection.request("GET", path)
         assert connection.getresponse().status == 400
     assert not server.headers
+
+
+@pytest.mark.parametrize(
+    "headers", [{"host": "site.example"}, {"origin": "http://site.example"}, {"sec-fetch-site": "cross-site"}]
+)
+def test_a_web_page_reaches_neither_the_upstream_nor_a_stored_answer(running, headers):
+    server, front = running
+    replies = post(front), post(front, headers), httpx2.get(front.url + "/api/tags", headers=headers)
+    assert kinds(*replies) == ["miss", 403, 403] and len(server.headers) == 1
 
 
 @pytest.mark.parametrize("is_chunked", [False, True])

@@ -11,8 +11,8 @@ import psutil
 import pytest
 import uvicorn
 
+from cache_core.serving import Access, allow_many_connections
 from text_cache import ResponseCache
-from text_cache.cli.serve import allow_many_connections
 from text_cache.server.proxy import checked_upstream, proxy_app
 
 STREAMS = 500
@@ -79,7 +79,9 @@ async def storm(responses):
     upstream, begun = Upstream(), []
     listening = await asyncio.start_server(upstream.serve, "127.0.0.1", 0, backlog=STREAMS)
     url = checked_upstream(f"http://127.0.0.1:{listening.sockets[0].getsockname()[1]}")
-    server = uvicorn.Server(uvicorn.Config(proxy_app(responses, url, max_body=999), log_config=None))
+    server = uvicorn.Server(
+        uvicorn.Config(proxy_app(responses, url, Access("127.0.0.1", 999)), log_config=None)
+    )
     listener = socket.create_server(("127.0.0.1", 0))
     port, serving = listener.getsockname()[1], asyncio.create_task(server.serve([listener]))
     await until(lambda: server.started)

@@ -17,7 +17,7 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 from cache_core import Budget
 from cache_core.stores.locations import Location
 from text_cache.local.answering import EngineChat, Plan, Tools
-from text_cache.local.chat_model import ChatRequest, Json
+from text_cache.local.chat_model import SHARED_SALT, ChatRequest, Json
 from text_cache.local.llama import grammars
 from text_cache.local.llama.model import CachedLlama
 from text_cache.local.llama.pieces import piece, text_of
@@ -52,7 +52,13 @@ class LlamaChat(EngineChat):
 
     @classmethod
     def load(
-        cls, path: str, cache: Location, budget: Budget | None, device: str | None, context: int | None
+        cls,
+        path: str,
+        cache: Location,
+        budget: Budget | None,
+        ttl: float,
+        device: str | None,
+        context: int | None,
     ) -> Self:
         if not Path(path).is_file():
             raise ValueError(f"Can't load the model {path!r}: there is no such file.")
@@ -69,8 +75,16 @@ class LlamaChat(EngineChat):
             verbose=False,
             cache=cache,
             budget=budget,
+            ttl=ttl,
         )
         return cls(llm, Path(path).name, context)
+
+    def reuse_shared_texts(self) -> None:
+        if not isinstance(reuse := self.llm._reuse, str):  # Otherwise the model runs uncached.
+            reuse._prefixes.shared_root = reuse._root(SHARED_SALT)
+
+    def _count_tokens(self, text: str) -> int:
+        return len(self.llm.tokenize(text.encode(), add_bos=False, special=True))
 
     def _apply_template(self, messages: list[Message], tools: Tools) -> str:
         formatter: Any = self._formatters.get(".tool_use" if tools else "") or self._formatters[""]

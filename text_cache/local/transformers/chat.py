@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Self
 
 import torch
@@ -16,10 +17,11 @@ from torch import Tensor
 from cache_core import Budget
 from cache_core.stores.locations import Location
 from text_cache.local.answering import EngineChat, Plan, Tools
-from text_cache.local.chat_model import ChatRequest, Json, Text, ToolCall, Unsupported
+from text_cache.local.chat_model import SHARED_SALT, ChatRequest, Json, Text, ToolCall, Unsupported
 from text_cache.local.messages import Message
 from text_cache.local.replies import Reader, tool_call
 from text_cache.local.transformers import upstream
+from text_cache.local.transformers.kv import layers
 from text_cache.local.transformers.lm import CachedLM
 from text_cache.local.usage import Usage
 
@@ -51,6 +53,7 @@ class TransformersChat(EngineChat):
         name: str,
         cache: Location,
         budget: Budget | None,
+        ttl: float,
         device: str | None,
         dtype: str | None,
         context: int | None,
@@ -67,8 +70,17 @@ class TransformersChat(EngineChat):
             raise ValueError(f"The device {device!r} can't be used here. Try --device cpu.") from error
         # Most CPUs are slow at the 16-bit types that models are saved in.
         dtype = dtype or ("float32" if place.type == "cpu" else "auto")
-        lm = CachedLM.from_pretrained(name, cache=cache, budget=budget, dtype=dtype, device=place)
+        lm = CachedLM.from_pretrained(name, cache=cache, budget=budget, ttl=ttl, dtype=dtype, device=place)
         return cls(lm, name, context)
+
+    def reuse_shared_texts(self) -> None:
+        engine = self.lm._engine
+        with suppress(layers.Unsupported):  # Such a model runs uncached.
+            engine.prefixes.shared_root = engine.session(SHARED_SALT).root
+
+    def _count_tokens(self, text: str) -> int:
+        with self._tokenising:
+            return len(self._tokenizer(text, add_special_tokens=False).input_ids)
 
     def _apply_template(self, messages: list[Message], tools: Tools) -> str:
         apply = self._tokenizer.apply_chat_template
@@ -219,7 +231,7 @@ class _ParserReader:
                         yield Text(text)
                     case {"type": "region_close", "field": "tool_calls", "value": value}:
                         listed = value if isinstance(value, list) else [value]
-                        calls = [tool_call(one.get("function", one), self._names) for one in listed]
+                        calls = [tool_call(call.get("function", call), self._names) for call in listed]
                         if not all(calls):
                             raise ValueError("The model called an unknown tool.")
                         self._unread = ""
