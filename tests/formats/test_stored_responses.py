@@ -7,6 +7,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
+from tests.formats.write_long_response_fixture import URL, asking, client_of
 from tests.formats.write_responses_fixture import REQUEST
 from tests.support.providers import chat_answer
 from tests.support.sdks import HELLO, offline_openai
@@ -89,3 +90,28 @@ def test_answers_that_were_stored_under_laxer_rules_are_judged_when_they_are_rea
     responses.cache.put_many({key: entry._replace(body=json.dumps(spelled(body)).encode(), details=old)})
     assert ask() == ask() == text(new if flaw else body)
     assert responses.cache.stats.counters.get(f"not replayed: {flaw}", 0) == bool(flaw)
+
+
+@pytest.mark.parametrize(
+    ("name", "erased"), [("plain", [1, 0]), ("detailed", [1, 0]), ("long", [0, 1]), ("checkpoints", [0, 1])]
+)
+def test_a_delete_reaches_an_entry_unless_it_is_on_record_as_anothers(name, erased):
+    responses = opened(f"responses-{name}")
+    for key, count in zip(("bob", "ann"), erased, strict=True):
+        before = len(responses.list())
+        client_of(responses, key).delete(f"{URL}/chat")
+        assert before - len(responses.list()) == count
+
+
+@pytest.mark.parametrize(
+    ("name", "where"), [("long", "after character 200"), ("checkpoints", "between characters 769 and 832")]
+)
+def test_a_miss_is_explained_with_and_without_checkpoints(name, where):
+    opened(f"responses-{name}")
+    client = client_of(ResponseCache("copy", offline=True), "ann")
+    assert client.post(URL, json=asking("Monday")).status_code == 200
+    assert client.post(URL, json=asking("Monday", seed=1)).text.endswith(
+        'in:\\n  seed: stored absent, asked 1"}}'
+    )
+    assert f"the texts part {where}, asked" in client.post(URL, json=asking("Friday")).text
+    assert "asked http://127.0.0.1/v2/" in client.post(URL.replace("v1", "v2"), json=asking("Monday")).text

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple, Self
 
 from cache_core.checks import checked_ttl
 from text_cache.responses.answers import Answer
-from text_cache.responses.excerpts import digest
+from text_cache.responses.excerpts import address_digests, digest
 from text_cache.responses.requests import KeyedRequest
 
 StoreIf = Callable[[Any, Any], object]
 MAX_TAGS = 100
+ENDPOINT_PARTS = "endpoint parts"
 
 
 class Origin(NamedTuple):
     context: dict[str, str]  # Hashes of the key's other parts, such as the salt.
     recording_endpoint: str
+    address: str  # For messages. It is never stored.
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Call:
         keyed = KeyedRequest(request, endpoint, salt, sample)
         context = described({"salt": salt, "endpoint": endpoint or None}, sample)
         former = keyed.as_spelled(endpoint)
-        origin = partial(Origin, context, endpoint)
+        origin = partial(Origin, context, endpoint, endpoint)
         return cls(keyed, former, checked_tags(tags), checked_ttl(ttl), origin=origin)
 
     @property
@@ -63,6 +65,8 @@ class Call:
 def described(parts: Mapping[str, str | None], sample: int) -> dict[str, str]:
     """Describe a key's parts by hashes, since a salt, an address or a header may hold a credential."""
     hashes = {name: digest(value) for name, value in parts.items() if value is not None}
+    if address := address_digests(parts.get("endpoint") or ""):
+        hashes[ENDPOINT_PARTS] = address
     return hashes | ({"sample": str(sample)} if sample else {})
 
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from cache_core import Cache
 from text_cache.responses.entries import Details, ResponseEntry
-from text_cache.responses.excerpts import digest
+from text_cache.responses.excerpts import digest, without_checkpoints
 
 ENTRIES_AT_ONCE = 500
 SALT_PARTS = ("salt", "header x-cache-salt")
@@ -35,7 +35,8 @@ class StoredResponse:
         response = json.loads(entry.body) if with_response else None
         if (details := entry.details) is None:
             return cls(key, entry.tokens, response=response)
-        request, times = json.loads(details.request), (details.stored_at, details.expires_at)
+        request = json.loads(without_checkpoints(details.request))
+        times = details.stored_at, details.expires_at
         return cls(key, entry.tokens, details.model, tuple(details.tags), *times, request, response)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, KeysView, Mapping
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from text_cache.responses.excerpts import without_checkpoints
+
 MAX_SHOWN_CHARACTERS = 500  # Of a list or an object. A text is an excerpt already.
 # In the order in which they shape the prompt. The settings after the system text invalidate only the turns.
 _PROMPT_FIELDS = (
@@ -82,6 +84,6 @@ def _as_text(content: Any) -> Any:
 
 
 def _shown(value: Any) -> str:
-    text = "absent" if value is None else json.dumps(value, ensure_ascii=False)
+    text = "absent" if value is None else without_checkpoints(json.dumps(value, ensure_ascii=False))
     is_long = len(text) > MAX_SHOWN_CHARACTERS and not isinstance(value, str)
     return f"{text[:MAX_SHOWN_CHARACTERS]}…" if is_long else text

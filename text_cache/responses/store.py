@@ -14,9 +14,10 @@ from cache_core.budget import MB
 from text_cache.responses import usage as usages
 from text_cache.responses.calls import Call
 from text_cache.responses.catalog import every_entry
+from text_cache.responses.deletions import Deletion
 from text_cache.responses.entries import Details, Question, ResponseEntry
 from text_cache.responses.excerpts import excerpt
-from text_cache.responses.misses import Explanation, nearest
+from text_cache.responses.misses import Explanation, explain_call
 from text_cache.responses.requests import KeyedRequest, Unmatchable
 
 MAX_RESPONSE_BYTES = 64 * MB
@@ -59,8 +60,8 @@ class ResponseStore:
     is_offline: bool
     keeps_refusals: bool
     endings: frozenset[str]
-    # The latest deleted ids, each with its time. An answer that is still arriving may hold one.
-    deletions: deque[tuple[float, str]] = field(default_factory=lambda: deque(maxlen=1000))
+    # The latest deletions, each with its time. One may concern an answer that is still arriving.
+    deletions: deque[tuple[float, Deletion]] = field(default_factory=lambda: deque(maxlen=1000))
 
     def get(self, call: Call) -> Hit | None:
         return self.get_many([call])[0]
@@ -116,8 +117,7 @@ class ResponseStore:
         self.cache.count({"bypasses": 1, f"bypass: {reason}": 1})
 
     def explain(self, call: Call, is_private: bool = False) -> Explanation:
-        asked = excerpt(call.request.fields, self.excerpt_characters)
-        return nearest(asked, call.context, every_entry(self.cache), is_private)
+        return explain_call(call, self.excerpt_characters, every_entry(self.cache), is_private)
 
     def offline_message(self, call: Call, bypass: str | None, is_private: bool) -> str:
         self.note_unanswered(call)
@@ -127,18 +127,9 @@ class ResponseStore:
             f"The cache is offline, and this request has no recording. {explanation}{hint if bypass else ''}"
         )
 
-    def forget_mentions(self, name: str) -> None:
-        """Delete the entries that hold an id which the provider has deleted."""
-        self.deletions.append((time.monotonic(), name))
-        quoted = json.dumps(name)
-        in_events = json.dumps(quoted)[1:-1]
-        self.cache.delete_many(
-            key
-            for key, entry in every_entry(self.cache)
-            if quoted.encode() in entry.body
-            or in_events.encode() in entry.body
-            or (entry.details and quoted in entry.details.request)
-        )
+    def forget(self, deletion: Deletion) -> None:
+        self.deletions.append((time.monotonic(), deletion))
+        self._delete([key for key, entry in every_entry(self.cache) if deletion.erases(entry)])
 
     def report(self, hit: Hit) -> None:
         if self.matcher and hit._asked is not None and hit.question is not None:

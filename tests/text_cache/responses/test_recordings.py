@@ -55,7 +55,9 @@ def test_the_documented_fixture_replays_with_the_provider_gone_and_changes_no_fi
     with provider() as server:
         run(RECORD="1", OPENAI_API_KEY=SECRET)
     before = files()
-    run(OPENAI_API_KEY="")
+    written = [file.stat().st_mtime_ns for file in before]
+    run(RECORD="0", OPENAI_API_KEY="")
+    assert [file.stat().st_mtime_ns for file in before] == written
     assert files() == before and len(before) == 2 and SECRET.encode() not in b"".join(before.values())
 
 
@@ -201,3 +203,66 @@ def test_only_an_error_that_the_request_has_earned_is_recorded(error, is_recorde
     assert recorder.http_client(inner).post("http://127.0.0.1/chat/completions", json=request).json() == error
     assert recorder.export_recordings("recordings") == is_recorded
     assert recorder.cache.stats.counters.get("not stored: failed", 0) == (not is_recorded)
+
+
+def miss(responses, request, **options):
+    with pytest.raises(OfflineError) as error:
+        responses.get_or_call(request, None, **options)
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "where"),
+    [(210, 0, "201 and 256"), (1000, 3000, "961 and 1,024"), (4000, 90, "3,969 and 4,096")],
+)
+def test_a_miss_shows_where_long_texts_part(responses, before, after, where):
+    stored, asked = ({"text": "é" * before + day + "b" * after} for day in ("Monday", "Wednesday"))
+    responses.put(stored, "a")
+    offline = replaying(responses)
+    message = miss(offline, asked)
+    assert f"text: the texts part between characters {where}, asked" in message and "Wednesday" in message
+    assert str(offline.explain()).endswith(where) and b"Monday" not in b"".join(files().values())
+
+
+def test_a_text_that_ends_with_its_excerpt_is_told_from_a_longer_one(responses):
+    responses.put({"text": "a" * 300}, "a")
+    assert miss(replaying(responses), {"text": "a" * 200}).endswith("character 200, where the asked one ends")
+
+
+@pytest.mark.parametrize(("field", "excerpt"), [("text", 0), ("password", 200)])
+def test_a_miss_quotes_nothing_that_may_not_be_read(field, excerpt):
+    responses = ResponseCache("memory://", excerpt=excerpt, offline=True)
+    responses.put({field: "a" * 300 + "Monday"}, "a")
+    responses.export_recordings("recordings")
+    assert "Friday" not in miss(responses, {field: "a" * 300 + "Friday"})
+    assert b"~" not in b"".join(files().values())
+
+
+@pytest.mark.parametrize(
+    ("address", "said"),
+    [
+        (f"http://127.0.0.1:2/{SECRET}/v1", "port, asked http://127.0.0.1:2/…/v1/chat/completions"),
+        (
+            f"https://localhost:1/{SECRET}/v1",
+            "scheme and host, asked https://localhost:1/…/v1/chat/completions",
+        ),
+        (f"http://me:{SECRET}@127.0.0.1:1", "path, asked http://127.0.0.1:1/chat/completions"),
+    ],
+)
+def test_a_miss_names_the_part_of_the_address_that_changed(responses, address, said):
+    def post(cache, base):
+        answer = {"choices": [{"message": {"content": "Hi"}, "finish_reason": "stop"}]}
+        inner = httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(200, json=answer)))
+        return cache.http_client(inner).post(f"{base}/chat/completions", json={"messages": HELLO}).json()
+
+    post(responses, f"http://127.0.0.1:1/{SECRET}/v1")
+    assert post(replaying(responses), address)["error"]["message"].endswith(f"stored with another {said}")
+    assert not re.search(f"{SECRET}|127.0.0.1".encode(), b"".join(files().values()))
+
+
+def test_a_miss_tells_nothing_of_what_was_asked_under_another_gateway_key(server):
+    client = client_of(server, "chat", default_headers={"x-gateway-token": "ann"})
+    ask(ResponseCache("store").wrap(client), "chat", messages=[{"role": "user", "content": "Private"}])
+    offline = ResponseCache("store", offline=True).wrap(client)
+    with pytest.raises(openai.APIStatusError, match="no stored request"):
+        ask(offline, "chat", extra_headers={"x-gateway-token": "bob"})

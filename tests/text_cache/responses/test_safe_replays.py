@@ -192,3 +192,9 @@ def test_a_response_deleted_while_it_streams_is_neither_joined_nor_stored(respon
             list(chunks)
         assert "resp_1" in client.post(url, json=request).text
     assert "resp_1" in client.post(url, json=request).text
+
+
+def test_cloudflares_cookies_are_no_credential_and_others_are(responses):
+    upstream = Upstream(responses)
+    cookies = ["__cf_bm=1; _cfuvid=1", "__cf_bm=2", "session=a", "__cf_bm=3; session=a", "session=b"]
+    assert [upstream.number(), *(upstream.number(cookie=cookie) for cookie in cookies)] == [0, 0, 0, 1, 1, 2]

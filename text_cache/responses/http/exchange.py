@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from text_cache.responses.answers import Answer
 from text_cache.responses.calls import Call, StoreIf
+from text_cache.responses.deletions import Deletion
 from text_cache.responses.eligibility import why_not_replayable
 from text_cache.responses.http import protocols
 from text_cache.responses.http.certificates import certificate_of
@@ -119,8 +120,9 @@ class Exchange(ABC):
         self.call = Call(keyed, former, [*settings.tags, *self.headers.tags], ttl, origin=origin, read=read)
         self._age, self._started = 0, time.monotonic()
 
-    def deleted_meanwhile(self) -> list[str]:
-        return [name for when, name in self.store.deletions.copy() if when >= self._started]
+    def deleted_meanwhile(self) -> list[Deletion]:
+        recent = (deletion for when, deletion in self.store.deletions.copy() if when >= self._started)
+        return [deletion for deletion in recent if deletion.reaches(self.call.context)]
 
     @property
     def missed_call(self) -> Call:
@@ -189,7 +191,7 @@ class Exchange(ABC):
             rule = self.settings.store_if
             aged = [(replace(call, age=self._age), one, usage) for call, one, usage in answers]
             flaw = flaw if self.may_be_shared else "no-store"
-            if any(name in str(response) for name in self.deleted_meanwhile()):
+            if any(deletion.is_named_in(self.body, response) for deletion in self.deleted_meanwhile()):
                 flaw = "deleted"
             if certificate_of(self._client, self.request.url, self.http) != self._certificate:
                 flaw = "certificate changed"

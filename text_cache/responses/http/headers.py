@@ -20,6 +20,8 @@ _CREDENTIAL_PARAMETERS = ("key", "api_key", "api-key", "apikey", "access_token",
 # The first release had these in its keys, and they were the same on every call of an SDK.
 _FORMERLY_KEYED = ("accept", "content-type", "host")
 _DIRECTIVE = re.compile(r'([\w-]+)(?:="([^"]*)"|=([^\s,]*))?')
+# Cloudflare sets these on a provider's answers, and renews them. They tell it a bot, and name no account.
+_BOT_COOKIES = ("__cf_bm=", "_cfuvid=")
 _AWS_KEY_ID = re.compile(r"AWS4\S* Credential=[^/]*")
 
 
@@ -44,6 +46,13 @@ class RequestHeaders:
         self, request: Any, also_ignored: Collection[str], signer: str | None, certificate: str
     ) -> None:
         headers = dict(sorted(request.headers.items()))
+        if "cookie" in headers:
+            cookies = [
+                cookie for cookie in headers["cookie"].split("; ") if not cookie.startswith(_BOT_COOKIES)
+            ]
+            headers["cookie"] = "; ".join(cookies)
+            if not cookies:
+                del headers["cookie"]
         self._headers, userinfo = headers, request.url.userinfo
         self._url = request.url.copy_with(userinfo=b"") if userinfo else request.url  # A copy is slow.
         self._address = str(self._url)
@@ -87,7 +96,7 @@ class RequestHeaders:
         parts = {"salt": salt, "endpoint": address, "credential": "".join(account) or None}
         public = [(name, value) for name, value in self._keyed.items() if name not in ACCOUNT_HEADERS]
         headers = {f"header {name}": value for name, value in public}
-        return Origin(described(parts | headers, self.sample), json.dumps([address, public]))
+        return Origin(described(parts | headers, self.sample), json.dumps([address, public]), address)
 
     def _public_address(self) -> str:
         url = self._url

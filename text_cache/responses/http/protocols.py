@@ -2,9 +2,10 @@
 
 import re
 from enum import Enum
+from typing import NamedTuple
 from urllib.parse import unquote
 
-_DELETION = re.compile(r"/(responses|chat/completions|files)/(?P<id>[^/]{4,})/?$")
+_DELETION = re.compile(r"(?P<base>.*)/(?P<kind>responses|chat/completions|files)/(?P<id>[^/]+)/?")
 # Bedrock and Vertex carry Anthropic's Messages, with the model in the path.
 _CLOUD_PATH = re.compile(
     r"/model/(?P<bedrock>.+)/invoke(-with-response-stream)?$"
@@ -37,7 +38,15 @@ def is_bedrock_stream(path: str) -> bool:
     return path.endswith("/invoke-with-response-stream")
 
 
-def deleted_id(method: str, path: str) -> str | None:
-    """Return the id of the stored response or file that a request deletes."""
-    match = _DELETION.search(path) if method == "DELETE" else None
-    return match["id"] if match else None
+class Deleted(NamedTuple):
+    id: str
+    is_file: bool
+    cached_paths: list[str]  # Of the same API, at which the id may have been given or used.
+
+
+def deleted_by(method: str, path: str) -> Deleted | None:
+    """Return the stored response or the file that a request asks to delete."""
+    if method != "DELETE" or not (match := _DELETION.fullmatch(path)):
+        return None
+    paths = [match["base"] + protocol.value.removeprefix("/v1") for protocol in Protocol]
+    return Deleted(match["id"], match["kind"] == "files", paths)

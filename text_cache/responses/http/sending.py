@@ -3,13 +3,17 @@
 import json
 import warnings
 from contextlib import suppress
+from itertools import product
 from typing import Any
+from urllib.parse import quote
 
+from text_cache.responses.deletions import Deletion
+from text_cache.responses.http.certificates import certificate_of
 from text_cache.responses.http.chats import ChatExchange
 from text_cache.responses.http.embeddings import EmbeddingExchange, inputs_of
 from text_cache.responses.http.exchange import Exchange, Reply, Settings
-from text_cache.responses.http.headers import KEY_HEADER, directives, for_decoded_body
-from text_cache.responses.http.protocols import Protocol, deleted_id, is_bedrock_stream, protocol_of
+from text_cache.responses.http.headers import KEY_HEADER, RequestHeaders, directives, for_decoded_body
+from text_cache.responses.http.protocols import Protocol, deleted_by, is_bedrock_stream, protocol_of
 from text_cache.responses.http.refusals import REFUSING_STATUSES
 from text_cache.responses.http.streams import AsyncRecording, BlockingRecording
 from text_cache.responses.waiting import Awaiting, Blocking
@@ -64,13 +68,16 @@ async def send(request: Any, settings: Settings, link: Link, signer: str | None 
     """Return a response whose body is not read yet."""
     try:
         exchange = _exchange(request, settings, link, signer)
+        deletion = _deletion(request, settings, link, signer)
     except ValueError as error:
         return Reply.error(400, str(error)).response_to(request, link.http)
     if settings.store.is_offline or "only-if-cached" in directives(request.headers):
         reply = await _replay_or_fail(request, exchange, settings, link)
         return reply.response_to(request, link.http)
+    if deletion:
+        return await _delete(request, deletion, settings, link)
     if exchange is None:
-        return await _pass_on(request, settings, link)
+        return await link.send(request, stream=True)
     if exchange.bypass:
         settings.store.count_bypass(exchange.bypass)
     try:
@@ -92,16 +99,38 @@ async def _replay_or_fail(request: Any, exchange: Exchange | None, settings: Set
     return Reply.miss(OFFLINE_STATUS, message)
 
 
-async def _pass_on(request: Any, settings: Settings, link: Link) -> Any:
-    if not (deleted := deleted_id(request.method, request.url.path)):
-        return await link.send(request, stream=True)
-    response = None
-    try:
-        response = await link.send(request, stream=True)
+async def _delete(request: Any, deletion: Deletion, settings: Settings, link: Link) -> Any:
+    response = await link.send(request, stream=True)
+    if not response.is_success or response.request.method != "DELETE":  # A redirect may turn it into a GET.
         return response
-    finally:  # Whatever broke, the provider may have deleted it.
-        if response is None or response.status_code not in (401, 403):
-            await link.offload(settings.store.forget_mentions, deleted)
+    is_deleted = True
+    try:
+        await link.read(response)
+        with suppress(ValueError, AttributeError, RecursionError):
+            outcome = response.json()
+            is_deleted = outcome.get("deleted") is not False and not outcome.get("error")
+    finally:  # If the body breaks off, the status stands.
+        if is_deleted:
+            await link.offload(settings.store.forget, deletion)
+    reply = Reply(response.status_code, for_decoded_body(response.headers), response.content)
+    return reply.response_to(request, link.http)
+
+
+def _deletion(request: Any, settings: Settings, link: Link, signer: str | None) -> Deletion | None:
+    """Return what the request would delete. Call this before sending, which may add credentials to it."""
+    if not (deleted := deleted_by(request.method, request.url.path)):
+        return None
+    certificate = certificate_of(link.client, request.url, link.http)
+    # The provider may have set a cookie since the entry was stored, and a key in the query is hashed with
+    # the path. So find the credential of each request that this caller might have made.
+    without_cookies = [(name, value) for name, value in request.headers.raw if name.lower() != b"cookie"]
+    contexts = []
+    for path, headers in product(deleted.cached_paths, (request.headers, without_cookies)):
+        earlier = link.http.Request("POST", request.url.copy_with(path=quote(path)), headers=headers)
+        caller = RequestHeaders(earlier, settings.ignored_headers, signer, certificate)
+        contexts += [caller.origin(None, is_shared).context for is_shared in (False, True)]
+    credentials = frozenset(context["credential"] for context in contexts if "credential" in context)
+    return Deletion(deleted.id, deleted.is_file, credentials, contexts[0])
 
 
 def _exchange(request: Any, settings: Settings, link: Link, signer: str | None) -> Exchange | None:
