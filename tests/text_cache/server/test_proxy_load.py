@@ -79,9 +79,7 @@ async def storm(responses):
     upstream, begun = Upstream(), []
     listening = await asyncio.start_server(upstream.serve, "127.0.0.1", 0, backlog=STREAMS)
     url = checked_upstream(f"http://127.0.0.1:{listening.sockets[0].getsockname()[1]}")
-    server = uvicorn.Server(
-        uvicorn.Config(proxy_app(responses, url, Access("127.0.0.1", 999)), log_config=None)
-    )
+    server = uvicorn.Server(uvicorn.Config(proxy_app(responses, url, Access("proxy", 999)), log_config=None))
     listener = socket.create_server(("127.0.0.1", 0))
     port, serving = listener.getsockname()[1], asyncio.create_task(server.serve([listener]))
     await until(lambda: server.started)
