@@ -53,7 +53,8 @@ class Backlog(ResetOnFork, Generic[V]):
                 if isinstance(change, HotValue):
                     self._bytes += max(change.size, 1)
                 elif isinstance(earlier, HotValue):
-                    change = HotValue(earlier.value, earlier.size, change or earlier.expires)
+                    expires = earlier.expires and max(earlier.expires, change or 0)
+                    change = HotValue(earlier.value, earlier.size, expires)
                 self._waiting[key] = change or earlier
             self._counts.update(counts)
             if self._scheduled:

@@ -41,7 +41,7 @@ class Cache(ForkAware, Generic[V]):
             user's cache folder.
         budget: Byte limits. The least recently used entries go first.
         ttl: Seconds that an entry lives, or 0 or None for no limit.
-        sliding: Whether a hit or a touch starts the `ttl` again.
+        sliding: Whether a hit or a touch starts the `ttl` again. It never shortens a life.
         write_behind: Whether `put` may return before the store has the value. Reads see it at once, and
             `flush` and exit wait for it. A worker process may be ended at any time, so there `put` waits.
     """
@@ -274,8 +274,8 @@ class Cache(ForkAware, Generic[V]):
             self._counts.update(counts)
             self._hot_hits += hot_hits
             for key, _ in uses:
-                if (entry := self._hot.live(key, now)) and renewed:
-                    entry.expires = renewed
+                if (entry := self._hot.live(key, now)) and renewed and entry.expires:
+                    entry.expires = max(entry.expires, renewed)
             if self._stored and (uses or any(counts.values())):
                 self._stored.backlog.add(uses, counts)
 

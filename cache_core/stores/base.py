@@ -52,7 +52,7 @@ class Store(ABC):
     def write(self, namespace: Namespace, records: Mapping[str, Record], counts: Mapping[str, int]) -> int:
         """Apply records, least recently used first, add to the counters, and return the number evicted.
 
-        A record without data marks its key as used and, if it has an expiry, renews that.
+        A record without data marks its key as used and, if it has an expiry, extends its life to that.
         """
 
     @abstractmethod

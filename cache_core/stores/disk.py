@@ -105,8 +105,8 @@ class DiskStore(Store):
             (latest,) = edit.db.execute("SELECT max(used) FROM entries WHERE kind = ?", (kind,)).fetchone()
             for used, (key, (data, expires)) in enumerate(records.items(), (latest or 0) + 1):
                 if data is None:
-                    use = f"UPDATE entries SET used = ?, expires = coalesce(?, expires) WHERE {_BY_KEY}"
-                    edit.db.execute(use, (used, expires, name, key))
+                    use = f"UPDATE entries SET used = ?, expires = max(?, expires) WHERE {_BY_KEY}"
+                    edit.db.execute(use, (used, expires or 0, name, key))  # NULL, for never, stays NULL.
                     continue
                 edit.remove(_BY_KEY, name, key)
                 file = files.get(key)

@@ -54,7 +54,11 @@ for _, change in ipairs(request.changes) do
     elseif change.size or redis.call('ZSCORE', used, entry) then
         use, serial = use + 1, serial + 1
         redis.call('ZADD', used, use, entry)
-        if change.expires then redis.call('ZADD', expiries, change.expires, entry) end
+        if change.expires and change.size then
+            redis.call('ZADD', expiries, change.expires, entry)
+        elseif change.expires then
+            redis.call('ZADD', expiries, 'XX', 'GT', change.expires, entry)
+        end
         if change.size then
             redis.call('HSET', sizes, entry, change.size)
             redis.call('HINCRBY', totals, 'bytes', change.size)

@@ -191,7 +191,7 @@ def _step(entry: str, record: Record, largest: int) -> tuple[tuple[Any, ...], Ch
     change: Change = {"entry": entry} | ({"expires": str(expires)} if expires else {})
     milliseconds = int(min(1000 * (expires or 0), 2**62))
     if data is None:
-        return ("PEXPIREAT", key, milliseconds) if expires else ("TOUCH", key), change
+        return ("PEXPIREAT", key, milliseconds, "GT") if expires else ("TOUCH", key), change
     if len(data) > largest:
         return ("UNLINK", key), change | {"removed": True}
     command = ("SET", key, memoryview(data), *(("PXAT", milliseconds) if expires else ()))

@@ -155,6 +155,15 @@ def test_an_oversized_value_displaces_only_its_own_key(open_cache):
     assert cache.get_many("ab") == {"a": b"kept"}
 
 
+def test_a_use_never_shortens_a_life(open_cache, advance):
+    cache = open_cache(ttl=100, sliding=True)
+    cache.put_many({"a": b"x"}, ttl=1000)
+    assert cache.get("a") == b"x"
+    cache.flush()
+    advance(500)
+    assert cache.get("a") == b"x"
+
+
 @pytest.mark.parametrize("sliding", [False, True])
 def test_only_a_sliding_ttl_is_renewed_by_hits(open_cache, advance, sliding):
     cache = open_cache(ttl=100, sliding=sliding)
