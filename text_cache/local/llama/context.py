@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from text_cache.local.llama import upstream
 
 MAIN, SCRATCH = 0, 1
+SEQUENCES = 2  # llama.cpp aborts if a batch can't hold a token of each.
 END = -1
 NO_CELL_LISTS = "LLAMA_KV_ROWS_DISABLE"
 
@@ -25,7 +26,7 @@ State = NDArray[np.uint8]
 
 def add_scratch_sequence(llama: Llama) -> None:
     """Ask for a context, not yet built, whose two sequences share all cells."""
-    llama.context_params.n_seq_max = 2
+    llama.context_params.n_seq_max = SEQUENCES
     llama.context_params.kv_unified = True
 
 
@@ -49,6 +50,7 @@ def usual_attention() -> Iterator[None]:
 def cut(llama: Llama, start: int, end: int) -> State:
     """Copy out the KV of these positions."""
     memory = llama_cpp.llama_get_memory(llama.ctx)
+    llama_cpp.llama_memory_seq_rm(memory, SCRATCH, 0, END)  # A caller may have left cells there.
     llama_cpp.llama_memory_seq_cp(memory, MAIN, SCRATCH, start, end)
     try:
         state = np.empty(llama_cpp.llama_state_seq_get_size(llama.ctx, SCRATCH), np.uint8)

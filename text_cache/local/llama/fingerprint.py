@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import llama_cpp
@@ -36,6 +37,20 @@ def weight_files(model_path: str, lora_path: str | None) -> list[Path]:
     if shard := SHARD.fullmatch(model_path):
         paths = [f"{shard[1]}-{number:05}-of-{shard[2]}.gguf" for number in range(1, int(shard[2]) + 1)]
     return [Path(path) for path in (*paths, lora_path) if path and Path(path).is_file()]
+
+
+class MappedFiles:
+    """llama.cpp maps its files, so writing into one changes the running model. Replacing it doesn't."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._loaded = {path.resolve(): path.stat() for path in files}
+
+    def were_overwritten(self) -> bool:
+        for path, loaded in self._loaded.items():
+            with suppress(OSError):
+                if os.path.samestat(now := path.stat(), loaded) and now.st_mtime_ns != loaded.st_mtime_ns:
+                    return True
+        return False
 
 
 def fingerprint(llama: Llama, files: list[Path], digests: Digests) -> str:

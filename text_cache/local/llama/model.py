@@ -16,7 +16,7 @@ from cache_core import Budget, Cache
 from cache_core.digests import Digests, file_state
 from cache_core.stores.locations import Location
 from text_cache.local.llama import changes, context, upstream
-from text_cache.local.llama.fingerprint import fingerprint, weight_files
+from text_cache.local.llama.fingerprint import MappedFiles, fingerprint, weight_files
 from text_cache.local.llama.reuse import Reuse, StateCodec, resident_tokens
 from text_cache.local.llama.support import known_obstacle, try_reuse
 from text_cache.local.runs import RUN_TOKENS, PrefixMatch, Run, Tokens, shared_length
@@ -66,9 +66,15 @@ class CachedLlama(upstream.AdjustableLlama):
         self._evaluated = 0  # The KV of this many resident tokens is known to come from those tokens alone.
         self._obstacle: str | None = None
         files = weight_files(os.fspath(model_path), options.get("lora_path"))
-        state = file_state(files)
+        state, self._files = file_state(files), MappedFiles(files)
+        is_token_by_token = options.get("n_batch") == 1
+        if is_token_by_token:  # The context gets room for more, and `eval` still feeds it single tokens.
+            options |= {"n_batch": context.SEQUENCES, "n_ubatch": 1}
         with context.usual_attention():
             super().__init__(os.fspath(model_path), **options)
+        if is_token_by_token:
+            self.n_batch = 1
+        self._evaluated_ids = np.zeros(self.n_ctx(), np.int32)  # A caller may write to `input_ids`.
         changes.watch(self.ctx, self)
         self.cache: Cache[Run] = runs
         self._reuse: Reuse | str = "draft model" if self.draft_model else self._obstacle or "not tried"
@@ -141,6 +147,7 @@ class CachedLlama(upstream.AdjustableLlama):
         super().eval(tokens)
         if self._evaluated == start:  # Otherwise something came in between, such as an image.
             self._evaluated = self.n_tokens
+            self._evaluated_ids[start : self.n_tokens] = tokens
 
     def reset(self) -> None:
         self._store()
@@ -150,7 +157,6 @@ class CachedLlama(upstream.AdjustableLlama):
     def load_state(self, state: Any) -> None:
         """Load a state as `Llama` does. Nothing tells what computed it, so what follows it isn't stored."""
         self._store()
-        self._evaluated = 0
         super().load_state(state)
 
     def set_cache(self, cache: Any) -> None:
@@ -185,6 +191,14 @@ class CachedLlama(upstream.AdjustableLlama):
         """Stop reusing, because no key describes an adapter, a control vector or a shift from outside."""
         self._reuse, self._resident_salt = "changed context", NO_SALT_FITS
 
+    def _kv_replaced(self, start: int) -> None:
+        self._evaluated = min(self._evaluated, start)
+
+    def _known_tokens(self) -> Tokens:
+        """Return the resident tokens whose KV is known to come from those tokens alone."""
+        tokens = resident_tokens(self)
+        return tokens[: shared_length(tokens, self._evaluated_ids[: self._evaluated])]
+
     def _try_out(self, files: list[Path], digests: Digests) -> Reuse | str:
         layout = try_reuse(self)
         self.reset()
@@ -203,6 +217,7 @@ class CachedLlama(upstream.AdjustableLlama):
         self._request = request
         if isinstance(self._reuse, str):
             return count_bypass(self.cache, self._reuse, len(prompt))
+        self._evaluated = len(self._known_tokens())
         if reason := self._reason_to_bypass(prompt, resets):
             return count_bypass(self.cache, reason, len(prompt))
         if self.n_tokens > self._evaluated:
@@ -212,6 +227,7 @@ class CachedLlama(upstream.AdjustableLlama):
         if not usage.cached_tokens:
             self.reset()
         self._evaluated, request.path = self.n_tokens, path
+        self._evaluated_ids[: self.n_tokens] = resident_tokens(self)
         return usage
 
     def _reason_to_bypass(self, prompt: Tokens, resets: bool) -> str | None:
@@ -238,9 +254,12 @@ class CachedLlama(upstream.AdjustableLlama):
         request = self._request
         if request is None or request.path is None or isinstance(self._reuse, str):
             return
-        tokens = resident_tokens(self)[: self._evaluated]
+        tokens = self._known_tokens()
         agreeing = shared_length(tokens, request.prompt)
         if not agreeing:  # On a miss, the stock `generate` calls `reset` before it computes the prompt.
+            return
+        if self._files.were_overwritten():
+            self._reuse, self._resident_salt = "file overwritten", NO_SALT_FITS
             return
         path, request.path = request.path, None
         self._reuse.store(

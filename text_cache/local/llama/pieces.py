@@ -6,8 +6,13 @@ from typing import Any
 import llama_cpp
 
 
+def has_texts(vocabulary: Any) -> bool:
+    """Tell whether tokens have texts. To ask for one that doesn't also ends the process."""
+    return bool(llama_cpp.llama_vocab_type(vocabulary) != llama_cpp.LLAMA_VOCAB_TYPE_NONE)
+
+
 def piece(vocabulary: Any, token: int, special: bool = True) -> bytes:
-    if not 0 <= token < llama_cpp.llama_vocab_n_tokens(vocabulary):
+    if not has_texts(vocabulary) or not 0 <= token < llama_cpp.llama_vocab_n_tokens(vocabulary):
         return b""
     size = len(llama_cpp.llama_vocab_get_text(vocabulary, token)) + 8
     buffer = ctypes.create_string_buffer(size)

@@ -9,7 +9,7 @@ from llama_cpp import Llama
 
 from cache_core import Cache, make_key, packing
 from text_cache.local.llama import context, upstream
-from text_cache.local.llama.pieces import text_of
+from text_cache.local.llama.pieces import has_texts, text_of
 from text_cache.local.llama.support import Layout
 from text_cache.local.runs import Prefixes, PrefixMatch, Run, Step, Tokens, shared_length
 from text_cache.local.storage import RunCodec
@@ -47,7 +47,8 @@ class Reuse:
         """
         root = self._root(salt)
         path = self._prefixes.match(root, prompt)
-        decode = partial(text_of, llama_cpp.llama_model_get_vocab(llama.model))
+        vocabulary = llama_cpp.llama_model_get_vocab(llama.model)
+        decode = partial(text_of, vocabulary) if has_texts(vocabulary) else None
         divergence = self._prefixes.divergence(root, prompt, path, decode)
         cached = _reusable(llama, prompt)
         # The last token is computed again, because its logits aren't stored.

@@ -28,6 +28,7 @@ def known_obstacle(llama: Llama) -> str | None:
         return "no weights"
     obstacles = {
         "embeddings": settings.embeddings,
+        "context of one token": settings.n_ctx == 1,
         "logits_all": upstream.keeps_all_logits(llama),  # Logits aren't stored.
         "hybrid model": llama_cpp.llama_model_is_hybrid(model),
         "recurrent model": llama_cpp.llama_model_is_recurrent(model),

@@ -25,7 +25,14 @@ from text_cache.local.transformers.kv.codec import TensorCodec
 from text_cache.local.transformers.kv.engine import Engine, Prefill, Session
 from text_cache.local.transformers.kv.fingerprint import Remember
 from text_cache.local.transformers.kv.layers import Unsupported, stock_copy
-from text_cache.local.transformers.kv.request import after_prompt, generation_options, read_generation
+from text_cache.local.transformers.kv.pending import Pending, Write, again_if_stale
+from text_cache.local.transformers.kv.request import (
+    after_first_token,
+    after_prompt,
+    check_room,
+    generation_options,
+    read_generation,
+)
 from text_cache.local.transformers.kv.reuse import Reuse
 from text_cache.local.transformers.kv.scoring import checked_continuations, score_behind, score_uncached
 from text_cache.local.transformers.kv.snapshots import SnapshotReuse
@@ -93,6 +100,7 @@ class CachedLM(ModelWrapper):
 
         return cls(model, tokenizer, cache, budget=budget, ttl=ttl, _remember=remember)
 
+    @again_if_stale
     def generate(
         self,
         inputs: Any = None,
@@ -117,25 +125,39 @@ class CachedLM(ModelWrapper):
                 if ids is None:  # The model starts from its first token. A pipeline asks so for "".
                     raise Unsupported("no prompt")
                 ids = token_matrix(ids)
+                check_room(self.model, ids, options)
                 generation = read_generation(self.model, ids, options)
                 batch = engine.checked(Batch.of(ids, generation.mask))
                 session = self._plan(batch, generation.max_columns, salt)
             except Unsupported as reason:
                 report(self._count_bypass(reason, ids, options.get("attention_mask")))
                 return self.model.generate(**({} if ids is None else {"input_ids": ids}), **options)
-            with self._reusing(session, batch, generation.copies, generation.end_tokens) as (reuse, publish):
+            with self._reusing(session, batch, generation.copies, generation.end_tokens) as (
+                reuse,
+                pending,
+                publish,
+            ):
                 if "attention_mask" in engine.forward.takes:
                     options["attention_mask"] = batch.mask
                 options = after_prompt(options, lambda: report(publish(reuse.store_before_answer)))
+                options = after_first_token(options, pending.confirm)
                 result = self.model.generate(input_ids=ids, **(options | {upstream.CACHE: reuse.cache}))
                 sequences = result if isinstance(result, Tensor) else result.sequences
-                if reuse.has_more_to_store and engine.is_model_unchanged(session):
+                is_one_token = sequences.shape[1] == batch.columns + 1
+                if is_one_token and reuse.is_nearly_cached and not engine.fingerprinter.watches_every_tensor:
+                    # Checking the weights would delay that token by more than so little KV could save.
+                    pending.drop()
+                    reuse.renew()
+                elif reuse.has_more_to_store:
                     # Finished beams are not the rows that the cache ends with.
-                    reuse.store(None if generation.has_beams else sequences, generation.end_tokens)
+                    answers = None if generation.has_beams else sequences
+                    store = partial(reuse.store, answers, generation.end_tokens)
+                    pending.writes.append(Write(session.root, [], store))
                 if not isinstance(result, Tensor):
                     result[upstream.CACHE] = stock_copy(reuse.cache)
                 return result
 
+    @again_if_stale
     @torch.no_grad()
     def prefill(self, input_ids: Any, salt: str | None = None, *, attention_mask: Any = None) -> Prefill:
         """Compute and store a prompt, and return the logits for the token after it."""
@@ -149,11 +171,12 @@ class CachedLM(ModelWrapper):
             except Unsupported as reason:
                 self._count_bypass(reason, batch.ids, batch.mask)
                 return Prefill(engine.forward(batch).logits[:, -1].clone(), 0, batch.tokens)
-            with self._reusing(session, batch, 1, []) as (reuse, publish):
+            with self._reusing(session, batch, 1, []) as (reuse, _, publish):
                 logits = engine.forward(batch, reuse.covered, cache=reuse.cache).logits
                 usage = publish(reuse.store)
         return Prefill(logits[:, -1].clone(), usage.cached_tokens, usage.computed_tokens, usage.divergence)
 
+    @again_if_stale
     @torch.no_grad()
     def score(
         self, prefix_ids: Any, continuations: Any, salt: str | None = None, *, on_usage: OnUsage | None = None
@@ -168,9 +191,10 @@ class CachedLM(ModelWrapper):
             except Unsupported as reason:
                 report(self._count_bypass(reason, prefix.ids.expand(len(choices), -1), None))
                 return score_uncached(engine.forward, prefix, choices)
-            with self._reusing(session, prefix, 1, []) as (reuse, publish):
+            with self._reusing(session, prefix, 1, []) as (reuse, pending, publish):
                 logits = engine.forward(prefix, reuse.covered, cache=reuse.cache).logits[0, -1]
                 report(publish(reuse.store))
+                pending.confirm()  # Now, because the continuations go on from a recurrent model's state.
                 layers = session.support.layers
                 return score_behind(engine.forward, layers, prefix, reuse.cache, logits, choices)
 
@@ -186,7 +210,7 @@ class CachedLM(ModelWrapper):
         return Documents(self._engine, self.tokenizer, system, recompute)
 
     def refresh(self) -> None:
-        """Hash the model again. Call it after editing a few weights through `.data`."""
+        """Check every weight now, and not after the next request's first token."""
         self._engine.fingerprinter.forget()
         self._engine.start_afresh()
 
@@ -203,36 +227,32 @@ class CachedLM(ModelWrapper):
     @contextmanager
     def _reusing(
         self, session: Session, batch: Batch, copies: int, end_tokens: list[int]
-    ) -> Iterator[tuple[Reuse, Publish]]:
+    ) -> Iterator[tuple[Reuse, Pending, Publish]]:
         """Once the prompt is computed, call `publish` with the way to store it. Others may be waiting."""
         engine, layers = self._engine, session.support.layers
         kind = SnapshotReuse if layers.states else Reuse
         cached_length = partial(kind.cached_length, engine.prefixes, session.root)
         with (
-            engine.arrivals.turn(session.root, batch.rows, cached_length) as end_turn,
+            engine.turn(session.root, batch.rows, cached_length) as end_turn,
             engine.computing(layers.layout, len(batch.rows) * copies, batch.columns) as workspace,
+            engine.storing(session) as pending,
         ):
             reuse = kind(engine.prefixes, layers, session.root, batch, workspace)
             usage = reuse.usage(getattr(self.tokenizer, "decode", None))
+            pending.has_reused = usage.cached_tokens > 0
             if isinstance(reuse, SnapshotReuse):
                 reuse.advance(engine.forward, [*end_tokens, *self._message_ends()])
 
             def publish(store: Callable[[], None]) -> Usage:
-                if engine.is_model_unchanged(session):
-                    store()
+                if reuse.has_new_prompt:
+                    pending.writes.append(Write(session.root, batch.rows, store))
+                else:
+                    reuse.renew()
                 end_turn()
                 reuse.count(usage)
                 return usage
 
-            try:
-                yield reuse, publish
-            except IndexError as error:  # A table of positions has run out.
-                if engine.context and reuse.cache.get_seq_length() >= engine.context:
-                    raise ValueError(
-                        f"The answer ran past this model's context of {engine.context:,} tokens. "
-                        "Lower max_new_tokens, or shorten the prompt."
-                    ) from error
-                raise
+            yield reuse, pending, publish
 
     def _message_ends(self) -> list[int]:
         """Chat templates close each message with a token that also ends an answer."""

@@ -279,6 +279,28 @@ def buffers_that_follow_length(model: Model) -> tuple[str, ...]:
     return ("inv_freq",) if rope_threshold(model) else ()
 
 
+def has_original_frequencies(model: Model) -> bool:
+    """Tell whether the frequencies that follow length are those of a short prompt, unedited."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    return all(
+        buffers[name.replace("original_inv_freq", "inv_freq")].equal(original)
+        for name, original in buffers.items()
+        if name.endswith("original_inv_freq")
+    )
+
+
+def has_table_of_positions(model: Model) -> bool:
+    """Tell whether a position past the context is an index out of range, as for GPT-2, OPT and GPT-J."""
+    context, words = context_length(model), base_of(model).get_input_embeddings()
+    if not context or _ropes(model):
+        return False
+    # XGLM's table grows. OPT's has two spare rows.
+    modules = [each for each in model.modules() if each is not words and not hasattr(each, "make_weights")]
+    tables = [module.weight for module in modules if isinstance(module, torch.nn.Embedding)]
+    tables += [buffer for module in modules for buffer in module.buffers(recurse=False) if buffer.ndim == 2]
+    return any(context <= len(table) <= context + 2 for table in tables)
+
+
 def context_length(model: Model) -> int | None:
     """Return the most tokens that a model takes, or None if it has no fixed limit."""
     stated = getattr(text_config(model), "max_position_embeddings", None)

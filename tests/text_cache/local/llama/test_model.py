@@ -1,5 +1,6 @@
 """The oracle is a stock `Llama` that computes the same tokens in the same batches."""
 
+import contextlib
 import ctypes
 import os
 import pickle
@@ -287,6 +288,73 @@ def test_kv_that_was_shifted_through_c_is_not_stored(cached, stock, llama_cpp):
     llm.input_ids[: len(shortened)], llm.n_tokens = shortened, len(shortened)
     np.testing.assert_array_equal(answer(llm, shortened + OTHER), answer(stock(), shortened + OTHER))
     assert llm.cache.stats.counters["bypass: changed context"] == 1 and not llm.cache.keys()
+
+
+@pytest.mark.parametrize("way", ["hole", "end", "clear", "copy", "state", "sequence", "file", "ids"])
+def test_kv_that_was_removed_copied_or_loaded_through_c_is_not_stored(cached, stock, llama_cpp, way):
+    llm, foreign = cached(), cached(cache="memory://")
+    llm.eval(PROMPT), foreign.eval(OTHER)
+    memory, state = llama_cpp.llama_get_memory(llm.ctx), (ctypes.c_uint8 * 2**22)()
+    size = llama_cpp.llama_state_seq_get_data(foreign.ctx, state, len(state), 0)
+    if way == "hole":
+        llama_cpp.llama_memory_seq_rm(memory, ctypes.c_int32(0), ctypes.c_int32(10), 50)
+    elif way == "end":
+        llama_cpp.llama_memory_seq_rm(memory, -1, -1, -1)
+    elif way == "clear":
+        llama_cpp.llama_memory_clear(memory, True)
+    elif way == "copy":
+        llama_cpp.llama_state_seq_set_data(llm.ctx, state, size, 1)
+        llama_cpp.llama_memory_seq_cp(memory, 1, 0, -1, -1)
+    elif way == "state":
+        size = llama_cpp.llama_state_get_data(foreign.ctx, state, len(state))
+        llama_cpp.llama_state_set_data(llm.ctx, state, size)
+    elif way == "sequence":
+        llama_cpp.llama_state_seq_set_data(llm.ctx, state, size, 0)
+    elif way == "file":
+        ids = (llama_cpp.llama_token * 150)(*OTHER)
+        llama_cpp.llama_state_seq_save_file(foreign.ctx, b"state", 0, ids, 150)
+        llama_cpp.llama_state_seq_load_file(llm.ctx, b"state", 0, ids, 150, ctypes.pointer(ctypes.c_size_t()))
+    else:
+        llm.input_ids[:150] = OTHER
+    answer(llm, llm.input_ids[:150].tolist() + PROMPT[:5])
+    assert llm.cache.stats.counters["bypass: loaded state"] == 1 and not llm.cache.keys()
+    llm.reset()
+    answer(llm, PROMPT)
+    llm.close()
+    assert_reuses(cached(), PROMPT, 149, stock(), PROMPT)
+
+
+def test_a_file_that_is_overwritten_under_its_model_stores_nothing(cached, gguf_file):
+    llm = cached(shutil.copy(gguf_file, "own.gguf"))
+    with open("own.gguf", "r+b") as file:
+        file.seek(-64, os.SEEK_END)
+        file.write(bytes(64))
+    answer(llm, PROMPT), answer(llm, OTHER)
+    assert llm.cache.stats.counters["bypass: file overwritten"] == 1 and not llm.cache.keys()
+
+
+@pytest.mark.parametrize("n_ctx", [512, 0])
+def test_batches_of_one_token(cached, stock, n_ctx):
+    options = {"n_batch": 1, "n_ctx": n_ctx}
+    with contextlib.closing(cached(**options)) as llm:
+        np.testing.assert_array_equal(answer(llm, PROMPT), answer(stock(**options), PROMPT))
+    assert_reuses(cached(**options), PROMPT, 149, stock(**options), PROMPT)
+
+
+def test_a_model_with_no_vocabulary(cached, stock, monkeypatch):
+    from tests.support import gguf_files
+
+    def add_none(writer, tokens, *_):
+        writer.add_tokenizer_model("no_vocab")
+        writer.add_vocab_size(len(tokens))
+
+    monkeypatch.setattr(gguf_files, "_add_tokenizer", add_none)
+    path = gguf_files.write_tiny("bare.gguf")
+    llm, oracle, branch = cached(path), stock(path), PROMPT[:70] + OTHER
+    answer(llm, PROMPT), answer(oracle, PROMPT)
+    logits, usage = ask(llm, branch)
+    np.testing.assert_array_equal(logits, answer(oracle, branch))
+    assert usage.divergence.position == 70 and str(usage.divergence)
 
 
 def test_flash_attention_is_stocks_behind_a_long_prompt_too(cached, stock):

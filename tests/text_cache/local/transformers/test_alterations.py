@@ -68,14 +68,16 @@ def test_a_changed_model_shares_nothing_with_the_plain_one(change, reason, is_be
 def test_a_hook_that_comes_and_goes_within_an_answer_stores_nothing(lm):
     hooks = []
 
-    def steer(_, scores):
+    def steer(ids, scores):
+        if ids.shape[1] < 43:  # The prompt is stored after the answer's first tokens.
+            return scores
         if hooks:
             hooks[0].remove()
         else:
             hooks.append(first(lm.model).mlp.register_forward_hook(triple_mlp))
         return scores
 
-    assert checked_prefill(lm, lm.generate(PROMPT, max_new_tokens=5, logits_processor=[steer])) == 40
+    assert checked_prefill(lm, lm.generate(PROMPT, max_new_tokens=8, logits_processor=[steer])) == 40
 
 
 @pytest.mark.slow

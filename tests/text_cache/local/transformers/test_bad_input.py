@@ -1,8 +1,8 @@
 import pytest
 import torch
-from transformers import T5Config, T5ForConditionalGeneration
+from transformers import GenerationConfig, T5Config, T5ForConditionalGeneration
 
-from tests.support.language import checked_prefill, tiny, tokens
+from tests.support.language import observer, tiny, tokens
 from text_cache import CachedLM
 
 
@@ -24,11 +24,29 @@ def test_a_bad_prompt_is_refused_and_nothing_is_stored(lm, method, prompt, messa
     assert lm.cache.keys() == []
 
 
-def test_an_answer_past_a_table_of_positions():
-    lm = CachedLM(tiny("gpt2", max_position_embeddings=50))
-    with pytest.raises(ValueError, match="ran past this model's context of 50"):
-        lm.generate(tokens(45), max_new_tokens=20)
-    assert checked_prefill(lm, tokens(45)) == 44  # The prompt was stored before its answer failed.
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_new_tokens": 7},
+        {"max_length": 52},
+        {"generation_config": GenerationConfig(max_new_tokens=7)},
+        {"max_new_tokens": 7, "use_cache": False},
+    ],
+)
+def test_an_answer_past_a_table_of_positions_is_refused_before_any_pass(options):
+    lm, passes = CachedLM(tiny("gpt2", max_position_embeddings=50)), []
+    with (
+        lm.model.register_forward_pre_hook(observer(lambda *_: passes.append(1))),
+        pytest.raises(ValueError, match=r"context of 50 tokens\. After this prompt, 6 fit"),
+    ):
+        lm.generate(tokens(45), **options)
+    assert not passes
+    assert lm.generate(tokens(45), max_new_tokens=6, min_new_tokens=6).shape == (1, 51)
+
+
+def test_rotary_positions_have_no_table_to_run_past():
+    lm = CachedLM(tiny(max_position_embeddings=50))
+    assert lm.generate(tokens(45), max_new_tokens=9, min_new_tokens=9).shape == (1, 54)
 
 
 def test_what_is_no_causal_model():

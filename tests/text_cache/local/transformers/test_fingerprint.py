@@ -137,7 +137,12 @@ def test_weights_that_change_during_a_request_store_nothing(lm):
     with lm.model.register_forward_hook(observer(lambda _, __, output: editing(None, output))):
         lm.generate(PROMPT, max_new_tokens=3)
     assert lm.cache.keys() == []
-    lm.generate(PROMPT, max_new_tokens=3, logits_processor=[editing])  # After the prompt was stored.
+    lm.generate(PROMPT, max_new_tokens=3, logits_processor=[editing])
+    assert lm.cache.keys() == []
+    late = [lambda ids, scores: editing(ids, scores) if ids.shape[1] > 43 else scores]
+    lm.generate(
+        PROMPT, max_new_tokens=6, min_new_tokens=6, logits_processor=late
+    )  # The prompt is stored by then.
     assert sum(len(run.tokens) for run in lm.cache.get_many(lm.cache.keys()).values()) == PROMPT.numel()
 
 

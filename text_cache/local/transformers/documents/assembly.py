@@ -5,7 +5,7 @@ again, now seeing the texts before them. The idea is CacheBlend's (Yao et al., E
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
@@ -25,7 +25,8 @@ from text_cache.local.transformers.documents.tokens import PartTokenizer
 from text_cache.local.transformers.kv.batch import Batch
 from text_cache.local.transformers.kv.engine import Engine, Prefill, Session
 from text_cache.local.transformers.kv.layers import Unsupported, stock_copy
-from text_cache.local.transformers.kv.request import generation_options, read_generation
+from text_cache.local.transformers.kv.pending import Pending, Write, again_if_stale
+from text_cache.local.transformers.kv.request import after_first_token, generation_options, read_generation
 from text_cache.local.transformers.kv.reuse import Reuse
 from text_cache.local.transformers.kv.workspace import Workspace
 from text_cache.local.usage import OnUsage, Usage, usage_reporter
@@ -59,6 +60,7 @@ class Computed(NamedTuple):
     workspace: Workspace
     logits: Tensor  # For the next token: (1, vocabulary).
     cached_tokens: int
+    pending: Pending
 
 
 def _bypass_counts(session: Session) -> dict[str, int]:
@@ -88,12 +90,14 @@ class Assembler:
         with self._session(None) as session:
             self._rotations = self_check(engine, session.support.layers, self._must_move)
 
+    @again_if_stale
     def prefill(self, prompt: AssembledPrompt, salt: str | None = None) -> Prefill:
         """Return the logits for the token after the prompt."""
         batch = self._batch_of(prompt)
         with self._session(salt) as session, self._computed(session, prompt, batch.ids, 1) as done:
             return Prefill(done.logits, done.cached_tokens, len(prompt) - done.cached_tokens)
 
+    @again_if_stale
     def generate(
         self,
         prompt: AssembledPrompt,
@@ -118,6 +122,7 @@ class Assembler:
                 cache_of = partial(session.support.layers.cache_in, done.workspace, prompt=len(prompt))
                 cache, whole = cache_of(len(prompt) - 1), cache_of(len(prompt))
                 upstream.skip_prompt_pass(cache, done.logits.expand(generation.copies, 1, -1), whole)
+                options = after_first_token(options, done.pending.confirm)
                 result = model.generate(input_ids=batch.ids, **(options | {upstream.CACHE: cache}))
                 if not isinstance(result, Tensor):
                     result[upstream.CACHE] = stock_copy(result[upstream.CACHE])
@@ -164,7 +169,8 @@ class Assembler:
         cached = total = 0
         with self._session(salt) as session:
             for text in texts:
-                cached += self._stored(session, torch.tensor(self._opening + text)).cached_tokens
+                with self._engine.storing(session) as pending:
+                    cached += self._stored(session, pending, torch.tensor(self._opening + text)).cached_tokens
                 total += len(self._opening) + len(text)
         self._engine.cache.count({"computed_tokens": total - cached, **_bypass_counts(session)})
         return Usage(cached, total - cached)
@@ -176,10 +182,13 @@ class Assembler:
         """Put a prompt's texts in place, and compute the rest of it."""
         engine, layers, opening = self._engine, session.support.layers, len(self._opening)
         texts = [torch.cat([torch.arange(opening), columns]) for columns in prompt._columns]
-        stored = self._stored_once(session, ids[0].cpu(), texts)
         distances = torch.zeros(len(prompt), dtype=torch.long)
         is_placed, is_cached = torch.zeros(2, len(prompt), dtype=torch.bool)
-        with engine.computing(layers.layout, rows, len(prompt)) as workspace:
+        with ExitStack() as stack:
+            pending = stack.enter_context(engine.storing(session))
+            stored = self._stored_once(session, pending, ids[0].cpu(), texts)
+            pending.has_reused = any(part.cached_tokens for part in stored)
+            workspace = stack.enter_context(engine.computing(layers.layout, rows, len(prompt)))
             workspace.forget()
             for number, (columns, (path, cached)) in enumerate(zip(texts, stored, strict=True)):
                 first = opening if number else 0  # The first text brings the opening with it.
@@ -197,7 +206,7 @@ class Assembler:
                 chosen, logits = blend(engine, whole, ids, is_placed, range(opening, exact), self._share)
             is_cached[chosen] = False
             cached = int(is_cached.sum())
-            yield Computed(workspace, logits, cached)
+            yield Computed(workspace, logits, cached, pending)
         counts = {
             "cached_tokens": cached,
             "computed_tokens": len(prompt) - cached,
@@ -207,16 +216,22 @@ class Assembler:
         is_hot = cached > 0 and not any(part.path.from_store for part in stored)
         self._engine.cache.count({"hits" if cached else "misses": 1, **counts}, hot_hits=is_hot)
 
-    def _stored_once(self, session: Session, ids: Tensor, texts: list[Tensor]) -> list[Stored]:
+    def _stored_once(
+        self, session: Session, pending: Pending, ids: Tensor, texts: list[Tensor]
+    ) -> list[Stored]:
         """Look each text up once, so that one which a prompt has twice doesn't count as cached."""
         if self._rotations is None:
-            return [self._stored(session, ids[columns], columns) for columns in texts]
+            return [self._stored(session, pending, ids[columns], columns) for columns in texts]
         contents = [ids[columns].numpy().tobytes() for columns in texts]
         distinct = dict(zip(contents, texts, strict=True))
-        stored = {content: self._stored(session, ids[columns]) for content, columns in distinct.items()}
+        stored = {
+            content: self._stored(session, pending, ids[columns]) for content, columns in distinct.items()
+        }
         return [stored[content] for content in contents]
 
-    def _stored(self, session: Session, ids: Tensor, positions: Tensor | None = None) -> Stored:
+    def _stored(
+        self, session: Session, pending: Pending, ids: Tensor, positions: Tensor | None = None
+    ) -> Stored:
         """Find or compute the KV of the opening and one text. By default, the text is at the first place."""
         engine, layers, length = self._engine, session.support.layers, len(ids)
         tokens, first_place = ids.numpy().astype(np.int32), torch.arange(length)
@@ -230,16 +245,22 @@ class Assembler:
             return Stored(path, length)
         batch = engine.checked(Batch.of(ids[None].to(engine.model.device), positions=positions[None]))
         with (
-            engine.arrivals.turn(root, batch.rows, partial(Reuse.cached_length, engine.prefixes, root)),
+            engine.turn(root, batch.rows, partial(Reuse.cached_length, engine.prefixes, root)),
             engine.computing(layers.layout, 1, length) as workspace,
             torch.no_grad(),
         ):
             reuse = Reuse(engine.prefixes, layers, root, batch, workspace)
             engine.forward(batch, reuse.covered, cache=reuse.cache)
-            if engine.is_model_unchanged(session):
-                reuse.store()
-            # From the workspace, because the budget may have kept only a part.
             whole = Run(tokens, workspace.read(0, 0, 0, length))
+
+            def read(start: int, end: int) -> tuple[Tensor, ...]:
+                return tuple(
+                    part[:, :, start:end].clone(memory_format=torch.contiguous_format)
+                    for part in whole.tensors
+                )
+
+            store = partial(engine.prefixes.store, root, tokens, path, layers.layout.token_bytes, read)
+            pending.writes.append(Write(root, batch.rows, store))
         return Stored(PrefixMatch([Step("", whole, 0, length)], path.from_store), reuse.cached_tokens)
 
     def _batch_of(self, prompt: AssembledPrompt) -> Batch:

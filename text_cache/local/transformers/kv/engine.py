@@ -1,9 +1,11 @@
 """What prefixes, documents and modules share: one model, what is known of it, and its cache."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -11,15 +13,16 @@ from torch import Tensor
 
 from cache_core import Cache, make_key
 from cache_core.forks import ForkAware, ForkSafeLock, ForkSafeRLock
-from text_cache.local.arrivals import Arrivals
+from text_cache.local.arrivals import MIN_SAVED_TOKENS, Arrivals
 from text_cache.local.divergence import Divergence
-from text_cache.local.runs import Prefixes, Run
+from text_cache.local.runs import Prefixes, Run, Tokens
 from text_cache.local.transformers import upstream
 from text_cache.local.transformers.kv.attention import reusing_prefixes
 from text_cache.local.transformers.kv.batch import Batch
 from text_cache.local.transformers.kv.codec import TensorCodec
-from text_cache.local.transformers.kv.fingerprint import Fingerprint, Fingerprinter, Remember
+from text_cache.local.transformers.kv.fingerprint import Fingerprint, Fingerprinter, Remember, Verdict
 from text_cache.local.transformers.kv.layers import Unsupported
+from text_cache.local.transformers.kv.pending import Pending
 from text_cache.local.transformers.kv.support import Forward, Support, try_reuse
 from text_cache.local.transformers.kv.workspace import Layout, Workspace
 
@@ -48,6 +51,7 @@ class Engine(ForkAware):
         self.model, self.cache, self._codec = model, cache, codec
         self.prefixes = Prefixes(cache)
         self.arrivals = Arrivals()
+        self._pending: set[Pending] = set()
         self.forward = Forward(model)
         self.fingerprinter = Fingerprinter(model, remember)
         self._self_checking = ForkSafeLock()
@@ -57,11 +61,12 @@ class Engine(ForkAware):
 
     def after_fork(self, in_child: bool) -> None:
         if in_child:
+            self._pending = set()
             upstream.leave_thread_pool()  # The self-check has started it, even if no request has.
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy checks its model again, and gets no KV of the last request."""
-        return vars(self) | {"_supports": {}, "_spare": []}
+        return vars(self) | {"_supports": {}, "_spare": [], "_pending": set()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -98,9 +103,9 @@ class Engine(ForkAware):
         if not isinstance(salt, str | None):
             raise TypeError(f"A salt is a string, not {type(salt).__name__}.")
         self._codec.device = device = self.model.device  # The model may have been moved.
+        identity = self.fingerprinter.identify()
         if torch.is_autocast_enabled(device.type):
             raise Unsupported("autocast")
-        identity = self.fingerprinter.identify()
         if identity.foreign_code:
             if not allow_foreign_code:
                 raise Unsupported(identity.foreign_code)
@@ -115,14 +120,39 @@ class Engine(ForkAware):
         root = make_key(identity.digest, str(support.layers.layout), *(() if salt is None else (salt,)))
         return Session(identity, support, root, upstream.hooks_ever_registered())
 
-    def is_model_unchanged(self, session: Session) -> bool:
-        """Check that no other thread changed the model during a request, which would spoil its KV."""
+    @contextmanager
+    def storing(self, session: Session) -> Iterator[Pending]:
+        """Collect a request's new KV, and store it by the end, even if the request fails."""
+        pending = Pending(partial(self._verify, session))
+        self._pending.add(pending)
+        try:
+            yield pending
+        finally:
+            try:
+                pending.settle()
+            finally:
+                self._pending.discard(pending)
+        pending.confirm()
+
+    @contextmanager
+    def turn(
+        self, root: str, prompts: list[Tokens], cached_length: Callable[[Tokens], int]
+    ) -> Iterator[Callable[[], None]]:
+        """Wait for the requests that compute the start of these prompts, and have their KV stored."""
+        with self.arrivals.turn(root, prompts, cached_length) as end_turn:
+            for pending, prompt in product(self._pending.copy(), prompts):
+                shared = pending.shared_length(root, prompt)
+                if shared >= MIN_SAVED_TOKENS and shared - cached_length(prompt) >= MIN_SAVED_TOKENS:
+                    pending.settle()
+            yield end_turn
+
+    def _verify(self, session: Session) -> Verdict:
         # The count gives away a hook that came and went.
         if session.identity.foreign_code or session.hooks_registered != upstream.hooks_ever_registered():
-            return False
+            return Verdict.CHANGED
         with suppress(Unsupported):
-            return self.fingerprinter.identify() == session.identity
-        return False
+            return self.fingerprinter.verify(session.identity)
+        return Verdict.CHANGED
 
     @contextmanager
     def computing(self, layout: Layout, rows: int, columns: int) -> Iterator[Workspace]:

@@ -3,26 +3,35 @@
 Each request reads a `ModelState`: every tensor's pointer, version and a few of its values, and its
 `Alterations`. Only tensors that differ there are hashed again. The values are needed because `weight.data +=`
 and fused optimisers change neither pointer nor version, and inference tensors have no version.
+
+Such an edit can miss those few values. So small tensors, and any that were once edited so, are read whole for
+each request, and `verify` reads all of them before KV is stored.
 """
 
 import hashlib
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from cache_core import make_key
+from cache_core.budget import MB
 from cache_core.forks import ForkSafeLock
 from text_cache.local.transformers import upstream
 from text_cache.local.transformers.kv.alterations import Alterations, Twin, twin_of
+from text_cache.local.transformers.kv.checksums import checksum, checksums, is_transposed
 from text_cache.local.transformers.kv.layers import Unsupported
 
 SAMPLES_PER_TENSOR = 16
+WATCHED_BYTES = 2 * MB  # Of the smallest tensors, such as norms, biases and buffers.
 
 # Given a description of some tensors and a way to compute their digests, returns those digests.
 Remember = Callable[[str, Callable[[], str]], str]
+Metadata = tuple[int, int, torch.dtype, torch.Size]  # A tensor's pointer, version, dtype and shape.
 
 
 class Fingerprint(NamedTuple):
@@ -33,10 +42,21 @@ class Fingerprint(NamedTuple):
 
 class ModelState(NamedTuple):
     modules: list[type]
-    metadata: list[tuple[int, int, torch.dtype, torch.Size]]  # Each tensor's pointer, version, dtype, shape.
+    metadata: list[Metadata]
     samples: list[bytes]
     precision: str
     alterations: Alterations
+
+
+class Hashed(NamedTuple):
+    digest: str
+    checksum: str  # Of the same content.
+
+
+class Verdict(Enum):
+    UNCHANGED = auto()
+    CHANGED = auto()  # Since the request began.
+    EDITED_QUIETLY = auto()  # At any time since the weights were last read.
 
 
 class Fingerprinter:
@@ -45,8 +65,12 @@ class Fingerprinter:
         self._remember = remember
         self._ignored = upstream.buffers_that_follow_length(model)
         self._lock = ForkSafeLock()
-        self._digests: dict[object, str] = {}
+        self._digests: dict[tuple[Metadata, bytes], Hashed] = {}
+        self._hashed: list[Hashed] = []  # Of the latest state's tensors, in order.
+        self._watched: list[int] = []
+        self._edited: set[int] = set()  # The pointers of tensors that were once edited quietly.
         self._latest: tuple[ModelState, Fingerprint] | None = None
+        self._disproved = ""  # The last digest that `verify` found untrue.
         self._twin: Twin | None = None
         self._alterations: Alterations | None = None
 
@@ -57,16 +81,57 @@ class Fingerprinter:
         )
 
     def forget(self) -> None:
+        """Read the whole model again."""
         with self._lock:
-            self._digests, self._latest, self._remember, self._alterations = {}, None, None, None
+            self._alterations = None
+        with suppress(Unsupported):
+            self.verify(self.identify())
 
-    @torch.no_grad()
+    @property
+    def watches_every_tensor(self) -> bool:
+        """Tell whether `verify` is as quick as `identify`."""
+        return len(self._watched) == len(self._hashed)
+
     def identify(self) -> Fingerprint:
         with self._lock:
-            state, names, tensors = self._read_state()
+            return self._identify()[0]
+
+    def verify(self, identity: Fingerprint) -> Verdict:
+        """Read every weight, to tell whether the model still has this fingerprint."""
+        with self._lock:
+            current, tensors = self._identify()
+            hashed = self._hashed
+        if identity.digest == self._disproved and current != identity:
+            return Verdict.EDITED_QUIETLY  # A request beside this one has found it.
+        if current != identity or (self._ignored and not upstream.has_original_frequencies(self._model)):
+            return Verdict.CHANGED
+        found = checksums(tensors)  # Without the lock, which other requests' first tokens need.
+        edited = [t for t, was, now in zip(tensors, hashed, found, strict=True) if was.checksum != now]
+        if not edited:
+            return Verdict.UNCHANGED
+        with self._lock:
+            self._distrust(edited)
+            self._disproved = identity.digest
+        return Verdict.EDITED_QUIETLY
+
+    @torch.no_grad()
+    def _identify(self) -> tuple[Fingerprint, list[Tensor]]:
+        remember, self._remember = self._remember, None  # It vouches only for the weights as loaded.
+        state, names, tensors = self._read_state()
+        while True:
             if self._latest is None or self._latest[0] != state:
-                self._latest = state, self._fingerprint(state, names, tensors)
-            return self._latest[1]
+                self._latest = state, self._fingerprint(state, names, tensors, remember)
+            edited = [tensors[i] for i in self._watched if checksum(tensors[i]) != self._hashed[i].checksum]
+            if not edited:
+                return self._latest[1], tensors
+            self._distrust(edited)
+            remember = None
+
+    def _distrust(self, edited: list[Tensor]) -> None:
+        pointers = {tensor.data_ptr() for tensor in edited}
+        self._edited |= pointers
+        self._digests = {key: hashed for key, hashed in self._digests.items() if key[0][0] not in pointers}
+        self._latest = None
 
     def _read_alterations(self) -> Alterations:
         if self._alterations is None or not self._alterations.is_current():
@@ -86,7 +151,7 @@ class Fingerprinter:
             named += own
         names, tensors = [], []
         for name, tensor in (*named, *alterations.tensors):
-            if tensor is not None and not name.endswith(self._ignored):
+            if tensor is not None and not (name.endswith(self._ignored) and "original" not in name):
                 for part in (tensor,) if type(tensor) in _PLAIN else _tensors_in(tensor):
                     names.append(name)
                     tensors.append(part)
@@ -95,7 +160,9 @@ class Fingerprinter:
         state = ModelState(kinds, metadata, _samples(tensors), upstream.precision(), alterations)
         return state, names, tensors
 
-    def _fingerprint(self, state: ModelState, names: list[str], tensors: list[Tensor]) -> Fingerprint:
+    def _fingerprint(
+        self, state: ModelState, names: list[str], tensors: list[Tensor], remember: Remember | None
+    ) -> Fingerprint:
         shapes = repr([(name, *entry[2:]) for name, entry in zip(names, state.metadata, strict=True)])
         kinds = repr([kind.__qualname__ for kind in state.modules])
         configuration, edits = upstream.configuration(self._model), state.alterations.edits
@@ -106,15 +173,20 @@ class Fingerprinter:
             known = dict(self._digests)
             for key, tensor in zip(tensor_keys, tensors, strict=True):
                 if key not in known:
-                    known[key] = _digest(tensor)
+                    known[key] = Hashed(_digest(tensor), checksum(tensor))
             return json.dumps([known[key] for key in tensor_keys])
 
-        remember, self._remember = self._remember, None  # It vouches only for the weights as loaded.
-        digests = remember(make_key(structure, *state.samples), compute) if remember else compute()
-        self._digests = dict(zip(tensor_keys, json.loads(digests), strict=True))
+        on_devices = make_key(structure, repr([tensor.device for tensor in tensors]))
+        described = make_key("with checksums", on_devices, *state.samples)
+        pairs = json.loads(remember(described, compute) if remember else compute())
+        self._hashed = [Hashed(*pair) for pair in pairs]
+        self._digests = dict(zip(tensor_keys, self._hashed, strict=True))
+        edited = [index for index, tensor in enumerate(tensors) if tensor.data_ptr() in self._edited]
+        self._watched = sorted({*_smallest(tensors), *edited})
+        digests = json.dumps([hashed.digest for hashed in self._hashed])
         return Fingerprint(
             make_key(structure, digests, repr(state.alterations.settings), *self._other_state(tensors)),
-            make_key(structure, repr([tensor.device for tensor in tensors])),
+            on_devices,
             state.alterations.foreign_code,
         )
 
@@ -146,7 +218,7 @@ def _samples(tensors: list[Tensor]) -> list[bytes]:
             raise Unsupported("offloaded weights")
         if count := tensor.numel():
             # Steps through storage, which is safe only where the values lie side by side.
-            dense = tensor if tensor.is_contiguous() or _is_transposed(tensor) else tensor.contiguous()
+            dense = tensor if tensor.is_contiguous() or is_transposed(tensor) else tensor.contiguous()
             size = min(count, SAMPLES_PER_TENSOR)
             sample = dense.as_strided((size,), ((count - 1) // max(size - 1, 1),))
             groups.setdefault((tensor.device, tensor.dtype), {})[index] = sample
@@ -163,5 +235,9 @@ def _digest(tensor: Tensor) -> str:
     return hashlib.sha256(data.numpy().data).hexdigest()
 
 
-def _is_transposed(tensor: Tensor) -> bool:
-    return tensor.ndim > 1 and tensor.mT.is_contiguous()
+def _smallest(tensors: list[Tensor]) -> Iterator[int]:
+    """Choose those that take next to no time to read. On a GPU, each would cost a wait."""
+    room = WATCHED_BYTES
+    for size, index in sorted((t.nbytes, index) for index, t in enumerate(tensors) if t.is_cpu):
+        if (room := room - size) >= 0:
+            yield index

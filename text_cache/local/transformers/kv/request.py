@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation import GenerationMode, LogitsProcessor, LogitsProcessorList
+from transformers.generation import (
+    GenerationMode,
+    LogitsProcessor,
+    LogitsProcessorList,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
 
 from text_cache.local.transformers import upstream
 from text_cache.local.transformers.kv.layers import Unsupported
@@ -66,6 +72,48 @@ def after_prompt(options: Mapping[str, Any], action: Callable[[], object]) -> di
     # Ahead of the caller's processors, which may be slow or fail.
     processors = LogitsProcessorList([_AfterPrompt(action), *(options.get("logits_processor") or ())])
     return {**options, "logits_processor": processors}
+
+
+class _AfterFirstToken(StoppingCriteria):  # type: ignore[misc]
+    # A streamer gets a token after the criteria have, and on a GPU another step later.
+    STEP = 3
+
+    def __init__(self, action: Callable[[], object]) -> None:
+        self._action, self._steps = action, 0
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Tensor:
+        self._steps += 1
+        if self._steps == self.STEP:
+            self._action()
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+
+def after_first_token(options: Mapping[str, Any], action: Callable[[], object]) -> dict[str, Any]:
+    """Return options with which `generate` calls `action` once the first token is out, if it goes on."""
+    criteria = StoppingCriteriaList([*(options.get("stopping_criteria") or ()), _AfterFirstToken(action)])
+    return {**options, "stopping_criteria": criteria}
+
+
+def check_room(model: upstream.Model, ids: Tensor, arguments: Mapping[str, Any]) -> None:
+    """Refuse an answer that may run past a table of positions, which on CUDA ends all use of the GPU."""
+    if not (context := upstream.context_length(model)):
+        return
+    given = arguments.get("generation_config")
+    sources = (arguments, vars(given) if given else {}, vars(model.generation_config))
+    new_tokens, total = (
+        next((source[name] for source in sources if source.get(name) is not None), None)
+        for name in ("max_new_tokens", "max_length")
+    )
+    if new_tokens is None:  # With neither, transformers itself stops at the context.
+        new_tokens = (total or 0) - ids.shape[1]
+    mask = arguments.get("attention_mask")
+    prompt = ids.shape[1] if mask is None else int(torch.as_tensor(mask).count_nonzero(-1).max())
+    room = context - prompt + 1  # The last token is never fed back.
+    if new_tokens > room > 0 and upstream.has_table_of_positions(model):
+        raise ValueError(
+            f"The answer may run past this model's context of {context:,} tokens. After this prompt, "
+            f"{room:,} fit. Lower max_new_tokens, or shorten the prompt."
+        )
 
 
 def read_generation(model: upstream.Model, ids: Tensor, arguments: Mapping[str, Any]) -> Generation:

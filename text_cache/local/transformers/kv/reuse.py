@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from text_cache.local.divergence import Decode
-from text_cache.local.runs import Prefixes, Tokens
+from text_cache.local.runs import RUN_TOKENS, Prefixes, Tokens
 from text_cache.local.transformers.kv.batch import Batch
 from text_cache.local.transformers.kv.layers import Layers
 from text_cache.local.transformers.kv.workspace import Held, Workspace
@@ -42,6 +42,16 @@ class Reuse:
         return sum(self._reused)
 
     @property
+    def has_new_prompt(self) -> bool:
+        return any(path.length < len(row) for path, row in zip(self._paths, self._batch.rows, strict=True))
+
+    @property
+    def is_nearly_cached(self) -> bool:
+        """Tell whether what is new is less than a run, and a small part of the prompt."""
+        new = self._batch.tokens - self.cached_tokens
+        return new < RUN_TOKENS and new * RUN_TOKENS <= self.cached_tokens
+
+    @property
     def has_more_to_store(self) -> bool:
         """Tell whether `store` would add to `store_before_answer`. An answer's last token has no KV."""
         return int(self.cache.get_seq_length()) > self._batch.columns
@@ -61,6 +71,13 @@ class Reuse:
         """Store the prompts and, given a sequence for each row, what was generated after them."""
         for row in range(0, self.workspace.rows, self._copies if sequences is None else 1):
             self._store_row(row, self._tokens_in(row, sequences, end_tokens))
+
+    def renew(self) -> None:
+        """Mark what was reused as used, and keep none of the KV that this request computed."""
+        for path in self._paths:
+            self._prefixes.touch(path)
+        if self.workspace.rows == 1 and not self._batch.is_padded:
+            self.workspace.held = Held(self._root, self._batch.rows[0][: self.covered])
 
     def store_before_answer(self) -> None:
         """Store the prompts of a request that will `store` its answers later."""

@@ -29,6 +29,10 @@ class SnapshotReuse(Reuse):
         return _latest_snapshot(prefixes, root, tokens, super().cached_length(prefixes, root, tokens))[0]
 
     @property
+    def has_new_prompt(self) -> bool:
+        return True  # Its snapshots.
+
+    @property
     def has_more_to_store(self) -> bool:
         return True  # The last state.
 
@@ -52,6 +56,11 @@ class SnapshotReuse(Reuse):
         if len(tokens) == int(self.cache.get_seq_length()) >= MIN_STOP_GAP:
             self._taken[len(tokens)] = self._layers.states.read(self.cache)
         self._store_taken(tokens)
+
+    def renew(self) -> None:
+        if length := self._reused[0]:
+            self._prefixes.cache.touch([_snapshot_keys(self._root, self._batch.rows[0]).at(length - 1)])
+        super().renew()
 
     def store_before_answer(self) -> None:
         # With no snapshot here: `advance` took one a token earlier, and the answer's end gets the next.

@@ -57,6 +57,8 @@ class Workspace:
         self.layout = layout
         self.rows = rows
         self.forget()
+        self.capacity = 0
+        self._tensors: list[Tensor] = []
         self._allocate(columns + SPARE_TOKENS)
 
     def suits(self, layout: Layout, rows: int, columns: int) -> bool:
@@ -71,10 +73,7 @@ class Workspace:
     def stream(self, index: int, columns: int) -> Tensor:
         """Return one stream, with the shape (rows, heads, at least `columns`, width)."""
         if columns > self.capacity:
-            old, used = self._tensors, self.capacity
             self._allocate(columns + max(SPARE_TOKENS, columns // 8))
-            for tensor, earlier in zip(self._tensors, old, strict=True):
-                tensor[..., :used, :] = earlier
         return self._streams[index]
 
     def load(self, rows: slice, padding: int, path: PrefixMatch, columns: int, skip: int = 0) -> None:
@@ -102,11 +101,14 @@ class Workspace:
         return shared_length(self.held.tokens, tokens) if root == self.held.root else 0
 
     def _allocate(self, capacity: int) -> None:
-        self.capacity = capacity
         # A later request may write to it outside inference mode.
         with torch.inference_mode(False):
-            self._tensors = [
+            tensors = [
                 torch.empty(count, self.rows, s.heads, capacity, s.width, dtype=s.dtype, device=s.device)
                 for s, count in self.layout.groups.items()
             ]
-            self._streams = [self._tensors[group][index] for group, index in self.layout.places]
+            self._streams = [tensors[group][index] for group, index in self.layout.places]
+        for tensor, earlier in zip(tensors, self._tensors, strict=False):
+            tensor[..., : self.capacity, :] = earlier
+        # Only now, because another request's thread may be storing the prompt.
+        self._tensors, self.capacity = tensors, capacity
