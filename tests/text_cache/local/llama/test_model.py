@@ -7,6 +7,7 @@ import pickle
 import re
 import shutil
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -326,7 +327,7 @@ def test_kv_that_was_removed_copied_or_loaded_through_c_is_not_stored(cached, st
 
 def test_a_file_that_is_overwritten_under_its_model_stores_nothing(cached, gguf_file):
     llm = cached(shutil.copy(gguf_file, "own.gguf"))
-    with open("own.gguf", "r+b") as file:
+    with Path("own.gguf").open("r+b") as file:
         file.seek(-64, os.SEEK_END)
         file.write(bytes(64))
     answer(llm, PROMPT), answer(llm, OTHER)
