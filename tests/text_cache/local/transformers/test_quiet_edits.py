@@ -52,6 +52,15 @@ def test_an_edit_that_is_undone_at_once_spoils_no_clean_model(edit, ask, tmp_pat
     checked_prefill(lm, PROMPT)
 
 
+def test_a_matrix_that_is_transposed_in_place_is_another_model(tmp_path):
+    lm = CachedLM(tiny(), cache=tmp_path)
+    weight = lm.model.model.layers[0].self_attn.o_proj.weight
+    weight.data = weight.data.t()
+    checked_prefill(lm, PROMPT)
+    lm.cache.flush()
+    assert checked_prefill(CachedLM(tiny(), cache=tmp_path), PROMPT) == 0
+
+
 def test_remembered_hashes_vouch_for_no_edit(tmp_path):
     tiny().save_pretrained("model")
     CachedLM.from_pretrained("model", cache=tmp_path)

@@ -31,7 +31,8 @@ WATCHED_BYTES = 2 * MB  # Of the smallest tensors, such as norms, biases and buf
 
 # Given a description of some tensors and a way to compute their digests, returns those digests.
 Remember = Callable[[str, Callable[[], str]], str]
-Metadata = tuple[int, int, torch.dtype, torch.Size]  # A tensor's pointer, version, dtype and shape.
+# A tensor's pointer, version, strides, dtype and shape. Transposing a square one changes only its strides.
+Metadata = tuple[int, int, tuple[int, ...], torch.dtype, torch.Size]
 
 
 class Fingerprint(NamedTuple):
@@ -155,7 +156,7 @@ class Fingerprinter:
                 for part in (tensor,) if type(tensor) in _PLAIN else _tensors_in(tensor):
                     names.append(name)
                     tensors.append(part)
-        metadata = [(t.data_ptr(), upstream.version_of(t), t.dtype, t.shape) for t in tensors]
+        metadata = [(t.data_ptr(), upstream.version_of(t), t.stride(), t.dtype, t.shape) for t in tensors]
         kinds = [type(module) for module in modules]
         state = ModelState(kinds, metadata, _samples(tensors), upstream.precision(), alterations)
         return state, names, tensors
@@ -163,7 +164,7 @@ class Fingerprinter:
     def _fingerprint(
         self, state: ModelState, names: list[str], tensors: list[Tensor], remember: Remember | None
     ) -> Fingerprint:
-        shapes = repr([(name, *entry[2:]) for name, entry in zip(names, state.metadata, strict=True)])
+        shapes = repr([(name, *entry[-2:]) for name, entry in zip(names, state.metadata, strict=True)])
         kinds = repr([kind.__qualname__ for kind in state.modules])
         configuration, edits = upstream.configuration(self._model), state.alterations.edits
         structure = make_key(kinds, shapes, configuration, state.precision, *edits)
