@@ -81,12 +81,15 @@ def nearest(
             ignored = _CREDENTIALS if key == details.recording_key else ()
             compared = differences(stored, asked, view=_whole_texts)
             found = tuple(difference for difference in compared if difference.place not in ignored)
-            is_anothers = {place in _OWNERS or is_key_header(place.strip("()")) for place, _, _ in found}
-            if is_private and is_anothers == {True, False}:
-                continue
+            if is_private and any(_names_owner(difference.place) for difference in found):
+                continue  # Even to say that nothing else differs would confirm a guess.
             if (rank := (sum(difference.size for difference in found), -details.stored_at)) < best[0]:
                 best = rank, Explanation(key, found, _wordings(found, details.context, context))
     return best[1]
+
+
+def _names_owner(place: str) -> bool:
+    return place in _OWNERS or is_key_header(place.strip("()"))
 
 
 def _with_context(request: Any, context: Mapping[str, str]) -> dict[str, Any]:

@@ -123,9 +123,10 @@ class ResponseStore:
         self.note_unanswered(call)
         hint = f"\nA recording run passes such a request on ({bypass}), unless it is marked replayable."
         explanation = self.explain(call, is_private)
-        return (
-            f"The cache is offline, and this request has no recording. {explanation}{hint if bypass else ''}"
-        )
+        message = f"The cache is offline, and this request has no recording. {explanation}"
+        if is_private and explanation.key is None:
+            message += " Requests with another credential or salt aren't compared."
+        return message + hint if bypass else message
 
     def forget(self, deletion: Deletion) -> None:
         self.deletions.append((time.monotonic(), deletion))

@@ -266,3 +266,12 @@ def test_a_miss_tells_nothing_of_what_was_asked_under_another_gateway_key(server
     offline = ResponseCache("store", offline=True).wrap(client)
     with pytest.raises(openai.APIStatusError, match="no stored request"):
         ask(offline, "chat", extra_headers={"x-gateway-token": "bob"})
+
+
+@pytest.mark.parametrize("header", ["authorization", "x-gateway-token", "x-cache-salt"])
+def test_a_miss_confirms_no_guess_at_what_another_caller_asked(server, header):
+    client = client_of(server, "chat")
+    ask(ResponseCache("store").wrap(client), "chat", extra_headers={header: "ann"})
+    offline = ResponseCache("store", offline=True).wrap(client)
+    with pytest.raises(openai.APIStatusError, match=r"no stored request .* another credential or salt"):
+        ask(offline, "chat", extra_headers={header: "bob"})
