@@ -132,7 +132,7 @@ def chat(options: ModelOptions, as_json: bool, **decoding: Any) -> None:
     type=duration,
     default="1d",
     metavar="TIME",
-    help="How long it is kept unused; 0 for no limit. [default: 1d]",
+    help="Keep it at least this long; 0 for no limit. [default: 1d]",
 )
 @json_option
 def warm(
