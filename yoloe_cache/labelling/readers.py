@@ -18,9 +18,10 @@ VOC_CORNERS = ("xmin", "ymin", "xmax", "ymax")
 Size = tuple[int, int]  # Width and height.
 
 
-def read_yolo(content: bytes, size: Size, names: Mapping[int, str]) -> list[Detection]:
+def read_yolo(content: bytes, size: Size, names: Mapping[int, str], keypoints: int = 0) -> list[Detection]:
     """Read a box or a polygon from each line, in pixels. Those with no area are left out.
 
+    In a data set of poses, `keypoints` counts the numbers that follow each box.
     Raises a ValueError that names the line and the cause.
     """
     _check_length(content)
@@ -32,7 +33,7 @@ def read_yolo(content: bytes, size: Size, names: Mapping[int, str]) -> list[Dete
     for number, line in enumerate(lines, 1):
         with _naming(f"Line {number}"):
             if words := _words(line):
-                detections.append(_yolo_detection(words, size, names))
+                detections.append(_yolo_detection(_shape(words, keypoints), size, names))
     return list(filter(_has_area, detections))
 
 
@@ -41,9 +42,18 @@ def read_voc(content: bytes, size: Size, names: Mapping[int, str] | None) -> lis
 
     Without `names`, classes are numbered as they appear. Raises a ValueError that names the cause.
     """
+    root = parse_voc(content)
+    if all(sides := voc_size(root)) and tuple(sides) != tuple(size):  # Tools write 0 if they don't know.
+        raise ValueError(
+            f"It is for a picture of {sides[0]:g} x {sides[1]:g} pixels, but this one, upright, "
+            f"has {size[0]} x {size[1]}."
+        )
+    return [detection for _, detection in voc_objects(root, size, names)]
+
+
+def parse_voc(content: bytes) -> ElementTree.Element:
     _check_length(content)
-    if not (content := content.removeprefix(b"\xef\xbb\xbf").lstrip()):
-        return []
+    content = content.removeprefix(b"\xef\xbb\xbf").lstrip() or b"<annotation/>"
     try:
         root = ElementTree.fromstring(content)
     except (ElementTree.ParseError, LookupError, ValueError) as error:  # The last two are for encodings.
@@ -54,8 +64,18 @@ def read_voc(content: bytes, size: Size, names: Mapping[int, str] | None) -> lis
         raise ValueError(f"It is not Pascal VOC: it starts with <{root.tag:.40}>, not <annotation>.")
     if len(root.findall(".//object")) > len(root.findall("object")):
         raise ValueError("An <object> lies inside another element. Put it directly in <annotation>.")
-    _check_picture_size(root, size)
-    ids, detections = dict[str, int](), []
+    return root
+
+
+def voc_size(root: ElementTree.Element) -> list[float]:
+    with _naming("<size>"):
+        return [_number(root.findtext(f"size/{side}", "").strip() or "0") for side in ("width", "height")]
+
+
+def voc_objects(
+    root: ElementTree.Element, size: Size, names: Mapping[int, str] | None
+) -> list[tuple[ElementTree.Element, Detection]]:
+    ids, objects = dict[str, int](), []
     for number, element in enumerate(root.findall("object"), 1):
         with _naming(f"Object {number}"):
             if not (name := element.findtext("name", "")).strip():
@@ -64,8 +84,8 @@ def read_voc(content: bytes, size: Size, names: Mapping[int, str] | None) -> lis
             if name not in ids:
                 ids[name] = len(ids) if names is None else _id_of(name, names)
             spelling = name if names is None else names[ids[name]]
-            detections.append(Detection(spelling, ids[name], 1.0, _voc_box(element, size)))
-    return list(filter(_has_area, detections))
+            objects.append((element, Detection(spelling, ids[name], 1.0, _voc_box(element, size))))
+    return [(element, detection) for element, detection in objects if _has_area(detection)]
 
 
 def _words(line: str) -> list[str]:
@@ -79,15 +99,35 @@ def _words(line: str) -> list[str]:
     return re.findall(r'[^\s;"]+', line)
 
 
-def _yolo_detection(words: Sequence[str], size: Size, names: Mapping[int, str]) -> Detection:
-    class_id, *shares = map(_number, words)
-    if len(shares) == 5 and 0 <= shares[-1] <= 1:
-        shares.pop()  # A confidence. After a polygon, it couldn't be told from half a point.
-    if len(shares) < 4 or len(shares) % 2:
+def _shape(words: Sequence[str], keypoints: int) -> list[float]:
+    """Return a line's class and its box or polygon, less any keypoints, confidence and track id."""
+    numbers, count = list(map(_number, words)), len(words)
+    if keypoints and count > 6:
+        if count - keypoints not in (5, 6):
+            raise ValueError(
+                f"it has {count} numbers. It could be a polygon, or a box whose keypoints don't fit "
+                f"`kpt_shape`, which asks for {5 + keypoints}."
+            )
+        return numbers[:5]
+    visibilities = set(numbers[7::3]) if count % 3 == 2 else set()
+    is_polygon = count % 2 and 2 not in visibilities
+    if visibilities and visibilities <= {0, 1, 2} and not is_polygon:
         raise ValueError(
-            f"it has {len(words)} numbers. A box has 5 (class, centre x and y, width, height), "
-            "or 6 with a confidence. A polygon has the class, and x and y for each of its points."
+            "it could be a polygon, or a box with keypoints. Those need `kpt_shape` in data.yaml."
         )
+    # After a polygon, a confidence couldn't be told from half a point.
+    if count > 5 and count % 2 == 0 and (words[-1].isdecimal() or (count == 6 and 0 <= numbers[-1] <= 1)):
+        numbers.pop()
+    if len(numbers) < 5 or len(numbers) % 2 == 0:
+        raise ValueError(
+            f"it has {count} numbers. A box has 5 (class, centre x and y, width, height), or 6 with a "
+            "confidence or track id. A polygon has the class, and x and y for each of its points."
+        )
+    return numbers
+
+
+def _yolo_detection(numbers: Sequence[float], size: Size, names: Mapping[int, str]) -> Detection:
+    class_id, *shares = numbers
     if class_id not in names:
         raise ValueError(f"there is no class {class_id:g}. {_listing(names)}")
     if odd := next((share for share in shares if abs(share - 0.5) > 0.5 + MAX_OVERSHOOT), None):
@@ -110,25 +150,14 @@ def _is_rectangle(shares: Sequence[float]) -> bool:
     return math.isclose(area, (max(xs) - min(xs)) * (max(ys) - min(ys)), rel_tol=SHARE_ROUNDING)
 
 
-def _check_picture_size(root: ElementTree.Element, size: Size) -> None:
-    with _naming("<size>"):
-        sides = [_number(root.findtext(f"size/{side}", "").strip() or "0") for side in ("width", "height")]
-    if all(sides) and tuple(sides) != tuple(size):  # Tools write 0 for a size that they don't know.
-        raise ValueError(
-            f"It is for a picture of {sides[0]:g} x {sides[1]:g} pixels, but this one, upright, "
-            f"has {size[0]} x {size[1]}."
-        )
-
-
 def _voc_box(element: ElementTree.Element, size: Size) -> list[float]:
     """Read a VOC box, which counts whole pixels from 1 and includes its last pixel."""
     if len(boxes := element.findall("bndbox")) != 1:
         raise ValueError(f"it needs one <bndbox>, and has {len(boxes)}.")
     if missing := [tag for tag in VOC_CORNERS if not boxes[0].findtext(tag, "").strip()]:
         raise ValueError(f"its <bndbox> has no <{missing[0]}>.")
-    xmin, ymin, xmax, ymax = corners = [_number(boxes[0].findtext(tag, "")) for tag in VOC_CORNERS]
-    if xmin > xmax or ymin > ymax:
-        raise ValueError("its <xmin> or <ymin> is greater than its <xmax> or <ymax>.")
+    corners = [_number(boxes[0].findtext(tag, "")) for tag in VOC_CORNERS]
+    (xmin, xmax), (ymin, ymax) = sorted(corners[::2]), sorted(corners[1::2])  # It may be dragged backwards.
     if max(corners) <= 1 and any(corner % 1 for corner in corners):
         raise ValueError("its corners are shares of the picture's sides. Give pixels.")
     for tag, corner, side in zip(VOC_CORNERS, corners, [*size, *size], strict=True):

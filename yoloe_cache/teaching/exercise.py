@@ -73,6 +73,8 @@ class Exercise:
             costs[(overlaps(boxes, judged) >= MIN_IOU).any(1)] = 1
         crowds = boxes_of(one for one in truth.ignored if one.name == label)
         costs[(overlaps(boxes, crowds, are_crowds=True) >= MIN_IOU).any(1)] = 0
+        difficult = boxes_of(thing for thing in truth.difficult if thing.name == label)
+        costs[(overlaps(boxes, difficult) >= MIN_IOU).any(1)] = 0
         return costs
 
     @property

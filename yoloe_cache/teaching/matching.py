@@ -53,23 +53,27 @@ def match(
     objects: ArrayLike,
     crowds: ArrayLike = (),
     known_wrong: ArrayLike | None = None,
+    difficult: ArrayLike = (),
 ) -> Matches:
     """Give each detection, best first, the free object that it overlaps most.
 
     One that gets none is wrong, unless it lies in a crowd. Give `known_wrong` for a picture that is only
     partly judged: a detection is then wrong only on one of those boxes or on an object.
+    As in VOC, one that overlaps a difficult object enough, and more than any other, is neither.
     """
     order = np.argsort(-np.asarray(scores, np.float64), kind="stable")
     found, targets = as_boxes(boxes)[order], as_boxes(objects)
     ious = overlaps(found, targets)
     nearest = ious.max(1, initial=0)
     is_unknown = overlaps(found, crowds, are_crowds=True).max(1, initial=0) >= IOU_THRESHOLDS[:, None]
+    on_difficult = overlaps(found, difficult).max(1, initial=0)
+    is_unknown |= (on_difficult > nearest) & (on_difficult >= IOU_THRESHOLDS[:, None])
     if known_wrong is not None:
         is_unknown |= np.maximum(nearest, overlaps(found, known_wrong).max(1, initial=0)) < MIN_IOU
     outcomes = np.where(is_unknown, UNKNOWN, WRONG).astype(np.int8)
     partners = np.full(len(found), -1, np.intp)
     is_free, levels = np.ones((len(IOU_THRESHOLDS), len(targets)), bool), np.arange(len(IOU_THRESHOLDS))
-    for row in np.flatnonzero(nearest >= MIN_IOU):
+    for row in np.flatnonzero(nearest >= np.maximum(on_difficult, MIN_IOU)):
         open_ious = np.where(is_free, ious[row], 0)
         best = len(targets) - 1 - open_ious[:, ::-1].argmax(1)  # Of equals, pycocotools takes the last.
         fits = open_ious[levels, best] >= IOU_THRESHOLDS
@@ -80,13 +84,13 @@ def match(
 
 def match_class(found: Detections, truth: Truth, name: str) -> Matches:
     """Match one class's detections in a picture with what is known of it."""
-    objects, crowds, rejected = (
+    objects, crowds, rejected, difficult = (
         [one.box for one in labels if one.name == name]
-        for labels in (truth.objects, truth.ignored, truth.rejected)
+        for labels in (truth.objects, truth.ignored, truth.rejected, truth.difficult)
     )
     known_wrong = None if truth.is_complete_for(name) else rejected + [one.box for one in truth.objects]
     own = found[found.names == name]
-    return match(own.boxes, own.scores, objects, crowds, known_wrong)
+    return match(own.boxes, own.scores, objects, crowds, known_wrong, difficult)
 
 
 def precision_curves(pictures: Sequence[Matches]) -> NDArray[np.float64]:

@@ -5,6 +5,7 @@ import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,12 +18,13 @@ from yoloe_cache.media.kinds import WHOLE
 from yoloe_cache.media.own_files import FORMER_RECORD, JOURNAL, OwnFiles
 from yoloe_cache.media.pictures import Picture
 from yoloe_cache.messages import quoted
-from yoloe_cache.teaching.datasets.coco import list_coco
+from yoloe_cache.teaching.datasets.coco import list_coco, list_coco_folder
 from yoloe_cache.teaching.datasets.listing import Item, Listing, Split
+from yoloe_cache.teaching.datasets.paths import files_under, only_one
 from yoloe_cache.teaching.datasets.voc import list_voc
-from yoloe_cache.teaching.datasets.yolo import list_yolo
+from yoloe_cache.teaching.datasets.yolo import CLASS_LISTS, list_yolo, list_yolo_folder
 
-KINDS = "a --save-dir with corrections, a YOLO data.yaml, a COCO .json file or a Pascal VOC folder"
+KINDS = "a --save-dir with corrections, a YOLO data.yaml, a COCO .json file, or a YOLO, COCO or VOC folder"
 
 Reader = Callable[[str], Picture]
 
@@ -36,8 +38,9 @@ class Truth(NamedTuple):
     objects: list[Detection]
     rejected: list[Detection]  # Judged not to be of that name.
     is_complete: bool  # If not, only the judged boxes are known.
-    ignored: list[Detection]  # Crowds and difficult objects, which are neither required nor wrong.
+    ignored: list[Detection]  # COCO's crowds. A detection inside one is neither required nor wrong.
     checked_classes: Sequence[str] | None = None  # If given, it is complete only for these.
+    difficult: Sequence[Detection] = ()  # VOC's. A detection that matches one is neither required nor wrong.
 
     def is_complete_for(self, name: str) -> bool:
         return self.is_complete and (self.checked_classes is None or name in self.checked_classes)
@@ -105,26 +108,39 @@ def _frames_of(path: str, frames: dict[int, list[Truth]]) -> Iterator[tuple[Trut
 
 def _list(path: Path, split: Split) -> Listing:
     if path.is_dir():
-        data_file = path / "data.yaml"
-        listing = list_yolo(data_file, split) if data_file.is_file() else list_voc(path, split)
-        if not listing.items and (files := [*path.glob("*.y*ml"), *path.glob("**/*.json")]):
-            raise ValueError(f"{path} is no VOC folder. For YOLO or COCO, name the file, such as {files[0]}.")
-        return listing
+        return _list_folder(path, split)
     if lister := {".yaml": list_yolo, ".yml": list_yolo, ".json": list_coco}.get(path.suffix.lower()):
         return lister(path, split)
     raise ValueError(f"{path} is no data set. That is {KINDS}.")
+
+
+def _list_folder(folder: Path, split: Split) -> Listing:
+    if (folder / "data.yaml").is_file():
+        return list_yolo(folder / "data.yaml", split)
+    files = files_under(folder, {".xml", ".yaml", ".yml", ".json", ".txt", ".names", ".labels"})
+
+    def ending(*suffixes: str) -> list[Path]:
+        return [file for file in files if file.suffix.lower() in suffixes]
+
+    if found := ending(".xml"):
+        return list_voc(folder, found, split)
+    if found := ending(".yaml", ".yml"):
+        return list_yolo(only_one(found, folder), split)
+    if found := [file for file in files if file.name in CLASS_LISTS]:
+        return list_yolo_folder(folder, found, split)
+    return list_coco_folder(folder, found, split) if (found := ending(".json")) else Listing([])
 
 
 def _truth(item: Item, read: Reader) -> Truth:
     picture = read(str(item.picture))
     height, width = picture.shape
     try:
-        objects, ignored = item.read((width, height))
+        objects, crowds, difficult = item.read((width, height))
     except ValueError as error:
         raise ValueError(f"{item.label_file} can't be read. {error}") from None
     original, is_variant, _ = item.picture.name.partition(".rf.")  # Roboflow's altered copies.
     group = original if is_variant else blake3(picture.file_bytes or b"").hexdigest(16)
-    return Truth(str(item.picture), None, group, objects, [], True, ignored)
+    return Truth(str(item.picture), None, group, objects, [], True, crowds, difficult=difficult)
 
 
 def _judged(save_dir: Path) -> Iterator[Truth]:
@@ -141,7 +157,8 @@ def _judged(save_dir: Path) -> Iterator[Truth]:
 
 def _renamed(truths: list[Truth], declared: Iterable[str], names: Mapping[int, str]) -> list[Truth]:
     """Give the labels our spelling and ids, and leave out those of other classes."""
-    used = (one.name for truth in truths for one in (*truth.objects, *truth.rejected, *truth.ignored))
+    kinds = ((truth.objects, truth.rejected, truth.ignored, truth.difficult) for truth in truths)
+    used = (label.name for labels in kinds for label in chain(*labels))
     checked = (name for truth in truths for name in truth.checked_classes or ())
     ids = _pair(list(dict.fromkeys([*declared, *used, *checked])), names)
 
@@ -158,7 +175,10 @@ def _renamed(truths: list[Truth], declared: Iterable[str], names: Mapping[int, s
         strangers = [one for one in truth.objects if one.name not in ids]
         rejected = [one._replace(name=names[n], id=n) for one in strangers for n in unchecked]
         return truth._replace(
-            objects=ours(truth.objects), rejected=ours(truth.rejected) + rejected, ignored=ours(truth.ignored)
+            objects=ours(truth.objects),
+            rejected=ours(truth.rejected) + rejected,
+            ignored=ours(truth.ignored),
+            difficult=ours(truth.difficult),
         )
 
     return [*map(renamed, truths)]

@@ -39,6 +39,15 @@ def test_a_picture_of_over_a_hundred_objects_can_score_fully():
     assert precision_curves([match(boxes, np.ones(150), boxes)]).mean() == 1
 
 
+def test_a_difficult_object_excuses_only_the_detections_that_match_it_best():
+    inside, shifted = [1, 1, 4, 4], [2, 0, 12, 10]
+    matches = match([A, A, inside, shifted], [0.9, 0.8, 0.7, 0.6], [], difficult=[A])
+    assert matches.outcomes[0].tolist() == [UNKNOWN, UNKNOWN, WRONG, UNKNOWN]
+    assert matches.outcomes[-1].tolist() == [UNKNOWN, UNKNOWN, WRONG, WRONG]
+    beside = match([A, shifted, shifted], [0.9, 0.8, 0.7], [shifted], difficult=[A])
+    assert beside.outcomes[0].tolist() == [UNKNOWN, RIGHT, WRONG]
+
+
 def test_in_a_partly_judged_picture_only_judged_places_count():
     matches = match([A, A, B, C], [0.9, 0.8, 0.7, 0.6], [A], known_wrong=[B])
     assert matches.outcomes[0].tolist() == [RIGHT, WRONG, WRONG, UNKNOWN]
