@@ -24,6 +24,7 @@ llama: .venv/installed-dev
 
 stress: .venv/installed-dev
 	$(BIN)/python -m tests.stress
+	$(BIN)/python -m tests.stress.sequences
 
 ship:
 	.ci/ship

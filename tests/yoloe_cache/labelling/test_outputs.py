@@ -14,12 +14,11 @@ import yaml
 from PIL import Image
 from pycocotools.coco import COCO
 
+from tests.support.outputs import output_folder
 from tests.support.processes import ROOT
 from tests.support.videos import write_video
 from tests.yoloe_cache.labelling.test_labelling import detect, files_in, pictures
 from yoloe_cache.bundled import PICTURE
-from yoloe_cache.labelling.folder import OutputFolder
-from yoloe_cache.labelling.journal import Journal
 from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.labelling.splits import SUBSETS, subset_of
 from yoloe_cache.labelling.writers.base import Dataset
@@ -291,8 +290,8 @@ def test_cvat_keeps_ids_that_start_above_zero():
 
 @pytest.fixture
 def folder():
-    with Journal(Path("out")) as journal:
-        yield OutputFolder(journal)
+    with output_folder() as folder:
+        yield folder
 
 
 def test_an_object_without_a_mask_gets_its_box(folder):

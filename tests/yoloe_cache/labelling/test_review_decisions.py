@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support.outputs import output_folder
 from tests.yoloe_cache.labelling.test_labelling import detect, files_in, pictures
 from tests.yoloe_cache.labelling.test_review_page import HTML, button, captions, counts, pasted, slider
-from yoloe_cache.labelling.folder import OutputFolder
-from yoloe_cache.labelling.journal import Journal
 from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.labelling.writers.base import Dataset
 from yoloe_cache.labelling.writers.mistakes import Compared, write_mistakes
@@ -36,8 +35,8 @@ def record(name, objects, number=None):
 
 def write(frames, folder="out", **provenance):
     records = [one if isinstance(one, Record) else record(f"{n}.jpg", one) for n, one in enumerate(frames)]
-    with Journal(Path(folder)) as journal:
-        PageWriter(OutputFolder(journal), Dataset(NAMES, {"conf": 0.1, **provenance})).finish(records)
+    with output_folder(folder) as opened:
+        PageWriter(opened, Dataset(NAMES, {"conf": 0.1, **provenance})).finish(records)
 
 
 def saved(page, file="corrections.json"):
@@ -254,8 +253,7 @@ def test_an_evaluations_mistakes_are_marked_and_follow_the_sliders(opened):
 
 
 def test_an_evaluation_leaves_a_labelled_folders_page_alone():
-    with Journal(Path("out")) as journal:
-        journal.add("/a.jpg")
-        PageWriter(OutputFolder(journal), Dataset(NAMES)).finish([])
+    pictures("a.jpg")
+    detect("a.jpg", *HTML)
     with pytest.raises(ValueError, match="holds labels"):
         write_mistakes(Path("out"), NAMES, [], {})

@@ -12,12 +12,11 @@ import cv2
 import numpy as np
 import pytest
 
+from tests.support.outputs import output_folder
 from tests.support.videos import write_video
 from tests.yoloe_cache.labelling.test_labelling import detect, files_in, pictures
 from training.shapes import NAMES, draw_scene
 from yoloe_cache.bundled import PICTURE
-from yoloe_cache.labelling.folder import OutputFolder
-from yoloe_cache.labelling.journal import Journal
 from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.labelling.writers import page as page_module
 from yoloe_cache.labelling.writers.base import Dataset
@@ -37,8 +36,7 @@ def write_page(names, frames, corrected=(), size=(64, 48), **provenance):
         for n, frame in enumerate(frames)
     ]
     records = [one._replace(is_corrected=n in corrected) for n, one in enumerate(records)]
-    with Journal(Path("out")) as journal:
-        folder = OutputFolder(journal)
+    with output_folder() as folder:
         page_module.PageWriter(folder, Dataset(names, provenance)).finish(records)
 
 

@@ -13,12 +13,11 @@ import pytest
 import yaml
 from pycocotools.coco import COCO
 
+from tests.support.outputs import output_folder
 from yoloe_cache.detection.detections import Detections
 from yoloe_cache.detection.masks import Mask
 from yoloe_cache.labelling.drawing import annotated
-from yoloe_cache.labelling.folder import OutputFolder
 from yoloe_cache.labelling.formats import FORMATS
-from yoloe_cache.labelling.journal import Journal
 from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.readers import read_voc, read_yolo
 from yoloe_cache.labelling.records import Detection
@@ -56,8 +55,7 @@ def corrected(frame, detections):
 
 
 def write(frames, formats=FORMATS):
-    with Journal(Path("out")) as journal:
-        folder = OutputFolder(journal)
+    with output_folder() as folder:
         for name in formats:
             module, _, kind = FORMATS[name].writer.partition(":")
             writers = import_module(f"yoloe_cache.labelling.writers.{module}")
