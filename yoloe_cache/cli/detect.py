@@ -49,6 +49,7 @@ if TYPE_CHECKING:
 @click.option(
     "--overwrite-edits", is_flag=True, help="Replace these sources' corrections with the model's labels."
 )
+@click.option("--only-reviewed", is_flag=True, help="Export only the pictures that a person finished.")
 @help_section("Which objects count")
 @conf_option
 @class_conf_option
@@ -96,7 +97,9 @@ def detect(
     options["on_skip"] = partial(print_fault, as_json=as_json)
     try:
         with progress_bar() as progress:
-            report = label(detector.lazy(**images), given, classes, progress=progress, **options)
+            report = label(
+                detector.lazy(options["save_dir"], **images), given, classes, progress=progress, **options
+            )
     except NoClassesError as error:
         raise click.UsageError(
             "Say what to look for, with --classes, --classes-file or --embeddings."
@@ -104,12 +107,14 @@ def detect(
     except ArgumentError as error:
         flags = {option.name: option.opts[0] for option in click.get_current_context().command.params}
         raise click.UsageError(re.sub(r"`(\w+)`", lambda name: flags[name[1]], str(error))) from error
-    click.echo(_summary(report, classes is not None, time.perf_counter() - start), err=True)
+    click.echo(
+        _summary(report, classes is not None, options["only_reviewed"], time.perf_counter() - start), err=True
+    )
     if report.skipped:
         raise click.exceptions.Exit(1)
 
 
-def _summary(report: "Report", has_classes: bool, seconds: float) -> str:
+def _summary(report: "Report", has_classes: bool, only_reviewed: bool, seconds: float) -> str:
     parts = []
     if lookups := report.class_lookups:
         parts.append(lookup_summary(*lookups) if has_classes else "The model's own classes were used.")
@@ -117,5 +122,8 @@ def _summary(report: "Report", has_classes: bool, seconds: float) -> str:
         parts.append("Image cache: {:,} hits, {:,} misses.".format(*report.image_lookups))
     parts.append(f"Images: {report.frames:,} in {seconds:.1f} s.")
     counts = {"Skipped": len(report.skipped), "Already done": report.already_done}
-    counts["Corrected by hand"] = report.corrected
-    return " ".join([*parts, *(f"{title}: {count:,}." for title, count in counts.items() if count)])
+    counts |= {"Removed": report.removed, "Corrected by hand": report.corrected}
+    parts += [f"{title}: {count:,}." for title, count in counts.items() if count]
+    if report.corrected or only_reviewed:
+        parts.append(f"Reviewed: {report.reviewed:,}. Not reviewed: {report.unreviewed:,}.")
+    return " ".join(parts)

@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import click
@@ -20,9 +21,8 @@ CHECKPOINT_HELP = (
 )
 _MODEL = click.option(
     "--model",
-    default=LazyDetector.model,
-    show_default=True,
-    help=f"{CHECKPOINT_HELP} A folder from `export` works too.",
+    help=f"{CHECKPOINT_HELP} A folder from `export` works too. [default: the one that the folder "
+    f"was labelled with, or else {LazyDetector.model}]",
 )
 RUNTIME_OPTIONS = (
     click.option(
@@ -42,7 +42,7 @@ RUNTIME_OPTIONS = (
 
 @dataclass(frozen=True)
 class DetectorOptions:
-    model: str
+    model: str | None
     runtime: str
     device: str | None
     no_nms: bool
@@ -51,10 +51,19 @@ class DetectorOptions:
     hot_budget: int | None
     disk_budget: int | None
 
-    def lazy(self, **others: Any) -> "CommandDetector":
+    def lazy(self, folder: Path | None = None, **others: Any) -> "CommandDetector":
+        """Without --model, take the one that `folder` was labelled with, if it is an output folder."""
+        model = self.model or (folder and _model_of(folder)) or LazyDetector.model
         budget, nms = Budget(self.hot_budget, self.disk_budget), False if self.no_nms else None
-        first = self.model, self.runtime, self.encoder, self.cache
+        first = model, self.runtime, self.encoder, self.cache
         return CommandDetector(*first, device=self.device, nms=nms, budget=budget, **others)
+
+
+def _model_of(folder: Path) -> str | None:
+    from yoloe_cache.labelling.project import latest_setup
+
+    setup = latest_setup(folder)
+    return (setup.model or setup.provenance.get("model")) if setup else None
 
 
 class CommandDetector(LazyDetector):

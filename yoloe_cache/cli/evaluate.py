@@ -73,7 +73,7 @@ def evaluate(
     classes, start = wanted.read_unless(embeddings) or embeddings, time.perf_counter()
     options["class_conf"], options["cache_images"] = dict(options["class_conf"]), setup.cache_images
     settings = scoring.given_settings(options, wanted)
-    with setup.opened("look for") as detector, progress_bar() as progress:
+    with setup.opened("look for", dataset) as detector, progress_bar() as progress:
         scores = evaluation.evaluate(detector, dataset, classes, progress=progress, **settings)
     print_result(json.dumps(scores.to_dict()) if as_json else _table(scores))
     click.echo(_summary(scores, options["mistakes"], time.perf_counter() - start), err=True)

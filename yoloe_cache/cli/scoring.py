@@ -27,10 +27,12 @@ class Setup:
     image_budget: int | None
 
     @contextmanager
-    def opened(self, purpose: str) -> Iterator["Detector"]:
+    def opened(self, purpose: str, dataset: Path) -> Iterator["Detector"]:
         from yoloe_cache.detection.detector import Detector, NoClassesError
 
-        lazy = self.detector.lazy(cache_images=self.cache_images, image_budget=Budget(0, self.image_budget))
+        lazy = self.detector.lazy(
+            dataset, cache_images=self.cache_images, image_budget=Budget(0, self.image_budget)
+        )
         lazy.prepare()
         try:
             yield Detector(**vars(lazy))

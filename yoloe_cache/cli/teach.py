@@ -51,7 +51,7 @@ def teach(
 
     classes = wanted.read_unless(embeddings) or embeddings
     npz.check_destination(output)
-    with setup.opened("teach") as detector:
+    with setup.opened("teach", dataset) as detector:
         taught = teacher.teach(detector, dataset, classes, **scoring.given_settings(options, wanted))
     detector.save_prompt_embeddings(output, taught)
     fields = {label: _fields(lesson) for label, lesson in taught.lessons.items()}

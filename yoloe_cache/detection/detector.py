@@ -157,8 +157,8 @@ class Detector:
             image: A path, a file's bytes, an open binary file, a PIL image, or a BGR array from OpenCV.
             classes: Names; labels with their prompts, as in {"vehicle": ["car", "van"], "logo": {"image":
                 "shop.jpg", "boxes": [[left, top, right, bottom]]}}; what `read_classes`,
-                `load_prompt_embeddings` or `vocabulary` returns; or the path of an NPZ file. By default
-                those that were saved with the model.
+                `load_prompt_embeddings` or `vocabulary` returns; or the path of a class file or an NPZ file.
+                By default those that were saved with the model.
             settings: `conf`, `masks` and the other fields of `Settings`.
         """
         request = self._request(classes, self.settings(*args, **settings))
@@ -203,6 +203,8 @@ class Detector:
             raise ValueError(f"{self.identity.name} has no masks. Use a YOLOE -seg model.")
         size = self.model.head.input_size(settings.imgsz)
         vocabulary = self.vocabulary(classes, settings.template, size)
+        if settings.imgsz is None and vocabulary.taught_from:
+            size = self.model.head.input_size(vocabulary.taught_from[-1].get("imgsz"))
         return _Request(vocabulary, settings.rules(vocabulary), size, settings)
 
     def _stream(self, images: Iterable[Any], request: _Request) -> Iterator[Detections]:
@@ -250,6 +252,13 @@ class Detector:
         kept = anchors[: len(detections)], detections.boxes
         crops = list(masks_in_boxes(backbone, parts, *kept, shape)) if parts else []
         return replace(detections, mask_crops=crops)[np.flatnonzero([not crop.is_empty for crop in crops])]
+
+
+def check_is_detector(given: object) -> None:
+    if not isinstance(given, Detector):
+        raise TypeError(
+            f"This takes a Detector, not a {type(given).__name__}. Open the model with Detector(its name or path)."
+        )
 
 
 def _check_is_image(given: Any) -> None:

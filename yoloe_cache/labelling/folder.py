@@ -1,58 +1,54 @@
-"""The folder that a run writes to: whole files only, never over an input, an edit or another's outputs."""
+"""The folder that writers write to: whole files only, never over an input, an edit or another's outputs."""
 
 import filecmp
+import html
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import chain
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from cache_core.files import replacing
-from yoloe_cache.labelling.formats import FORMATS
-from yoloe_cache.labelling.journal import File, Journal, SourceEntry
+from yoloe_cache.labelling.formats import FORMATS, format_of
+from yoloe_cache.labelling.journal import Journal
 from yoloe_cache.labelling.label_files import (
-    LABEL_SUFFIXES,
+    CLASS_LIST,
+    COCO_FORMATS,
     content_of,
+    digest_of_labels,
     frame_of,
-    is_edit,
-    label_digest,
-    place_of,
+    is_label_file,
     unread_edit,
 )
-from yoloe_cache.media.own_files import FORMER_RECORD
-from yoloe_cache.media.sources import Source
-
-_OTHER_SIDE = {"train": "val", "val": "train"}
+from yoloe_cache.labelling.model import Basis, Entry, File, Version
 
 
-def places_of(formats: Iterable[str]) -> set[str]:
-    return {place for name in formats for place in FORMATS[name].places}
+class Origin(NamedTuple):
+    """What the files that are being written are made from."""
+
+    entry: Entry | None = None  # None for files about all sources.
+    key: str = "page"
+    settings: str = ""
+    bases: list[Basis] = []  # noqa: RUF012
+    saved: tuple[str, str] | None = None  # A person's own label file, if it says the same as ours would.
 
 
 class OutputFolder:
-    """Writes and deletes the files of an output folder. A job sets the public attributes first."""
+    """Writes and deletes files, and lists each in the journal. A job sets the public attributes."""
 
     def __init__(self, journal: Journal) -> None:
-        self.path, self._journal = journal.folder, journal
-        self.settings = ""  # The key of those that files are being written with.
-        self.entries: Mapping[Source, SourceEntry] = {}  # Every source that may be written.
-        self.staying: Mapping[int, SourceEntry] = {}  # By id, those whose files this run doesn't replace.
-        self.own_file: Callable[[SourceEntry, str], bytes | None] = lambda entry, name: None
-        self.late_edits: set[SourceEntry] = set()  # Sources with an edit that was met only while writing.
-        self._real = self.path.resolve()
+        self.path, self._journal, self._real = journal.folder, journal, journal.folder.resolve()
+        self.origins: dict[str, Origin] = {}  # By format.
+        self.staying: Mapping[int, Entry] = {}  # By id, those whose files this run doesn't replace.
+        self.late_edits: set[str] = set()  # The files in which an edit was met only while writing.
+        self.written: set[str] = set()  # The job empties it before each source.
         self._inputs: set[str] = set()
 
-    def wrote(self, file: str) -> bool:
-        real = Path(file).resolve()
-        return real.is_relative_to(self._real) and bool(
-            self._journal.file(real.relative_to(self._real).as_posix())
-        )
-
     def protect(self, inputs: Iterable[str | Path], formats: Iterable[str]) -> None:
-        places = tuple(f"{(self.path / place).resolve()}{os.sep}" for place in places_of(formats))
+        roots = [(self.path / place).resolve() for name in formats for place in FORMATS[name].places]
+        starts = tuple(f"{root}{os.sep}" for root in roots)
         for file in inputs:
-            real = os.path.realpath(file)
-            if (real + os.sep).startswith(places):
+            if ((real := os.path.realpath(file)) + os.sep).startswith(starts):
                 raise ValueError(
                     f"Saving to {self.path} could write over an input, {file}. Choose another folder."
                 )
@@ -66,81 +62,93 @@ class OutputFolder:
             )
 
     @contextmanager
-    def writing(self, name: str, source: Source | None = None) -> Iterator[Path]:
+    def writing(self, name: str) -> Iterator[Path]:
         """Yield a draft that becomes the file of that name if the block finishes."""
-        journal, target, former = self._journal, self.path / name, self._journal.file(name)
+        journal, target, form = self._journal, self.path / name, format_of(name)
+        origin, former = self.origins.get(form, Origin()), journal.file(name)
+        entry = origin.entry
         if os.path.realpath(target) in self._inputs:
             raise ValueError(f"{target} is a link to an input. Remove it, or choose another folder.")
-        entry = self.entries.get(source) if source else None
-        if entry and not former and name.endswith(LABEL_SUFFIXES) and target.is_file():
-            former = self._follow_moved_label(entry, name)
         if not entry:
             self.check_is_ours(name)
-        if source and former and former.source not in (None, entry and entry.id) and target.exists():
-            self._check_can_take(former, source)
+        elif not former and is_label_file(name) and target.is_file():
+            former = self._follow_moved_label(entry, name)
+        elif former and former.source not in (None, entry.id) and target.exists():
+            self._check_can_take(former, entry)
         target.parent.mkdir(parents=True, exist_ok=True)
-        file = File(name, entry.id if entry else None, self.settings, "", journal.run)
-        former_digest = ""
-        with replacing(target) as draft:
+        file = File(name, entry and entry.id, origin.key)
+        self.written.add(name)
+        with suppress(_EditedError), replacing(target) as draft:
             yield draft
             if entry and not former and not (target.is_file() and filecmp.cmp(draft, target, shallow=False)):
                 self.check_is_ours(name)  # A copy that was renamed with its photo is no loss.
-            if entry and name.endswith(LABEL_SUFFIXES):
-                file, former_digest = self._settle_label(entry, file, draft, former)
+            if is_label_file(name) or (form in COCO_FORMATS and not entry):
+                file = self._with_versions(file, former, draft, origin)
             # Before the file, so that a kill leaves none that isn't listed, and none that looks edited.
-            journal.put_file(file._replace(digests=f"{file.digests} {former_digest}".strip()))
-        if former_digest:
-            journal.put_file(file)
+            journal.put_file(file._replace(key="") if len(file.versions) > 1 else file)
+        if len(file.versions) > 1:
+            journal.put_file(file._replace(versions=file.versions[-1:]))
 
-    def follow_changed_sides(self, entry: SourceEntry) -> None:
-        """Follow the YOLO files that a person moved across the split, so that none is on both sides."""
-        journal = self._journal
-        is_split = any(split is not None for split in entry.formats.values())
-        for file in list(journal.files_of(entry)) if is_split or entry.outdated else ():
-            parts = file.name.split("/", 3)
-            if len(parts) == 4 and parts[2] in _OTHER_SIDE and not self.has(file):
-                moved = file._replace(name="/".join([*parts[:2], _OTHER_SIDE[parts[2]], parts[3]]))
-                if self.has(moved) and not journal.file(moved.name):
-                    with journal.transaction():
-                        journal.forget_file(file.name)
-                        journal.put_file(moved)
-                        journal.outdate(entry)
+    def _with_versions(self, file: File, former: File | None, draft: Path, origin: Origin) -> File:
+        """Give the row of a file that people edit its new version, and the one that is still there."""
+        if origin.saved:  # It may hold more than we read, such as VOC's `difficult`.
+            name, text = origin.saved
+            draft.write_bytes(text.encode("latin-1").replace(_filename_tag(name), _filename_tag(file.name)))
+        new = Version(digest_of_labels(draft.read_bytes()), origin.settings, origin.bases)
+        old = content_of(self.path, file.name) if former and former.versions else None
+        if not former or old is None or (digest := digest_of_labels(old)) == new.digest:
+            return file._replace(versions=[new])
+        is_class_list = not origin.entry and is_label_file(file.name)
+        if not is_class_list and unread_edit(self.path, former) is not None:
+            # Without a basis nothing is known of what it held, so it is compared with what it would hold now.
+            versions = former.versions if former.versions[-1].bases else [new]
+            self._journal.put_file(file._replace(key="", versions=versions))
+            self.late_edits.add(file.name)
+            raise _EditedError
+        there = [version for version in former.versions if version.digest == digest] or former.versions
+        return file._replace(versions=[there[-1], new])
 
-    def _follow_moved_label(self, entry: SourceEntry, name: str) -> File | None:
+    def may_replace_class_list(self, name: str) -> bool:
+        """Tell whether it is ours, and no label file that labelImg saved with its own list waits to be read."""
+        if not (file := self._journal.file(name)):
+            return not (self.path / name).exists()
+        if file.source or unread_edit(self.path, file) is None:
+            return not file.source
+        beside = self._journal.files_under(name.removesuffix(f"/{CLASS_LIST}"))
+        self.written.add(name)  # So it isn't removed either.
+        return all(unread_edit(self.path, other) is None for other in beside if other.source)
+
+    def label_folders(self, root: str) -> set[str]:
+        return {
+            file.name.rpartition("/")[0]
+            for file in self._journal.files_under(root)
+            if file.source and file.versions
+        }
+
+    def _follow_moved_label(self, entry: Entry, name: str) -> File | None:
         """Take a file under a source's new name for its label file, if that has left the old name."""
-        for file in list(self._journal.files_of(entry)):
-            is_same_kind = place_of(file.name) == place_of(name) and file.name.endswith(LABEL_SUFFIXES)
-            if is_same_kind and frame_of(entry, file.name) == frame_of(entry, name) and not self.has(file):
+        for file in self._journal.files_of(entry):
+            is_same_frame = not entry.source().is_video or frame_of(file.name) == frame_of(name)
+            if (
+                file.versions
+                and format_of(file.name) == format_of(name)
+                and is_same_frame
+                and not self.has(file)
+            ):
                 with self._journal.transaction():
                     self._journal.forget_file(file.name)
                     self._journal.put_file(moved := file._replace(name=name))
                 return moved
         return None
 
-    def _check_can_take(self, file: File, source: Source) -> None:
+    def _check_can_take(self, file: File, entry: Entry) -> None:
         target, owner = self.path / file.name, self.staying.get(file.source or 0)
         if owner and Path(owner.path).exists():
             raise ValueError(
-                f"{target} was made from {owner.path}, and {source.path} would replace it. "
-                "Choose another folder."
+                f"{target} was made from {owner.path}, and {entry.path} would replace it. Choose another folder."
             )
-        if unread_edit(self._journal, file) is not None:
-            raise ValueError(f"{target} was edited by hand for another source than {source.path}. Move it.")
-
-    def _settle_label(
-        self, entry: SourceEntry, file: File, draft: Path, former: File | None
-    ) -> tuple[File, str]:
-        """Put any file of a person's in the draft. Return its row, and the digest that it replaces."""
-        if (own := self.own_file(entry, file.name)) is not None:
-            draft.write_bytes(own)
-        new = draft.read_bytes()
-        old = content_of(self._journal, file.name) if former else None
-        if former and old is not None and old != new and is_edit(former, old):
-            draft.write_bytes(old)
-            self.late_edits.add(entry)
-            return file._replace(digests=former.digests, settings=former.settings or file.settings), ""
-        replaced = "" if old is None or old == new else label_digest(old)
-        return file._replace(digests=label_digest(new)), replaced
+        if unread_edit(self.path, file) is not None:
+            raise ValueError(f"{target} was edited by hand for another source than {entry.path}. Move it.")
 
     def decision_times(self) -> dict[tuple[str, int | None], list[int]]:
         """Return, by content digest and frame, the times of the review page's decisions that were read."""
@@ -152,31 +160,27 @@ class OutputFolder:
     def has(self, file: File) -> bool:
         return os.path.exists(f"{self.path}/{file.name}")  # noqa: PTH110 (a Path would double the time)
 
-    def labels_of(self, entry: SourceEntry | None, places: Collection[str]) -> Iterator[File]:
-        for file in self._journal.files_of(entry):
-            if file.name.endswith(LABEL_SUFFIXES) and place_of(file.name) in places and self.has(file):
-                yield file
-
-    def keeps_others(self, place: str) -> bool:
-        """Tell whether files of other sources, or labels from before the journal, will stay there."""
-        files = chain.from_iterable(map(self._journal.files_of, self.staying.values()))
-        if (self.path / FORMER_RECORD).exists():
-            labels = (file for one in [None, *self.entries.values()] for file in self.labels_of(one, [place]))
-            files = chain(files, (file for file in labels if not file.settings and not file.digests))
-        return any(place_of(file.name) == place and self.has(file) for file in files)
-
     def remove(self, name: str) -> None:
         target = self.path / name
         if target.parent.resolve().is_relative_to(self._real) and str(target.resolve()) not in self._inputs:
             target.unlink(missing_ok=True)
 
-    def remove_files(self, entry: SourceEntry, is_unwanted: Callable[[File], bool]) -> None:
-        """Delete the chosen files of a source, except edits that are not yet in the journal."""
-        for file in list(filter(is_unwanted, self._journal.files_of(entry))):
-            if unread_edit(self._journal, file) is not None:
-                self.late_edits.add(entry)
+    def remove_files(self, files: Iterable[File]) -> None:
+        """Delete and forget these, except for edits that are not yet in the journal."""
+        for file in files:
+            is_class_list = not file.source and is_label_file(file.name)
+            if not is_class_list and unread_edit(self.path, file) is not None:
+                self.late_edits.add(file.name)
                 continue
             self.remove(file.name)
             self._journal.forget_file(file.name)
             with suppress(OSError):  # Not empty.
                 os.removedirs((self.path / file.name).parent)
+
+
+class _EditedError(Exception):
+    """Gives up a draft."""
+
+
+def _filename_tag(name: str) -> bytes:
+    return f">{html.escape(PurePosixPath(name).stem, quote=False)}.jpg<".encode("ascii", "xmlcharrefreplace")

@@ -1,278 +1,249 @@
-"""What an output folder remembers: its sources, their settings, records, corrections and files.
-
-See docs/formats.md.
-"""
+"""An output folder's database. Any process may read it and append edits, while one run writes the rest."""
 
 import json
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self, TypeVar
 
-from yoloe_cache.labelling.records import Correction, Detection, Record
-from yoloe_cache.media.own_files import JOURNAL, read_former_record
+import msgspec
+
+from yoloe_cache.labelling.edits import Edit, review_of
+from yoloe_cache.labelling.model import Entry, File, Setup, Target, Version
+from yoloe_cache.labelling.records import Detection, Record
+from yoloe_cache.media.own_files import JOURNAL, LOCK
 from yoloe_cache.media.sources import Source
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+BUSY_SECONDS = 30  # For another process's transaction.
+LOCK_SECONDS = 1  # `evaluate` and `teach` hold the lock while they look for edited files.
 
-# Paths and names are BLOBs, because a file's name need not be valid Unicode.
-_SCHEMA = """
-CREATE TABLE settings (key TEXT PRIMARY KEY, names TEXT, has_masks INTEGER, provenance TEXT);
-CREATE TABLE sources (id INTEGER PRIMARY KEY AUTOINCREMENT, facts TEXT);
-CREATE TABLE records (source INTEGER, record TEXT);
-CREATE TABLE files (name BLOB PRIMARY KEY, source INTEGER, settings TEXT, digests TEXT, run INTEGER);
-CREATE TABLE wholes (format TEXT PRIMARY KEY, key TEXT);
-CREATE INDEX records_by_source ON records (source);
-CREATE INDEX files_by_source ON files (source);
-"""
-# Version 1 kept a split only with sources' files, so other formats get that of the run that wrote them.
-_VERSION_2 = """
-CREATE TABLE corrections (source INTEGER, frame INTEGER, correction TEXT, PRIMARY KEY (source, frame));
-ALTER TABLE wholes ADD COLUMN settings TEXT;
-ALTER TABLE wholes ADD COLUMN split REAL;
-UPDATE wholes SET settings = (
-    SELECT settings FROM files WHERE instr(CAST(name AS TEXT) || '/', CASE format
-        WHEN 'coco' THEN 'coco.json' WHEN 'csv' THEN 'detections.csv' WHEN 'html' THEN 'index.html'
-        ELSE format END || '/') = 1
-    ORDER BY run DESC
-);
-UPDATE wholes SET split = (
-    SELECT value FROM sources, json_each(facts, '$.formats')
-    WHERE json_extract(facts, '$.settings') = wholes.settings AND json_each.key = wholes.format
-    UNION ALL
-    SELECT value FROM sources, json_each(facts, '$.formats')
-    WHERE json_extract(facts, '$.settings') = wholes.settings
-);
-UPDATE sources SET facts = json_set(
-    facts,
-    '$.is_whole', json(iif(json_extract(facts, '$.digest') IS NULL, 'false', 'true')),
-    '$.has_masks', json('false')  -- Its polygons lack a row and a column.
-);
-PRAGMA user_version = 2;
-"""
-# A folder gets this table with its first decision.
-_DECISIONS = "CREATE TABLE IF NOT EXISTS decisions (source INTEGER, frame INTEGER, digest TEXT, time INTEGER)"
+# Files' names are BLOBs, because they need not be valid Unicode.
+SCHEMA = (
+    "CREATE TABLE setups (key TEXT PRIMARY KEY, setup TEXT)",
+    "CREATE TABLE sources (id INTEGER PRIMARY KEY AUTOINCREMENT, facts TEXT)",
+    "CREATE TABLE records (prediction INTEGER, record TEXT)",
+    "CREATE TABLE edits (id INTEGER PRIMARY KEY AUTOINCREMENT, source INTEGER, frame INTEGER, edit TEXT)",
+    "CREATE TABLE decisions (source INTEGER, frame INTEGER, digest TEXT, time INTEGER)",
+    "CREATE TABLE formats (name TEXT PRIMARY KEY, target TEXT, key TEXT)",
+    "CREATE TABLE files (name BLOB PRIMARY KEY, source INTEGER, key TEXT, versions TEXT)",
+    "CREATE INDEX records_by_prediction ON records (prediction)",
+    "CREATE INDEX files_of_source ON files (source)",
+)
+T = TypeVar("T")
 
 
-class Setup(NamedTuple):
-    """The classes and the provenance that one choice of model, prompts and thresholds gives."""
-
-    names: dict[int, str]
-    has_masks: bool
-    provenance: Mapping[str, Any]
+class FolderBusyError(ValueError):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(f"Another run is writing to {folder}. Wait, or choose another folder.")
 
 
-@dataclass(eq=False, slots=True)
-class SourceEntry:
-    """What the journal knows of a source. One from before the journal has only a path."""
-
-    id: int
-    path: str  # Absolute.
-    name: str = ""
-    stem: str = ""
-    settings: str | None = None  # The key of those that made its records. None while they are being made.
-    has_masks: bool = False
-    formats: dict[str, float | None] = field(default_factory=dict)  # Each finished one, with its split.
-    digest: str | None = None  # Of the content that its outputs were made from.
-    state: str | None = None  # While this holds, the content need not be hashed again.
-    is_whole: bool = False  # Whether it was read to the end.
-    pixels_version: int = 2  # `PIXELS_VERSION` when it was read. The first format didn't say.
-    first_name: str = ""  # If it has been renamed. Its side of a split rests on this.
-    outdated: list[str] = field(default_factory=list)  # Formats that lack its new name or corrections.
-
-    def source(self, path: str | None = None) -> Source:
-        return Source(path or self.path, self.name, self.stem, self.first_name)
+def _encoded(value: object) -> str:
+    # msgspec's own JSON refuses the lone surrogates of a name that is no Unicode.
+    return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
 
 
-class Whole(NamedTuple):
-    """How a format's files about all sources were last written."""
-
-    key: str  # Stands for all that went into them.
-    settings: str | None
-    split: float | None
-
-
-class File(NamedTuple):
-    name: str
-    source: int | None  # None for a file about all sources.
-    settings: str | None
-    digests: str  # Of a label file: what we may have left there, between spaces.
-    run: int
+def _decoded(text: str, kind: type[T]) -> T:
+    return msgspec.convert(json.loads(text), kind, str_keys=True)
 
 
 class Journal:
-    """An output folder's database. It locks the folder until it is closed or its process dies."""
+    """With `is_run`, it holds the folder's lock until it is closed or its process dies."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._file = folder, folder / JOURNAL
+    def __init__(self, folder: Path, is_run: bool = True) -> None:
+        self.folder, self._file, self._is_run = folder, folder / JOURNAL, is_run
         self._is_new_folder = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
 
     def __enter__(self) -> Self:
-        try:
-            self._db = sqlite3.connect(self._file, timeout=0.2, isolation_level=None)
-        except sqlite3.Error as error:
-            raise self._explained(error) from error
-        try:
-            self._open()
-        except BaseException as error:
-            self._db.close()
-            if isinstance(error, sqlite3.Error):
-                raise self._explained(error) from error
-            raise
+        with self._explaining(), ExitStack() as stack:
+            if self._is_run:
+                stack.enter_context(self.locked())
+            self.db = sqlite3.connect(self._file, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+            stack.callback(self.db.close)
+            if self._version() > FORMAT_VERSION:
+                raise ValueError(
+                    f"{self.folder} was written by a newer yoloe-cache. Upgrade, or choose another."
+                )
+            # A run can make its rows again after a power cut. Nobody can make an edit again.
+            safety = "NORMAL" if self._is_run else "FULL"
+            self.db.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = {safety}")
+            if self._version() < FORMAT_VERSION:
+                self._upgrade()
+            self._closing = stack.pop_all()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, sqlite3.Error):
-            self._db.close()
-            raise self._explained(error) from error
-        is_empty = not self._db.execute("SELECT 1 FROM files UNION ALL SELECT 1 FROM records").fetchone()
-        self._db.close()
-        if is_empty and self._is_new_folder:  # A refused run leaves nothing behind.
+        with self._explaining(), self._closing:
+            if isinstance(error, sqlite3.Error):
+                raise error
+            is_empty = not self.db.execute("SELECT 1 FROM files UNION ALL SELECT 1 FROM records").fetchone()
+        if is_empty and self._is_new_folder and self._is_run:  # A refused run leaves nothing behind.
             with suppress(OSError):
                 self._file.unlink()
+                (self.folder / LOCK).unlink()
                 self.folder.rmdir()
 
-    def _open(self) -> None:
-        db = self._db
-        db.execute("PRAGMA locking_mode = EXCLUSIVE")  # WAL then needs no shared memory, so NFS will do.
-        (version,) = db.execute("PRAGMA user_version").fetchone()
-        if version > FORMAT_VERSION:
-            raise ValueError(f"{self.folder} was written by a newer yoloe-cache. Upgrade, or choose another.")
-        db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; BEGIN EXCLUSIVE; COMMIT")
-        if version < FORMAT_VERSION:
-            db.executescript(f"BEGIN; {'' if version else _SCHEMA} {_VERSION_2}")
-            if not version:
-                self._import_former_record()
-            db.execute("COMMIT")
-        self.run: int = db.execute("SELECT coalesce(max(run), 0) + 1 FROM files").fetchone()[0]
+    def _version(self) -> int:
+        return int(self.db.execute("PRAGMA user_version").fetchone()[0])
 
-    def _explained(self, error: sqlite3.Error) -> ValueError:
-        if error.sqlite_errorname.startswith("SQLITE_BUSY"):
-            return ValueError(f"Another run is writing to {self.folder}. Wait, or choose another folder.")
-        return ValueError(f"The journal {self._file} can't be used: {error}.")
+    def _upgrade(self) -> None:
+        from yoloe_cache.labelling.migrate import migrate
 
-    def _import_former_record(self) -> None:
-        ids: dict[str, int] = {}
-        with suppress(FileNotFoundError):
-            for name, path in read_former_record(self.folder):
-                if path and path not in ids:
-                    ids[path] = self.add(path).id
-                self.put_file(File(name, ids.get(path or ""), None, "", 0))
+        with self.transaction():
+            if (version := self._version()) < FORMAT_VERSION:  # Another process may have been quicker.
+                migrate(self.db, self.folder, version, SCHEMA, _encoded)
+                self.db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            if error.sqlite_errorname.startswith("SQLITE_BUSY"):
+                raise FolderBusyError(self.folder) from error
+            raise ValueError(f"The journal {self._file} can't be used: {error}.") from error
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only one who changes sources and files. SQLite's lock works everywhere, and needs no import."""
+        with ExitStack() as stack:
+            with self._explaining():
+                lock = stack.enter_context(closing(sqlite3.connect(self.folder / LOCK, LOCK_SECONDS)))
+                lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+            yield
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        if self._db.in_transaction:
+        if self.db.in_transaction:
             yield
             return
-        self._db.execute("BEGIN")
-        with self._db:
+        self.db.execute("BEGIN IMMEDIATE")
+        with self.db:
             yield
-
-    @contextmanager
-    def trial(self) -> Iterator[None]:
-        """Take back all that the block writes."""
-        self._db.execute("BEGIN")
-        try:
-            yield
-        finally:
-            self._db.rollback()
 
     def setups(self) -> dict[str, Setup]:
-        return {
-            key: Setup(dict(json.loads(names)), bool(has_masks), json.loads(provenance))
-            for key, names, has_masks, provenance in self._db.execute("SELECT * FROM settings")
-        }
+        """Return them by key, with the latest run's last."""
+        return {key: _decoded(text, Setup) for key, text in self.db.execute("SELECT * FROM setups")}
 
     def put_setup(self, key: str, setup: Setup) -> None:
-        fields = json.dumps(list(setup.names.items())), setup.has_masks, json.dumps(setup.provenance)
-        self._db.execute("REPLACE INTO settings VALUES (?, ?, ?, ?)", (key, *fields))
+        self.db.execute("REPLACE INTO setups VALUES (?, ?)", (key, _encoded(setup)))
 
-    def entries(self) -> list[SourceEntry]:
-        return [
-            SourceEntry(id_, **json.loads(facts)) for id_, facts in self._db.execute("SELECT * FROM sources")
-        ]
+    def entries(self) -> list[Entry]:
+        return [_decoded(facts, Entry) for (facts,) in self.db.execute("SELECT facts FROM sources")]
 
-    def add(self, path: str, name: str = "", stem: str = "") -> SourceEntry:
-        facts = {"path": path, "name": name, "stem": stem}
-        row = self._db.execute("INSERT INTO sources (facts) VALUES (?)", (json.dumps(facts),))
-        return SourceEntry(row.lastrowid or 0, path, name, stem)
+    def entry(self, id_: int) -> Entry | None:
+        row = self.db.execute("SELECT facts FROM sources WHERE id = ?", (id_,)).fetchone()
+        return _decoded(row[0], Entry) if row else None
 
-    def put(self, entry: SourceEntry) -> None:
-        facts = {name: getattr(entry, name) for name in SourceEntry.__slots__ if name != "id"}
-        self._db.execute("UPDATE sources SET facts = ? WHERE id = ?", (json.dumps(facts), entry.id))
-
-    def forget(self, entry: SourceEntry) -> None:
-        self.clear_records(entry)
-        self._db.execute("DELETE FROM sources WHERE id = ?", (entry.id,))
-
-    def clear_records(self, entry: SourceEntry) -> None:
-        self._db.execute("DELETE FROM records WHERE source = ?", (entry.id,))
-
-    def add_record(self, entry: SourceEntry, record: Record) -> None:
-        rows = [one[:6] for one in record.detections]
-        text = json.dumps([*record[1:5], rows, record.is_truncated], separators=(",", ":"))
-        self._db.execute("INSERT INTO records VALUES (?, ?)", (entry.id, text))
-
-    def records(self, entry: SourceEntry, source: Source) -> Iterator[Record]:
-        query = "SELECT record FROM records WHERE source = ? ORDER BY rowid"
-        for (text,) in self._db.execute(query, (entry.id,)):
-            number, seconds, width, height, rows, is_truncated = json.loads(text)
-            detections = [Detection(*row) for row in rows]
-            yield Record(
-                source, number, seconds, width, height, detections, is_truncated, digest=entry.digest or ""
+    def add(self, path: str, name: str = "", stem: str = "") -> Entry:
+        with self.transaction():
+            entry = Entry(
+                self.db.execute("INSERT INTO sources DEFAULT VALUES").lastrowid or 0, path, name, stem
             )
+            self.put(entry)
+        return entry
 
-    def corrections(self) -> Iterator[tuple[int, int | None, Correction]]:
-        """Yield each correction with its source's id and its frame."""
-        for source, frame, text in self._db.execute("SELECT * FROM corrections"):
-            yield source, None if frame < 0 else frame, Correction.from_json(json.loads(text))
+    def put(self, entry: Entry) -> None:
+        self.db.execute("UPDATE sources SET facts = ? WHERE id = ?", (_encoded(entry), entry.id))
 
-    def put_correction(self, entry: SourceEntry, frame: int | None, correction: Correction | None) -> None:
-        key = entry.id, -1 if frame is None else frame
-        if correction:
-            self._db.execute("REPLACE INTO corrections VALUES (?, ?, ?)", (*key, json.dumps(correction)))
-        else:
-            self._db.execute("DELETE FROM corrections WHERE source = ? AND frame = ?", key)
+    def forget(self, entry: Entry) -> None:
+        self.db.execute("DELETE FROM sources WHERE id = ?", (entry.id,))
+
+    def add_record(self, prediction: int, record: Record) -> None:
+        row = [*record[1:5], [detection[:6] for detection in record.detections], record.is_truncated]
+        self.db.execute(
+            "INSERT INTO records VALUES (?, ?)", (prediction, json.dumps(row, separators=(",", ":")))
+        )
+
+    def records(self, prediction: int, source: Source) -> Iterator[Record]:
+        # In batches, because SQLite can't begin to write while it reads a state that others have changed.
+        query, last = "SELECT rowid, record FROM records WHERE prediction = ? AND rowid > ? LIMIT 256", 0
+        while rows := self.db.execute(query, (prediction, last)).fetchall():
+            for _, text in rows:
+                number, seconds, width, height, found, is_truncated = json.loads(text)
+                yield Record(
+                    source, number, seconds, width, height, [Detection(*d) for d in found], is_truncated
+                )
+            if len(rows) < 256:
+                return
+            last = rows[-1][0]
+
+    def keep_predictions(self, wanted: Collection[int]) -> None:
+        stored = self.db.execute("SELECT DISTINCT prediction FROM records").fetchall()
+        for row in stored:
+            if row[0] not in wanted:
+                self.db.execute("DELETE FROM records WHERE prediction = ?", row)
 
     def decisions(self) -> list[tuple[int, int | None, str, int]]:
         """List the source's id, the frame, the digest and the time of each decision that was taken in."""
-        self._db.execute(_DECISIONS)
-        return self._db.execute("SELECT * FROM decisions").fetchall()
+        return self.db.execute("SELECT * FROM decisions ORDER BY time").fetchall()
 
-    def add_decision(self, entry: SourceEntry, frame: int | None, digest: str, time: int) -> None:
-        self._db.execute("INSERT INTO decisions VALUES (?, ?, ?, ?)", (entry.id, frame, digest, time))
+    def add_decision(self, source: int, frame: int | None, digest: str, time: int) -> None:
+        self.db.execute("INSERT INTO decisions VALUES (?, ?, ?, ?)", (source, frame, digest, time))
 
-    def clear_corrections(self, entry: SourceEntry) -> None:
-        self._db.execute("DELETE FROM corrections WHERE source = ?", (entry.id,))
+    def formats(self) -> dict[str, tuple[Target, str]]:
+        """Return each one's target, and the key of its files about all sources. An unfinished one has none."""
+        rows = self.db.execute("SELECT * FROM formats ORDER BY name")
+        return {name: (_decoded(target, Target), key) for name, target, key in rows}
+
+    def put_format(self, name: str, target: Target, key: str) -> None:
+        self.db.execute("REPLACE INTO formats VALUES (?, ?, ?)", (name, _encoded(target), key))
 
     def file(self, name: str) -> File | None:
-        return next(self._files("name = ?", os.fsencode(name)), None)
+        return next(iter(self._files("name = ?", os.fsencode(name))), None)
 
-    def files_of(self, entry: SourceEntry | None) -> Iterator[File]:
+    def files_of(self, entry: Entry | None) -> list[File]:
         return self._files("source IS ?", entry and entry.id)
 
-    def _files(self, condition: str, value: object) -> Iterator[File]:
-        rows = self._db.execute(f"SELECT * FROM files WHERE {condition}", (value,))
-        return (File(os.fsdecode(name), *rest) for name, *rest in rows)
+    def files_under(self, folder: str) -> list[File]:
+        return self._files("name > ? AND name < ?", os.fsencode(f"{folder}/"), os.fsencode(f"{folder}0"))
+
+    def _files(self, condition: str, *values: Any) -> list[File]:
+        rows = self.db.execute(f"SELECT * FROM files WHERE {condition}", values)
+        return [
+            File(os.fsdecode(name), source, key, _decoded(versions, list[Version]) if versions else [])
+            for name, source, key, versions in rows
+        ]
 
     def put_file(self, file: File) -> None:
-        self._db.execute("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", (os.fsencode(file.name), *file[1:]))
+        row = os.fsencode(file.name), file.source, file.key, _encoded(file.versions) if file.versions else ""
+        self.db.execute("REPLACE INTO files VALUES (?, ?, ?, ?)", row)
 
     def forget_file(self, name: str) -> None:
-        self._db.execute("DELETE FROM files WHERE name = ?", (os.fsencode(name),))
+        self.db.execute("DELETE FROM files WHERE name = ?", (os.fsencode(name),))
 
-    def wholes(self) -> dict[str, Whole]:
-        """Return every format that a run has finished here."""
-        return {name: Whole(*rest) for name, *rest in self._db.execute("SELECT * FROM wholes")}
 
-    def put_whole(self, format_name: str, whole: Whole) -> None:
-        self._db.execute("REPLACE INTO wholes VALUES (?, ?, ?, ?)", (format_name, *whole))
+class EditLog:
+    """A journal's edits, in memory. They are only ever appended, so it catches up by reading the newest."""
 
-    def outdate(self, entry: SourceEntry) -> None:
-        """Note that a source's name or labels have changed, so that every format must be written again."""
-        entry.formats, entry.outdated = {}, sorted({*self.wholes(), *entry.formats, *entry.outdated})
-        self.put(entry)
+    def __init__(self, journal: Journal) -> None:
+        self._db, self._newest = journal.db, 0
+        self._edits = defaultdict[int, dict[int | None, list[Edit]]](dict)
+        self._last: dict[int, int] = {}
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        for id_, source, frame, text in self._db.execute("SELECT * FROM edits WHERE id > ?", (self._newest,)):
+            self._edits[source].setdefault(frame, []).append(_decoded(text, Edit)._replace(id=id_))
+            self._last[source] = self._newest = id_
+
+    def append(self, source: int, frame: int | None, edit: Edit) -> int:
+        row = self._db.execute("INSERT INTO edits VALUES (NULL, ?, ?, ?)", (source, frame, _encoded(edit)))
+        self.catch_up()
+        return row.lastrowid or 0
+
+    def frames(self, source: int) -> dict[int | None, list[Edit]]:
+        return self._edits.get(source, {})
+
+    def of(self, source: int, frame: int | None) -> list[Edit]:
+        return self.frames(source).get(frame, [])
+
+    def last(self, source: int) -> int:
+        return self._last.get(source, 0)
+
+    def is_corrected(self, source: int) -> bool:
+        return any(map(review_of, self.frames(source).values()))

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
+
+import numpy as np
 
 from yoloe_cache.detection.detections import Detections
 from yoloe_cache.labelling.outlines import outline
@@ -14,7 +17,20 @@ from yoloe_cache.media.sources import Source
 class Labelled:
     frame: Frame
     found: Detections  # By the model.
-    correction: Record | None = None  # With a person's work in it. It takes the place of the model's.
+    correction: Record | None = (
+        None  # With a person's work, or from the journal. It takes the place of the model's.
+    )
+
+    @classmethod
+    def of(cls, frame: Frame, labels: Record) -> Self:
+        """Join a frame with labels that the journal remembers."""
+        nothing = np.empty(0, np.float32)
+        ids, names = nothing.astype(np.int64), nothing.astype(object)
+        return cls(
+            frame,
+            Detections(nothing.reshape(0, 4), nothing, ids, names, (labels.height, labels.width)),
+            labels,
+        )
 
     @property
     def size(self) -> tuple[int, int]:

@@ -11,9 +11,10 @@ import numpy as np
 from cache_core import make_key
 from cache_core.digests import Digests
 from cache_core.files import user_path
+from yoloe_cache import bundled
 from yoloe_cache.families import YOLOE
 from yoloe_cache.labelling.detectors import LazyDetector
-from yoloe_cache.labelling.journal import Setup
+from yoloe_cache.labelling.model import Setup
 from yoloe_cache.media.kinds import WHOLE, Clip
 from yoloe_cache.media.pictures import Picture
 from yoloe_cache.network.identity import ModelIdentity, content_digest
@@ -48,7 +49,12 @@ class Request:
             read_prompts(self.wanted, self.template)
             images = (one for one in self.wanted.images if isinstance(one, str | os.PathLike))
             self.inputs = [*self.inputs, *map(user_path, images)]
-        self._embeddings = self._embeddings_digest()
+        saved = load_prompt_embeddings(self.wanted) if isinstance(self.wanted, Path) else self.wanted
+        self._embeddings, self.taught_from = None, tuple[dict[str, Any], ...]()
+        if isinstance(saved, PromptEmbeddings | Vocabulary):
+            names = saved.prompt_names if isinstance(saved, Vocabulary) else saved.names
+            self._embeddings = make_key(json.dumps([list(names), saved.merged]), saved.embeddings.tobytes())
+            self.taught_from = saved.taught_from
 
     @property
     def classes(self) -> Classes:
@@ -90,14 +96,17 @@ class Request:
     def setup(self, vocabulary: Vocabulary, has_masks: bool) -> tuple[str, Setup]:
         """Return the key and the setup once the model is loaded, which may have downloaded its files."""
         key, provenance = self.identify()
-        return key, Setup(vocabulary.names, has_masks, provenance)
+        return key, Setup(vocabulary.names, has_masks, provenance, self.classes.placeholders, self.model)
 
-    def _embeddings_digest(self) -> str | None:
-        saved = load_prompt_embeddings(self.wanted) if isinstance(self.wanted, Path) else self.wanted
-        if not isinstance(saved, PromptEmbeddings | Vocabulary):
-            return None
-        names = saved.prompt_names if isinstance(saved, Vocabulary) else saved.names
-        return make_key(json.dumps([list(names), saved.merged]), saved.embeddings.tobytes())
+    @property
+    def model_name(self) -> str:
+        return ModelIdentity(self.detector.model, cache=self.detector.cache).name
+
+    @property
+    def model(self) -> str:
+        """The model as a later command finds it again, from any folder."""
+        path = user_path(model := os.fspath(self.detector.model))
+        return str(path.absolute()) if path.exists() and model != bundled.MODEL_NAME else model
 
 
 def _as_classes(prompts: Prompts) -> Classes:

@@ -8,15 +8,17 @@ from functools import cached_property
 from typing import Any
 
 from cache_core.files import user_path
-from yoloe_cache.detection.detector import Detector
+from yoloe_cache.detection.detector import Detector, check_is_detector
 from yoloe_cache.detection.settings import Settings
+from yoloe_cache.labelling.apply import Job
 from yoloe_cache.labelling.detectors import AnyDetector, LazyDetector
 from yoloe_cache.labelling.formats import checked_formats
-from yoloe_cache.labelling.job import Job, Policy
-from yoloe_cache.labelling.journal import Journal, Setup
+from yoloe_cache.labelling.journal import Journal
 from yoloe_cache.labelling.labelled import Labelled, Outcome
 from yoloe_cache.labelling.labeller import Labeller, Lookups
-from yoloe_cache.labelling.outputs import Goal
+from yoloe_cache.labelling.model import Setup
+from yoloe_cache.labelling.plan import Wish
+from yoloe_cache.labelling.project import default_size
 from yoloe_cache.labelling.records import Record
 from yoloe_cache.labelling.remote import label_on_cluster
 from yoloe_cache.labelling.request import Request
@@ -40,6 +42,9 @@ class Report:
     frames: int = 0  # The images and the videos' frames that were labelled.
     already_done: int = 0  # The sources that `resume` left alone.
     corrected: int = 0  # The frames in the folder that have a person's labels.
+    reviewed: int = 0  # Those of them that a person finished, for all the classes.
+    unreviewed: int = 0  # All its other frames.
+    removed: int = 0  # The sources that were gone, and whose outputs were deleted.
     skipped: dict[str, str] = field(default_factory=dict)  # The cause for each path.
     class_lookups: Lookups | None = None  # None if the model was not needed.
     image_lookups: tuple[int, int] | None = None  # The image cache's hits and misses in this process.
@@ -56,6 +61,7 @@ def label(
     root: AnyPath | None = None,
     resume: bool = False,
     overwrite_edits: bool = False,
+    only_reviewed: bool = False,
     exclude: Sequence[str] = (),
     template: str | None = None,
     stride: int = 1,
@@ -80,6 +86,9 @@ def label(
         settings: `conf`, `class_conf`, `iou`, `max_det`, `tile`, `overlap`, `imgsz` and `agnostic_nms`.
     """
     saving = {"formats": formats, "split": split, "resume": resume, "overwrite_edits": overwrite_edits}
+    saving["only_reviewed"] = only_reviewed
+    if not isinstance(detector, LazyDetector):
+        check_is_detector(detector)
     if not save_dir and (needless := [name for name, value in saving.items() if value]):
         raise ArgumentError(f"`{needless[0]}` needs `save_dir`.")
     if split is not None and not 0 < split < 1:
@@ -89,6 +98,10 @@ def label(
     formats, clip = checked_formats(formats), Clip(stride, float(start), None if end is None else float(end))
     lazy = detector if isinstance(detector, LazyDetector) else LazyDetector.like(detector)
     request = Request(lazy, classes, template, _checked_settings(settings, track), clip, track)
+    if "imgsz" not in request.settings and (
+        size := default_size(request.taught_from, save_dir, request.model_name)
+    ):
+        request.settings = _checked_settings(settings | {"imgsz": size}, track)
     loaded = None if track or isinstance(detector, LazyDetector) else detector
     run = _Run(request, loaded, ray, on_frame, on_skip, progress)
     given = [os.fspath(one) for one in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
@@ -102,12 +115,13 @@ def label(
             run.tell(everything := found.sources(), run.detect(everything, masks=False, with_frames=False))
             return run.report
         setup = run.setup(journal.setups() if resume else {})
-        goal = Goal.of(*setup, formats, split=split, placeholders=request.classes.placeholders)
-        job = Job(journal, found, goal, Policy(resume, overwrite_edits, keeps_root=not root), request.inputs)
-        with closing(run.detect(todo := list(job.todo), goal.masks, job.needs_frames)) as outcomes:
-            run.tell(todo, job.write(outcomes))
-        job.finish()
-        return replace(run.report, already_done=job.done, corrected=job.corrected)
+        wish = Wish(*setup, formats, split, only_reviewed, resume, overwrite_edits, not root, exclude)
+        job = Job(journal, found, wish, request.inputs)
+        with closing(run.detect(todo := list(job.plan.detect), wish.masks, job.needs_frames)) as outcomes:
+            run.tell(todo, job.run(outcomes))
+        report = replace(run.report, already_done=job.already_done, removed=len(job.removed))
+        report.corrected, report.reviewed, frames = job.count_frames()
+        return replace(report, unreviewed=max(frames - report.reviewed, 0))
 
 
 def _checked_settings(given: dict[str, Any], track: bool) -> dict[str, Any]:
@@ -152,7 +166,8 @@ class _Run:
         for with_default_encoder in (True, False) if known else ():
             key, provenance = self.request.identify(with_default_encoder)
             if key in known:
-                return key, known[key]._replace(provenance=provenance)
+                placeholders, model = self.request.classes.placeholders, self.request.model
+                return key, known[key]._replace(provenance=provenance, placeholders=placeholders, model=model)
         return self.request.setup(self._labeller.vocabulary, self._labeller.model.has_masks)
 
     def detect(self, sources: list[Source], masks: bool, with_frames: bool) -> Generator[Outcome, None, None]:

@@ -23,7 +23,7 @@ _REMEDIES = {
     FOLDER: "Give its images to stream, or the folder to label() or `yoloe-cache detect`",
     VIDEO: "Give its frames to stream, or the file to label() or `yoloe-cache detect`",
     IMAGE: "Give it to detect as the first argument",
-    CLASS_FILE: "Give read_classes(path) as the classes",
+    CLASS_FILE: "Give it as the classes",
     EMBEDDINGS: "Give it as the classes",
 }
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 JOURNAL = ".yoloe-cache-journal"
+LOCK = ".yoloe-cache-lock"
 FORMER_RECORD = ".yoloe-cache-outputs"
 # The folders that output formats take under an output folder.
 FORMAT_FOLDERS = {"images", "yolo", "yolo-seg", "yolo-flat", "yolo-seg-flat", "cvat", "voc", "review"}

@@ -44,6 +44,8 @@ class PhotoIndex:
     """
 
     def __init__(self, folder: AnyPath, model: AnyPath | None = None, **options: Any) -> None:
+        if not isinstance(model, str | os.PathLike | None):
+            raise TypeError(f"model is a name or a path, as Detector takes it, not a {type(model).__name__}.")
         self.folder = IndexFolder(user_path(folder).absolute())
         self.model = IndexModel(self.folder, model, options)
 

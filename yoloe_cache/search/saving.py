@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from cache_core.files import user_path
+from yoloe_cache.labelling.apply import Job
 from yoloe_cache.labelling.detectors import LazyDetector
 from yoloe_cache.labelling.formats import checked_formats
-from yoloe_cache.labelling.job import Job, Policy
 from yoloe_cache.labelling.journal import Journal
 from yoloe_cache.labelling.labelled import Labelled
-from yoloe_cache.labelling.outputs import Goal
+from yoloe_cache.labelling.plan import Wish
 from yoloe_cache.labelling.request import Request
 from yoloe_cache.media.frames import Fault
 from yoloe_cache.media.sources import Found, Source, common_root
@@ -45,26 +45,25 @@ def save_search(
     assert request.wanted is not None
     detector, vocabulary = index.model.for_search(request.wanted, template, verify)
     request.detector = replace(request.detector, model=str(detector.model.path))
-    goal = Goal.of(*request.setup(vocabulary, detector.has_masks), formats)
-    goal = replace(goal, masks=goal.masks and verify)
+    setup = request.setup(vocabulary, detector.has_masks)
+    wish = Wish(*setup, formats, keeps_root=False, is_search=True, allows_masks=verify)
     with Journal(user_path(save_dir)) as journal:
         setups = journal.setups().values()
         if any("search" not in setup.provenance for setup in setups) or (
             not setups and any(journal.entries())
         ):
             raise ValueError(f"{save_dir} holds the outputs of detect. Choose another folder.")
-        matches = index.search(vocabulary, top, verify=verify, masks=goal.masks, **settings)
+        matches = index.search(vocabulary, top, verify=verify, masks=wish.masks, **settings)
         by_path = defaultdict[str, list[Match]](list)
         for match in matches:
             by_path[match.path].append(match)
         folders = [index.folder.manifest().root, *map(os.path.dirname, by_path)]
         root = common_root([*filter(None, folders)] or ["/"])
-        policy = Policy(keeps_root=False, keeps_others=False)
-        job = Job(journal, Found(root, {path: path for path in by_path}), goal, policy, request.inputs)
-        for outcome in job.write(one for source in job.todo for one in _frames(source, by_path[source.path])):
+        job = Job(journal, Found(root, {path: path for path in by_path}), wish, request.inputs)
+        frames = (frame for source in job.plan.detect for frame in _frames(source, by_path[source.path]))
+        for outcome in job.run(frames):
             if isinstance(outcome, Fault):
                 on_skip(outcome.source.path, outcome.cause)
-        job.finish()
     return matches
 
 

@@ -13,10 +13,11 @@ import numpy as np
 from cache_core import Budget
 from cache_core.files import user_path
 from yoloe_cache.detection.detections import Detections
-from yoloe_cache.detection.detector import Detector
+from yoloe_cache.detection.detector import Detector, check_is_detector
 from yoloe_cache.detection.image_cache import ImageCache
 from yoloe_cache.detection.settings import Settings, TooManyObjectsWarning
 from yoloe_cache.labelling.labelled import rows_of
+from yoloe_cache.labelling.project import default_size
 from yoloe_cache.labelling.records import Detection
 from yoloe_cache.labelling.writers.mistakes import Compared, write_mistakes
 from yoloe_cache.media.boxes import overlaps
@@ -59,10 +60,12 @@ def evaluate(
         progress: Gets the number of pictures done, and that of all.
         settings: `conf`, `imgsz`, `tile` and the others of `Detector.detect`.
     """
+    check_is_detector(detector)
     chosen = detector.settings(**settings)
     if curves is not None:
         check_can_draw(user_path(curves))
-    vocabulary = detector.vocabulary(classes, chosen.template, chosen.imgsz)
+    vocabulary, size = sized_vocabulary(detector, classes, chosen.template, chosen.imgsz, dataset)
+    chosen = replace(chosen, imgsz=size)
     chosen.rules(vocabulary)  # It refuses a threshold for an unknown class.
     if cache_images and detector.image_cache is None:
         cache = ImageCache(detector.identity.location, Budget(0, None))
@@ -88,6 +91,17 @@ def evaluate(
     if curves is not None:
         draw_curves(scores, user_path(curves))
     return scores
+
+
+def sized_vocabulary(
+    detector: Detector, classes: AnyClasses | None, template: str | None, imgsz: Any, dataset: object
+) -> tuple[Vocabulary, Any]:
+    """Return the classes and `imgsz`, which by default is what they were taught at or `dataset` labelled at."""
+    size = default_size((), dataset, detector.identity.name) if imgsz is None else imgsz
+    vocabulary = detector.vocabulary(classes, template, size)
+    return vocabulary, default_size(
+        vocabulary.taught_from, None, ""
+    ) if imgsz is None and vocabulary.taught_from else size
 
 
 class _Tally:

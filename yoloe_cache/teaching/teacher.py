@@ -14,11 +14,12 @@ import numpy as np
 from blake3 import blake3
 
 from cache_core import Budget
-from yoloe_cache.detection.detector import Detector
+from yoloe_cache.detection.detector import Detector, check_is_detector
 from yoloe_cache.detection.image_cache import ImageCache
 from yoloe_cache.detection.settings import Settings
 from yoloe_cache.messages import quoted
 from yoloe_cache.teaching.course import Course
+from yoloe_cache.teaching.evaluation import sized_vocabulary
 from yoloe_cache.teaching.folds import limited
 from yoloe_cache.teaching.taught import ORIGINAL, Lesson, Taught, TooFewExamplesError
 from yoloe_cache.teaching.truth import Truth, read_truth
@@ -51,10 +52,12 @@ def teach(
         template: Wraps each text, as in "a photo of a {}".
         settings: `imgsz`, `tile` and the other fields of `Settings` with which the classes will be used.
     """
+    check_is_detector(detector)
     chosen = detector.settings(**settings)
     if not 0 < chosen.conf < 1 or chosen.class_conf:
         raise ValueError("teach fits every class to one conf, above 0 and below 1. Leave it at its default.")
-    original = detector.vocabulary(classes, template, chosen.imgsz)
+    original, settings["imgsz"] = sized_vocabulary(detector, classes, template, chosen.imgsz, dataset)
+    chosen = detector.settings(**settings)
     if namesakes := _repeated(original.labels):
         raise ValueError(f"Several classes are named {quoted(namesakes)}, so labels can't tell them apart.")
     with _caching_images(detector) as detector:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from blake3 import blake3
 
 from cache_core.files import user_path
-from yoloe_cache.labelling.corrections import judged_frames
+from yoloe_cache.labelling.project import judged_frames
 from yoloe_cache.labelling.records import Detection
 from yoloe_cache.media.kinds import WHOLE
 from yoloe_cache.media.own_files import FORMER_RECORD, JOURNAL, OwnFiles

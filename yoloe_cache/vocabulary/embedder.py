@@ -5,12 +5,13 @@ import os
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
+from cache_core.files import user_path
 from cache_core.forks import ForkSafeLock
 from yoloe_cache.encoder.vectors import TextVectors
 from yoloe_cache.families import YOLOE, Family
@@ -82,7 +83,7 @@ class Embedder:
         if isinstance(classes, str | os.PathLike) and is_npz:
             return self.from_saved(load_prompt_embeddings(classes), os.fspath(classes))
         if isinstance(classes, str | os.PathLike):
-            _refuse_path(classes)
+            classes = _read_class_file(classes)
         labels, prompts = zip(*read_prompts(classes, template), strict=True)
         self.head.check_labels(labels)
         is_text = np.array([isinstance(prompt, str) for prompt in prompts])
@@ -150,9 +151,15 @@ class Embedder:
         return PromptEmbeddings(names, embeddings, self.head.name, *notes)
 
 
-def _refuse_path(given: str | os.PathLike[str]) -> NoReturn:
+def _read_class_file(given: str | os.PathLike[str]) -> Classes:
+    from yoloe_cache.vocabulary.class_files import read_classes  # Its parsers are slow to import.
+
     kind = mistakes.kind_of(given)
+    if kind == mistakes.CLASS_FILE or (not kind and os.path.isfile(user_path(given))):  # noqa: PTH113
+        return read_classes(given)
     if isinstance(given, str) and kind in (None, mistakes.FOLDER):  # A folder is often named for its class.
         raise TypeError(f"Classes are a list of names. For one class, write [{reprlib.repr(given)}].")
-    cause = mistakes.mistaken_for("a list of names or an NPZ file", kind or mistakes.CLASS_FILE)
+    cause = (
+        mistakes.mistaken_for("a list of names or a class file", kind) if kind else "there is no such file"
+    )
     raise TypeError(f"Can't use {mistakes.without_password(given)} as the classes: {cause}.")

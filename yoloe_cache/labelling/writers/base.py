@@ -27,12 +27,15 @@ class Dataset:
     provenance: Mapping[str, Any] = field(default_factory=dict)
     split: float | None = None  # The share of the sources that is set aside for validation.
     placeholders: Mapping[int, str] = field(default_factory=dict)  # Names of ids that no object has.
+    only_reviewed: bool = False  # Whether it has just the pictures that a person finished.
 
     def info(self, records: Iterable[Record]) -> dict[str, Any]:
         """Return what a data set of these frames says of its making."""
         info = {"description": MODEL_LABELLED, **self.provenance}
         if self.split is not None:
             info["split"] = self.split
+        if self.only_reviewed:
+            info["only_reviewed"] = True
         lists: dict[str, list[str]] = {}
         for record in records:
             if record.is_corrected or record.is_partly_corrected:
@@ -86,9 +89,3 @@ class Writer:
 
         `records` may be too many for memory, and can be iterated again.
         """
-
-    def _remove_unused(self, names: Iterable[str]) -> None:
-        """Delete the named files that only an earlier run wrote, because a loader would read them too."""
-        for name in names:
-            if name not in self.whole_files and self.folder.wrote(str(self.folder.path / name)):
-                self.folder.remove(name)

@@ -13,7 +13,7 @@ import numpy as np
 from yoloe_cache.labelling.folder import OutputFolder
 from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Detection, Record
-from yoloe_cache.labelling.splits import SUBSETS, warn_if_one_sided
+from yoloe_cache.labelling.splits import warn_if_one_sided
 from yoloe_cache.labelling.writers.base import Dataset, Writer
 from yoloe_cache.labelling.writers.file_names import fitted
 from yoloe_cache.labelling.writers.image_files import common_suffix, flat_stem, nested_stem, write_image
@@ -25,7 +25,7 @@ CVAT_UNSPLIT = "default"  # CVAT's own name for it.
 class CocoWriter(Writer):
     """Writes coco.json, which has every source, and a file for each side of a split."""
 
-    id_shift = 0
+    format, id_shift = "coco", 0
 
     def __init__(self, folder: OutputFolder, dataset: Dataset) -> None:
         self.whole_files = tuple(map(self._file, self._parts(dataset)))
@@ -38,7 +38,6 @@ class CocoWriter(Writer):
             chosen = partial(dataset.only, subset, records) if subset else partial(iter, records)
             with self.folder.writing(self._file(subset)) as draft, draft.open("w") as file:
                 self._dump(file, chosen, has_masks)
-        self._remove_unused(map(self._file, ("", *SUBSETS)))
         warn_if_one_sided(dataset.filled_subsets(records), dataset.split)
 
     def _parts(self, dataset: Dataset) -> Iterable[str]:
@@ -46,9 +45,6 @@ class CocoWriter(Writer):
 
     def _file(self, subset: str) -> str:
         return f"coco_{subset}.json" if subset else "coco.json"
-
-    def _file_name(self, record: Record) -> str:
-        return record.source.name
 
     def _dump(self, file: TextIO, records: Callable[[], Iterable[Record]], has_masks: bool) -> None:
         """Write the file an item at a time, because all of them may not fit in memory."""
@@ -60,7 +56,7 @@ class CocoWriter(Writer):
         file.write("}\n")
 
     def _image(self, record: Record) -> dict[str, Any]:
-        image = {"file_name": self._file_name(record), "width": record.width, "height": record.height}
+        image = {"file_name": image_name(self.format, record), "width": record.width, "height": record.height}
         frame = {} if record.number is None else {"frame": record.number}
         return {**image, **frame, **_mark(record.is_corrected)}
 
@@ -94,6 +90,8 @@ class CocoWriter(Writer):
 
 
 class CvatWriter(CocoWriter):
+    format = "cvat"
+
     def __init__(self, folder: OutputFolder, dataset: Dataset) -> None:
         super().__init__(folder, dataset)
         self.id_shift = int(0 in dataset.names)  # To CVAT, 0 means no class.
@@ -101,7 +99,7 @@ class CvatWriter(CocoWriter):
     @contextmanager
     def source(self, source: Source) -> Iterator[Callable[[Labelled], None]]:
         images = f"cvat/images/{self.dataset.subset_of(source) or CVAT_UNSPLIT}"
-        yield lambda one: write_image(self.folder, f"{images}/{self._file_name(one.record)}", one)
+        yield lambda one: write_image(self.folder, f"{images}/{image_name(self.format, one.record)}", one)
 
     def _parts(self, dataset: Dataset) -> Iterable[str]:
         return dataset.subsets
@@ -109,15 +107,18 @@ class CvatWriter(CocoWriter):
     def _file(self, subset: str) -> str:
         return f"cvat/annotations/instances_{subset or CVAT_UNSPLIT}.json"
 
-    def _file_name(self, record: Record) -> str:
-        """CVAT matches images by name, so a source keeps its own if loaders can take it."""
-        name = record.source.name
-        is_plain = name.isprintable() and "\\" not in name
-        stem, suffix = (nested_stem if is_plain else flat_stem)(record), common_suffix(record)
-        return fitted(stem, suffix) + suffix
-
     def _annotation(self, one: Detection, has_masks: bool) -> dict[str, Any]:
         return {"segmentation": [], **super()._annotation(one, has_masks)}  # Datumaro expects the key.
+
+
+def image_name(form: str, record: Record) -> str:
+    """Return a frame's `file_name`. CVAT matches by that, so a source keeps its own if loaders can take it."""
+    name = record.source.name
+    if form == "coco":
+        return name
+    is_plain = name.isprintable() and "\\" not in name
+    stem, suffix = (nested_stem if is_plain else flat_stem)(record), common_suffix(record)
+    return fitted(stem, suffix) + suffix
 
 
 def _mark(is_persons: bool) -> dict[str, bool]:

@@ -92,7 +92,7 @@ def write_image(
     """Write the bytes that were labelled, because another file may have the source's path by now."""
     frame, suffix = labelled.frame, "." + name.rpartition(".")[2]
     data = frame.picture.file_bytes
-    with folder.writing(name, frame.source) as draft:
+    with folder.writing(name) as draft:
         draft.write_bytes(
             data if data and can_copy(labelled, suffix) else encoded(frame.picture.pixels, suffix)
         )

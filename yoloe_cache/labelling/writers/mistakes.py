@@ -8,7 +8,7 @@ from yoloe_cache.labelling.folder import OutputFolder
 from yoloe_cache.labelling.journal import Journal
 from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.labelling.writers.base import Dataset
-from yoloe_cache.labelling.writers.page import PageWriter, Shown, picture_names
+from yoloe_cache.labelling.writers.page import PageWriter, Shown
 from yoloe_cache.media.frames import Frame
 
 
@@ -32,10 +32,7 @@ def write_mistakes(
         writer = PageWriter(output, Dataset(dict(names), provenance))
         shown = list(_with_pictures_written(writer, compared))
         writer.write_page([one.record for one in shown], shown, is_evaluation=True)
-        used = {"index.html", *(name for one in shown for name in picture_names(one.record))}
-        for name in {file.name for file in journal.files_of(None)} - used:
-            output.remove(name)
-            journal.forget_file(name)
+        output.remove_files(file for file in journal.files_of(None) if file.name not in output.written)
     return folder / "index.html"
 
 

@@ -57,17 +57,17 @@ class PageWriter(Writer):
 
         def write(labelled: Labelled) -> None:
             if is_shown(labelled.record):
-                self.write_pictures(labelled.record, labelled.frame.picture.pixels, source)
+                self.write_pictures(labelled.record, labelled.frame.picture.pixels)
 
         yield write
 
     def finish(self, records: Iterable[Record]) -> None:
         self.write_page(records, map(Shown.of, filter(_FrameSampler(), records)))
 
-    def write_pictures(self, record: Record, pixels: Pixels, source: Source | None = None) -> None:
+    def write_pictures(self, record: Record, pixels: Pixels) -> None:
         large = _halved(pixels, _large_side(record))
         for kind, scaled, quality in (("large", large, 85), ("thumbnails", _thumbnail(large), 70)):
-            with self.folder.writing(_picture_name(kind, record), source) as draft:
+            with self.folder.writing(_picture_name(kind, record)) as draft:
                 draft.write_bytes(encoded(scaled, ".jpg", cv2.IMWRITE_JPEG_QUALITY, quality))
 
     def write_page(
@@ -204,10 +204,6 @@ def _thumbnail(pixels: Pixels) -> Pixels:
 def _scaled(pixels: Pixels, scale: float, interpolation: int) -> Pixels:
     size = [max(round(side * scale), 1) for side in pixels.shape[1::-1]]
     return np.asarray(cv2.resize(pixels, size, interpolation=interpolation), np.uint8)
-
-
-def picture_names(record: Record) -> list[str]:
-    return [_picture_name(kind, record) for kind in ("large", "thumbnails")]
 
 
 def _picture_name(kind: str, record: Record) -> str:

@@ -51,7 +51,7 @@ class PictureWriter(Writer):
                 from yoloe_cache.media.video.writing import writing_video
 
                 name = f"images/{fitted(source.stem, '.mp4')}.mp4"
-                draft = stack.enter_context(self.folder.writing(name, source))
+                draft = stack.enter_context(self.folder.writing(name))
                 return stack.enter_context(writing_video(draft))
 
             yield lambda labelled: video()(annotated(labelled), labelled.frame.duration)
@@ -59,5 +59,5 @@ class PictureWriter(Writer):
     def _write_still(self, labelled: Labelled) -> None:
         source, suffix = labelled.frame.source, writable_suffix(labelled)
         name = source.name if suffix == source.suffix else fitted(source.stem, suffix) + suffix
-        with self.folder.writing(f"images/{name}", source) as draft:
+        with self.folder.writing(f"images/{name}") as draft:
             draft.write_bytes(encoded(annotated(labelled), suffix))

@@ -12,7 +12,7 @@ import yaml
 from yoloe_cache.labelling.folder import OutputFolder
 from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Detection, Record
-from yoloe_cache.labelling.splits import TRAIN, VAL, warn_if_one_sided
+from yoloe_cache.labelling.splits import TRAIN, warn_if_one_sided
 from yoloe_cache.labelling.writers.base import MODEL_LABELLED, Dataset, Writer
 from yoloe_cache.labelling.writers.image_files import flat_stem, write_image
 from yoloe_cache.media.sources import Source
@@ -50,7 +50,6 @@ class VocWriter(Writer):
         for subset in dataset.subsets:
             with self.folder.writing(_image_set(subset)) as draft, draft.open("w", encoding="utf-8") as file:
                 file.writelines(f"{flat_stem(record)}\n" for record in dataset.only(subset, records))
-        self._remove_unused([LABEL_MAP, LABEL_LIST, _image_set(VAL)])
         warn_if_one_sided(dataset.filled_subsets(records), dataset.split)
 
     def _write(self, labelled: Labelled) -> None:
@@ -66,7 +65,7 @@ class VocWriter(Writer):
         root = _element("annotation", header)
         root.extend([_element("object", _object(one, record)) for one in record.detections])
         ElementTree.indent(root)
-        with self.folder.writing(f"{ROOT}/Annotations/{stem}.xml", record.source) as draft:
+        with self.folder.writing(f"{ROOT}/Annotations/{stem}.xml") as draft:
             # ASCII with character references, which reads the same in any locale.
             draft.write_bytes(ElementTree.tostring(root) + b"\n")
 

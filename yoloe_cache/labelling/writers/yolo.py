@@ -11,6 +11,7 @@ import yaml
 from numpy.typing import NDArray
 
 from yoloe_cache.labelling.folder import OutputFolder
+from yoloe_cache.labelling.label_files import CLASS_LIST
 from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.labelling.splits import SUBSETS, warn_if_one_sided
@@ -25,11 +26,11 @@ from yoloe_cache.labelling.writers.image_files import (
 )
 from yoloe_cache.labelling.writers.pictures import writable_suffix
 from yoloe_cache.media.sources import Source
-from yoloe_cache.vocabulary.class_files import read_classes
 
 
 class YoloWriter(Writer):
     root = "yolo"
+    has_class_lists = True  # For labelImg, which knows only boxes.
 
     def __init__(self, folder: OutputFolder, dataset: Dataset) -> None:
         self._data_file = f"{self.root}/data.yaml"
@@ -38,12 +39,6 @@ class YoloWriter(Writer):
         names = {**dataset.placeholders, **dataset.names}
         self._every_id = {number: names.get(number, f"unused {number}") for number in range(max(names) + 1)}
         self._label_folders: set[PurePosixPath] = set()
-        if (file := folder.path / self._data_file).exists() and folder.keeps_others(self.root):
-            earlier = read_classes(file)
-            if not dict(zip(earlier.ids, earlier.prompts, strict=True)).items() <= self._every_id.items():
-                raise ValueError(
-                    f"{file.parent} has other sources' labels with other classes. Choose another folder."
-                )
 
     @contextmanager
     def source(self, source: Source) -> Iterator[Callable[[Labelled], None]]:
@@ -56,6 +51,10 @@ class YoloWriter(Writer):
         # Ultralytics refuses an empty side, so the other stands in for it.
         stand_in = min(filled or dataset.subsets)
         sides = {side: PurePosixPath("images", side if side in filled else stand_in) for side in SUBSETS}
+        for labels in self.folder.label_folders(self.root) if self.has_class_lists else ():
+            if self.folder.may_replace_class_list(name := f"{labels}/{CLASS_LIST}"):
+                with self.folder.writing(name) as draft:
+                    draft.write_bytes("".join(f"{label}\n" for label in self._every_id.values()).encode())
         # With no path, Ultralytics looks beside this file, so the folder can move.
         data = {**{side: str(path) for side, path in sides.items()}, "names": self._every_id}
         with self.folder.writing(self._data_file) as draft:
@@ -70,7 +69,7 @@ class YoloWriter(Writer):
         stem = self._write_image(str(images), labelled)
         # Ultralytics swaps the last "images" of a path, which may be a folder of the user's.
         labels = "/labels/".join(stem.rsplit("/images/", 1)) + ".txt"
-        with folder.writing(labels, record.source) as draft:
+        with folder.writing(labels) as draft:
             draft.write_text("".join(self._line(one, labelled.size) for one in record.detections))
         if (parent := PurePosixPath(labels).parent) not in self._label_folders:
             self._label_folders.add(parent)
@@ -96,6 +95,7 @@ class YoloWriter(Writer):
 
 class YoloPolygonWriter(YoloWriter):
     root = "yolo-seg"
+    has_class_lists = False
 
     def _points(self, one: Detection) -> NDArray[Any]:
         return np.reshape(one.outline, (-1, 2))
