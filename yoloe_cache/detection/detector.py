@@ -256,9 +256,8 @@ class Detector:
 
 def check_is_detector(given: object) -> None:
     if not isinstance(given, Detector):
-        raise TypeError(
-            f"This takes a Detector, not a {type(given).__name__}. Open the model with Detector(its name or path)."
-        )
+        kind = type(given).__name__
+        raise TypeError(f"This takes a Detector, not a {kind}. Open the model with Detector(name or path).")
 
 
 def _check_is_image(given: Any) -> None:

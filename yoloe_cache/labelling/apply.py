@@ -245,8 +245,8 @@ class Job:
 
     def _replay(self, source: Source, entry: Entry, name: str, prediction: Prediction) -> bool:
         """Write a source's files in one format from a prediction in the journal. Tell whether that worked."""
-        is_left_alone = entry.id in self._intake.problems or entry.id in self._failed
-        if is_left_alone or prediction.digest != entry.digest or not is_unchanged(self._journal, entry):
+        is_same = prediction.digest == entry.digest and is_unchanged(self._journal, entry)
+        if entry.id in self._failed or not is_same:
             return False
         records = {record.number: record for record in self._labels(source, entry, name, prediction)}
         if prediction.is_lost and not (records and all(record.is_corrected for record in records.values())):
@@ -283,8 +283,8 @@ class Job:
                 journal.put(entry)
                 if not wish.is_search or journal.files_of(entry):
                     yield (
-                        f"{entry.path} is no longer among the sources. Its labels were edited by hand, so they "
-                        "and its copy stay, until it is back or you give --overwrite-edits."
+                        f"{entry.path} is no longer among the sources. Its labels were edited by hand, so "
+                        "they and its copy stay, until it is back or you give --overwrite-edits."
                     )
             elif wish.is_search:  # A match is remembered, because decisions about it may still come.
                 self._remove(entry, wish.formats)
@@ -295,7 +295,7 @@ class Job:
                     self.removed.add(entry.id)
 
     def _is_frozen(self, name: str, entries: Iterable[Entry]) -> bool:
-        """Tell whether a format's files about all sources can be written only by a run that names it."""
+        """Tell whether only a run that names a format can write its files about all sources."""
         if name in self._wish.formats or name not in self.plan.targets:
             return False
         lost = (name in entry.exports and entry.exports[name].prediction.is_lost for entry in entries)
@@ -314,44 +314,51 @@ class Job:
 
     def _update(self, name: str) -> Iterator[str]:
         """Write what is stale in a format. Yield a notice of whatever can't be."""
-        journal, plan, form, is_named = self._journal, self.plan, FORMATS[name], name in self._wish.formats
-        target, in_run = plan.targets[name], self._inventory.entries
-        stored_key = journal.formats().get(name, (None, ""))[1]
-        listed, left_out, behind = [], 0, 0
+        plan, is_named = self.plan, name in self._wish.formats
+        stored_key = self._journal.formats().get(name, (None, ""))[1]
+        listed, left_out, is_behind = [], 0, False
         for source, entry in self._members(name):
-            export = plan.wanted(entry, name, source in in_run)
-            if export and not (is_named or stored_key or export.prediction.settings == target.settings):
+            is_in_run = source in self._inventory.entries
+            export = plan.wanted(entry, name, is_in_run)
+            if export and FORMATS[name].has_source_files:
+                is_behind |= not self._refresh(source, entry, name, export)
+                export = entry.exports[name] if entry.exports[name].split == export.split else None
+            elif entry.id in self._changed:
                 continue
-            if export and form.has_source_files:
-                # The plan has just looked at the files of those that it found done.
-                is_done = is_named and source in in_run and entry.exports[name].key == export.key
-                is_stale = not is_done and plan.is_stale(entry, name, export, journal.files_of(entry))
-                if is_stale and not self._replay(source, entry, name, export.prediction):
-                    behind += not is_named and entry.id not in self._intake.problems
-                export = entry.exports[name] if entry.exports[name].split == target.split else None
-            if export and (form.has_source_files or entry.id not in self._changed):
+            if export:
                 listed.append((source._replace(name=export.name, stem=export.stem), entry, export))
-            elif is_named:
-                left_out += source not in in_run
             else:
-                behind += name in entry.exports and entry.id not in self._changed
-        if self._is_frozen(name, (entry for _, entry, _ in listed)) or not (is_named or stored_key):
-            has_losses = any(entry.is_gone for entry in plan.leaving)
-            behind += (
-                has_losses or not stored_key or any(e.exports[name].key != new.key for _, e, new in listed)
-            )
+                left_out += not is_in_run
+                is_behind |= name in entry.exports
+        if not (is_named or stored_key):  # Its last run was killed, so it may mix the labels of two.
+            is_behind = True
+        elif self._is_frozen(name, (entry for _, entry, _ in listed)):
+            is_behind |= any(name in entry.exports for entry in plan.leaving)
+            is_behind |= any(entry.exports[name].key != export.key for _, entry, export in listed)
         elif name not in map(format_of, self._intake.unread):
             self._write_whole_files(name, listed, stored_key)
-        place = journal.folder / form.places[0]
-        if behind:
-            yield f"{place} lacks changes that this run can't carry over. Add --format {name} to write it again."
-        elif target.settings not in plan.fitting and not self._wish.is_search:
-            yield f"{place} keeps its own classes, which this run numbers otherwise. Add --format {name} to change that."
-        if left_out and self._writer(name).whole_files:
+        place = self._journal.folder / FORMATS[name].places[0]
+        remedy = f"Add --format {name} to write it again."
+        if is_named and left_out and (files := self._writer(name).whole_files):
             yield (
-                f"{self._writer(name).whole_files[0]} leaves out {left_out:,} sources of earlier runs, which had "
-                "other classes, formats or another split. Name them too, with --resume."
+                f"{files[0]} leaves out {left_out:,} sources of earlier runs, which had other classes, "
+                "formats or another split. Name them too, with --resume."
             )
+        elif is_behind and not is_named:
+            yield f"{place} lacks changes that this run can't carry over. {remedy}"
+        elif plan.targets[name].settings not in plan.fitting and not self._wish.is_search:
+            yield f"{place} still has the classes that it was made with, in their order. {remedy}"
+
+    def _refresh(self, source: Source, entry: Entry, name: str, wanted: Export) -> bool:
+        """Write a source's files in a format again if they are stale. Tell whether nothing is left to say."""
+        is_planned = name in self._wish.formats and source in self._inventory.entries
+        if entry.id in self._intake.problems or (is_planned and entry.exports[name].key == wanted.key):
+            return True
+        if not self.plan.is_stale(entry, name, wanted, self._journal.files_of(entry)):
+            return True
+        setups, settings = self.plan.setups, wanted.prediction.settings
+        fits = setups[settings].fits(setups[self.plan.targets[name].settings])
+        return fits and self._replay(source, entry, name, wanted.prediction)
 
     def _write_whole_files(
         self, name: str, listed: list[tuple[Source, Entry, Export]], stored_key: str

@@ -103,10 +103,9 @@ def edit_of(
         if verdict.name and not (verdict.name == verdict.was and beneath.objects.at(was)):
             objects.append(with_outline(verdict.named(verdict.name), now.objects))
         if verdict.name != verdict.was:
-            rejected.add(was)
+            rejected.add([was])
         if now.objects.at(was):  # A page that shows a relabelled box no longer knows the model's name for it.
-            for former in replaced.rejected.at(was, any_class=True):
-                rejected.add(former)
+            rejected.add(replaced.rejected.at(was, any_class=True))
     kept = BoxSet(objects)
     rejected.discard([wrong for wrong in rejected if kept.at(wrong)])
     # An earlier search into the folder may have had other classes.

@@ -65,9 +65,9 @@ def review_of(edits: Sequence[Edit], size: Size | None = None) -> Review:
         for judged in (*edit.objects, *edit.rejected):
             rejected.discard(rejected.at(judged))
             neighbours.discard(neighbours.overlapping(judged)[:1])
-        for boxes, added in zip(review, (edit.objects, edit.rejected, edit.neighbours), strict=False):
-            for detection in added:
-                boxes.add(detection)
+        objects.add(edit.objects)
+        rejected.add(edit.rejected)
+        neighbours.add(edit.neighbours)
         finished.update(edit.finished)
         finished.difference_update(edit.reopened)
         if edit.files or edit.objects or edit.rejected or edit.removed:

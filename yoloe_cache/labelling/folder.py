@@ -3,6 +3,7 @@
 import filecmp
 import html
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -76,7 +77,7 @@ class OutputFolder:
         elif former and former.source not in (None, entry.id) and target.exists():
             self._check_can_take(former, entry)
         target.parent.mkdir(parents=True, exist_ok=True)
-        file = File(name, entry and entry.id, origin.key)
+        file = File(name, entry.id if entry else None, origin.key)
         self.written.add(name)
         with suppress(_EditedError), replacing(target) as draft:
             yield draft
@@ -100,7 +101,7 @@ class OutputFolder:
             return file._replace(versions=[new])
         is_class_list = not origin.entry and is_label_file(file.name)
         if not is_class_list and unread_edit(self.path, former) is not None:
-            # Without a basis nothing is known of what it held, so it is compared with what it would hold now.
+            # If nothing is known of what it held, it is compared with what it would hold now.
             versions = former.versions if former.versions[-1].bases else [new]
             self._journal.put_file(file._replace(key="", versions=versions))
             self.late_edits.add(file.name)
@@ -108,15 +109,23 @@ class OutputFolder:
         there = [version for version in former.versions if version.digest == digest] or former.versions
         return file._replace(versions=[there[-1], new])
 
-    def may_replace_class_list(self, name: str) -> bool:
-        """Tell whether it is ours, and no label file that labelImg saved with its own list waits to be read."""
-        if not (file := self._journal.file(name)):
-            return not (self.path / name).exists()
-        if file.source or unread_edit(self.path, file) is None:
-            return not file.source
-        beside = self._journal.files_under(name.removesuffix(f"/{CLASS_LIST}"))
-        self.written.add(name)  # So it isn't removed either.
-        return all(unread_edit(self.path, other) is None for other in beside if other.source)
+    def write_class_list(self, name: str, content: bytes) -> None:
+        """Write it, unless it is another's, or says how labelImg numbered an edit that is not yet read."""
+        file, there = self._journal.file(name), content_of(self.path, name)
+        if not file and there is not None:
+            if there.splitlines() != content.splitlines():
+                warnings.warn(
+                    f"{self.path / name} lists other classes than data.yaml, and edits beside it are read "
+                    "with its numbers. Delete it to get ours.",
+                    stacklevel=1,
+                )
+        elif not file or not file.source:  # A picture may be called "classes".
+            self.written.add(name)
+            is_edited = file and unread_edit(self.path, file) is not None
+            beside = self._journal.files_under(name.removesuffix(f"/{CLASS_LIST}")) if is_edited else []
+            if all(unread_edit(self.path, other) is None for other in beside if other.source):
+                with self.writing(name) as draft:
+                    draft.write_bytes(content)
 
     def label_folders(self, root: str) -> set[str]:
         return {
@@ -145,7 +154,8 @@ class OutputFolder:
         target, owner = self.path / file.name, self.staying.get(file.source or 0)
         if owner and Path(owner.path).exists():
             raise ValueError(
-                f"{target} was made from {owner.path}, and {entry.path} would replace it. Choose another folder."
+                f"{target} was made from {owner.path}, and {entry.path} would replace it. "
+                "Choose another folder."
             )
         if unread_edit(self.path, file) is not None:
             raise ValueError(f"{target} was edited by hand for another source than {entry.path}. Move it.")

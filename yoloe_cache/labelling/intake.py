@@ -204,7 +204,7 @@ class Intake:
         return shown, classes
 
     def _edit_of(self, changes: list[_Change]) -> Edit:
-        """State a file's objects, but not those that it merely kept while an edit elsewhere took them away."""
+        """State a file's objects, but not those that it merely kept while another edit took them away."""
         source, _, _, objects, shown, prediction, classes = changes[0]
         edits = self._log.of(source, shown.number)
         before, saved = BoxSet(shown.detections), BoxSet(objects)
@@ -293,10 +293,15 @@ class Intake:
         formats = {*map(format_of, labels), "cvat"}
         if not any(looks_like_a_copy(journal, entry, form) for form in formats):
             copies = [name for name in names if format_of(name) in formats and name not in labels]
-            keep = f"if the labels still fit, copy it over {journal.folder / copies[0]}; " if copies else ""
+            keep = (
+                f"if the labels still fit, copy it over {journal.folder / copies[0]}; "
+                if len(copies) == 1
+                else ""
+            )
+            where = journal.folder / labels[0] if labels else "its label file"
             self.problems[entry.id] = (
-                f"it has changed since {journal.folder / labels[0] if labels else 'its label file'} was edited "
-                f"by hand. Put the earlier file back; {keep * (len(copies) == 1)}or name it with --overwrite-edits"
+                f"it has changed since {where} was edited by hand. Put the earlier file back; {keep}"
+                "or name it with --overwrite-edits"
             )
 
     def overwrite(self, entries: list[Entry], everyone: list[Entry]) -> None:

@@ -109,7 +109,7 @@ class Journal:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the only one who changes sources and files. SQLite's lock works everywhere, and needs no import."""
+        """Be the only one who changes sources and files. `filelock` would take longer to import."""
         with ExitStack() as stack:
             with self._explaining():
                 lock = stack.enter_context(closing(sqlite3.connect(self.folder / LOCK, LOCK_SECONDS)))
@@ -186,7 +186,7 @@ class Journal:
         self.db.execute("INSERT INTO decisions VALUES (?, ?, ?, ?)", (source, frame, digest, time))
 
     def formats(self) -> dict[str, tuple[Target, str]]:
-        """Return each one's target, and the key of its files about all sources. An unfinished one has none."""
+        """Return each one's target, and the key of its files about all sources. It is empty after a kill."""
         rows = self.db.execute("SELECT * FROM formats ORDER BY name")
         return {name: (_decoded(target, Target), key) for name, target, key in rows}
 

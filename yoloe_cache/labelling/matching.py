@@ -16,8 +16,7 @@ class BoxSet:
     def __init__(self, detections: Iterable[Detection] = ()) -> None:
         self._all: dict[int, Detection] = {}
         self._cells = defaultdict[tuple[int, int, int], dict[int, Detection]](dict)
-        for detection in detections:
-            self.add(detection)
+        self.add(detections)
 
     def __iter__(self) -> Iterator[Detection]:
         return iter(self._all.values())
@@ -25,8 +24,9 @@ class BoxSet:
     def __len__(self) -> int:
         return len(self._all)
 
-    def add(self, detection: Detection) -> None:
-        self._all[id(detection)] = self._cells[_cell(detection)][id(detection)] = detection
+    def add(self, detections: Iterable[Detection]) -> None:
+        for detection in detections:
+            self._all[id(detection)] = self._cells[_cell(detection)][id(detection)] = detection
 
     def discard(self, detections: Iterable[Detection]) -> None:
         for detection in detections:

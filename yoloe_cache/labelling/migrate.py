@@ -109,15 +109,15 @@ class _Migration:
         entries = [self._entry(id_, facts) for id_, facts in self._facts.items()]
         yield from (("sources", (entry.id, entry)) for entry in entries)
         for entry in [*entries, None]:
-            for name, *facts in self._files[entry and entry.id]:
+            for name, *facts in self._files[entry.id if entry else None]:
                 key, versions = self._file(name, entry, entries, *facts)
-                yield "files", (os.fsencode(name), entry and entry.id, key, versions or "")
+                yield "files", (os.fsencode(name), entry.id if entry else None, key, versions or "")
         yield from (("formats", (name, target, "earlier")) for name, target in self._targets.items())
         yield from (("setups", row) for row in self._setups.items())
 
     def _edits(self, source: int, size: list[int], found: list[Any], files: Any, *more: Any) -> list[Edit]:
         """Convert a correction. One that decisions made has any label file's correction beneath it."""
-        rejected, spared, is_whole, classes, beneath = *more, *([], [], True, None, None)[len(more) :]
+        rejected, spared, is_whole, classes, beneath = [*more, *([], [], True, None, None)[len(more) :]]
         edits = self._edits(source, *beneath) if beneath else []
         objects, wrong, neighbours = (
             [stated(Detection(*d)) for d in rows] for rows in (found, rejected, spared)
@@ -205,7 +205,7 @@ class _Migration:
         return ""
 
     def _unknown_setup(self, form: str) -> str:
-        """Return the key of a setup for label files from before the journal, with their data.yaml's classes."""
+        """Make a setup for label files from before the journal, of their data.yaml. Return its key."""
         from yoloe_cache.vocabulary.class_files import read_classes
 
         key = f"{form} before the journal"

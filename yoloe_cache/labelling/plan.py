@@ -194,8 +194,8 @@ class Plan:
             for file in self.misnumbered(entry):
                 if is_staying and not is_corrected:
                     raise ValueError(
-                        f"{self._folder.path / format_of(file.name)} has other sources' labels with other classes. "
-                        "Choose another folder."
+                        f"{self._folder.path / format_of(file.name)} has other sources' labels with other "
+                        "classes. Choose another folder."
                     )
                 if is_staying or unread_edit(self._folder.path, file) is not None:
                     raise ValueError(

@@ -18,6 +18,7 @@ from yoloe_cache.labelling.sources import follow_moves, has_changed, note_conten
 from yoloe_cache.media.changes import is_gone, state_if_unchanged
 from yoloe_cache.media.own_files import JOURNAL
 from yoloe_cache.media.sources import Source, absolute, search
+from yoloe_cache.network.identity import ModelIdentity
 
 AnyPath = str | os.PathLike[str]
 
@@ -45,9 +46,11 @@ class Project:
     def register(
         self, sources: Sequence[AnyPath], root: AnyPath | None = None, exclude: Sequence[str] = ()
     ) -> list[Source]:
-        """Name the sources as `label` would, and follow renamed ones, with no model. No run may be at work."""
+        """Name the sources as `label` would, but with no model. No run may be at work."""
         journal = self._journal
-        found = search([*map(os.fspath, sources)], user_path(root) if root else None, exclude, journal.folder)
+        found = search(
+            [os.fspath(path) for path in sources], user_path(root) if root else None, exclude, journal.folder
+        )
         with self._lock, journal.locked():
             self._read_files(earlier := journal.entries())
             entries = take_inventory(
@@ -222,9 +225,8 @@ def latest_setup(save_dir: object) -> Setup | None:
         return next(reversed(journal.setups().values()), None)
 
 
-def default_size(taught_from: Sequence[Mapping[str, Any]], save_dir: object, model_name: str) -> Any:
-    """Return the `imgsz` that classes were taught at, or else the one that this model labelled a folder at."""
-    if taught_from:
-        return taught_from[-1].get("imgsz")
+def labelled_size(save_dir: object, model: AnyPath) -> Any:
+    """Return the `imgsz` that a folder was last labelled at, if that was with this model."""
     provenance = setup.provenance if (setup := latest_setup(save_dir)) else {}
-    return provenance.get("imgsz") if provenance.get("model") == model_name else None
+    is_same_model = "imgsz" in provenance and provenance["model"] == ModelIdentity(model).name
+    return provenance["imgsz"] if is_same_model else None

@@ -99,10 +99,6 @@ class Request:
         return key, Setup(vocabulary.names, has_masks, provenance, self.classes.placeholders, self.model)
 
     @property
-    def model_name(self) -> str:
-        return ModelIdentity(self.detector.model, cache=self.detector.cache).name
-
-    @property
     def model(self) -> str:
         """The model as a later command finds it again, from any folder."""
         path = user_path(model := os.fspath(self.detector.model))

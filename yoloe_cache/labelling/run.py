@@ -18,7 +18,7 @@ from yoloe_cache.labelling.labelled import Labelled, Outcome
 from yoloe_cache.labelling.labeller import Labeller, Lookups
 from yoloe_cache.labelling.model import Setup
 from yoloe_cache.labelling.plan import Wish
-from yoloe_cache.labelling.project import default_size
+from yoloe_cache.labelling.project import labelled_size
 from yoloe_cache.labelling.records import Record
 from yoloe_cache.labelling.remote import label_on_cluster
 from yoloe_cache.labelling.request import Request
@@ -98,9 +98,9 @@ def label(
     formats, clip = checked_formats(formats), Clip(stride, float(start), None if end is None else float(end))
     lazy = detector if isinstance(detector, LazyDetector) else LazyDetector.like(detector)
     request = Request(lazy, classes, template, _checked_settings(settings, track), clip, track)
-    if "imgsz" not in request.settings and (
-        size := default_size(request.taught_from, save_dir, request.model_name)
-    ):
+    if "imgsz" not in request.settings:
+        taught = request.taught_from
+        size = taught[-1].get("imgsz") if taught else labelled_size(save_dir, lazy.model)
         request.settings = _checked_settings(settings | {"imgsz": size}, track)
     loaded = None if track or isinstance(detector, LazyDetector) else detector
     run = _Run(request, loaded, ray, on_frame, on_skip, progress)

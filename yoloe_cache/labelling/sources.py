@@ -86,7 +86,7 @@ def _others_and_gone(
     missed: list[Entry], found: Found, exclude: Sequence[str]
 ) -> tuple[list[Entry], list[Entry]]:
     """Divide the sources that a run didn't find. A whole folder that is missing may be an unplugged drive."""
-    others, gone, unplugged = [], [], []
+    others, gone, unplugged = list[Entry](), list[Entry](), list[Entry]()
     walk, is_empty = Walk([exclude] if isinstance(exclude, str) else exclude), cache(_is_empty)
     for entry in missed:
         path = Path(entry.path)
@@ -98,8 +98,8 @@ def _others_and_gone(
             unplugged.append(entry)
     if unplugged:
         warnings.warn(
-            f"{Path(unplugged[0].path).parent} is empty or gone, as if its drive were unplugged, so the outputs "
-            f"of {len(unplugged):,} sources stay. To remove them, give that folder to --exclude.",
+            f"{Path(unplugged[0].path).parent} is empty or gone, as if its drive were unplugged, so the "
+            f"outputs of {len(unplugged):,} sources stay. To remove them, give that folder to --exclude.",
             stacklevel=1,
         )
     return others + unplugged, gone
@@ -161,9 +161,8 @@ def _namesakes(missed: list[Entry], new: dict[str, str], resume: bool) -> dict[E
 def _resolve_name_clash(journal: Journal, entry: Entry, path: str, is_corrected: bool) -> None:
     remedy = "Name a folder above both with --root, or save to another folder."
     if files := journal.files_of(entry):
-        raise ValueError(
-            f"{journal.folder / files[0].name} was made from {entry.path}, and {path} would replace it. {remedy}"
-        )
+        file = journal.folder / files[0].name
+        raise ValueError(f"{file} was made from {entry.path}, and {path} would replace it. {remedy}")
     if is_corrected:
         raise ValueError(f"The labels of {entry.path} were edited by hand, and {path} has its name. {remedy}")
     warnings.warn(f"{path} takes the place of {entry.path}, which has the same name. {remedy}", stacklevel=1)

@@ -2,13 +2,11 @@
 
 import json
 import os
-import shutil
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 JOURNAL = ".yoloe-cache-journal"
 LOCK = ".yoloe-cache-lock"
@@ -18,7 +16,7 @@ FORMAT_FOLDERS = {"images", "yolo", "yolo-seg", "yolo-flat", "yolo-seg-flat", "c
 
 
 class OwnFiles:
-    """Each output folder's journal is read once, and is neither locked nor changed."""
+    """Each output folder's journal is read once, and is not changed."""
 
     def __init__(self) -> None:
         self._output_folders = cache(self._find_output_folders)
@@ -56,22 +54,10 @@ def _what_was_written(folder: Path) -> Callable[[str], bool]:
 
 def _journal_names(journal: Path) -> set[str]:
     # Only SQLite may open it: to close the file in any other way would lift this process's lock on it.
-    with closing(sqlite3.connect(f"{journal.as_uri()}?immutable=1", uri=True)) as db:
-        log = Path(f"{journal}-wal")
-        if not log.is_file() or not log.stat().st_size:
-            return _names(db)
-        # A run is at work or was killed. Its latest rows are in the log, which `immutable` ignores.
-        with TemporaryDirectory() as scratch:
-            copy = Path(scratch, JOURNAL)
-            with closing(sqlite3.connect(copy)) as target:
-                db.backup(target)
-            shutil.copyfile(log, f"{copy}-wal")
-            with closing(sqlite3.connect(copy)) as recovered:
-                return _names(recovered)
-
-
-def _names(db: sqlite3.Connection) -> set[str]:
-    return {os.fsdecode(name) for (name,) in db.execute("SELECT name FROM files")}
+    # While it is in use, or after a kill, its latest rows are in the log, which `immutable` ignores.
+    mode = "mode=ro" if Path(f"{journal}-wal").is_file() else "immutable=1"
+    with closing(sqlite3.connect(f"{journal.as_uri()}?{mode}", uri=True)) as db:
+        return {os.fsdecode(name) for (name,) in db.execute("SELECT name FROM files")}
 
 
 def read_former_record(folder: Path) -> Iterator[tuple[str, str | None]]:

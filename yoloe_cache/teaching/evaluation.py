@@ -12,12 +12,13 @@ import numpy as np
 
 from cache_core import Budget
 from cache_core.files import user_path
+from yoloe_cache import bundled
 from yoloe_cache.detection.detections import Detections
 from yoloe_cache.detection.detector import Detector, check_is_detector
 from yoloe_cache.detection.image_cache import ImageCache
 from yoloe_cache.detection.settings import Settings, TooManyObjectsWarning
 from yoloe_cache.labelling.labelled import rows_of
-from yoloe_cache.labelling.project import default_size
+from yoloe_cache.labelling.project import labelled_size
 from yoloe_cache.labelling.records import Detection
 from yoloe_cache.labelling.writers.mistakes import Compared, write_mistakes
 from yoloe_cache.media.boxes import overlaps
@@ -96,12 +97,14 @@ def evaluate(
 def sized_vocabulary(
     detector: Detector, classes: AnyClasses | None, template: str | None, imgsz: Any, dataset: object
 ) -> tuple[Vocabulary, Any]:
-    """Return the classes and `imgsz`, which by default is what they were taught at or `dataset` labelled at."""
-    size = default_size((), dataset, detector.identity.name) if imgsz is None else imgsz
+    """Return the classes and `imgsz`. By default it is what they were taught at, or `dataset` labelled at."""
+    name = detector.identity.name
+    model = name if name == bundled.MODEL_NAME else detector.identity.path
+    size = labelled_size(dataset, model) if imgsz is None else imgsz
     vocabulary = detector.vocabulary(classes, template, size)
-    return vocabulary, default_size(
-        vocabulary.taught_from, None, ""
-    ) if imgsz is None and vocabulary.taught_from else size
+    if imgsz is None and vocabulary.taught_from:
+        size = vocabulary.taught_from[-1].get("imgsz")
+    return vocabulary, size
 
 
 class _Tally:

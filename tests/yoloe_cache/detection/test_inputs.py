@@ -67,7 +67,7 @@ def test_bad_uploads_are_named(detector, monkeypatch):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ("labels.yaml", "is a class file.*read_classes"),
+        ("labels.yaml", "is a class file.*as the classes"),
         ("clip.MP4", "is a video.*frames"),
         ("rtsp://ann:secret@127.0.0.1/live?key=secret", "is a live stream.*VideoCapture"),
     ],
@@ -78,7 +78,7 @@ def test_another_kind_of_input_is_named_in_any_place(detector, form, given, mess
     for call in (
         lambda: Detector(form(given)),
         lambda: detector.detect(form(given), TWO),
-        lambda: detector.detect(PICTURE, form(given)),
+        *([] if given == "labels.yaml" else [lambda: detector.detect(PICTURE, form(given))]),
         lambda: detector.stream(form(given), TWO),
         lambda: list(detector.stream([form(given)], TWO)),
     ):

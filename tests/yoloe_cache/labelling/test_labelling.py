@@ -47,6 +47,10 @@ def files_in(folder):
     return sorted(file.relative_to(folder).as_posix() for file in Path(folder).rglob("*") if file.is_file())
 
 
+def labels_in(folder):
+    return [name for name in files_in(folder) if Path(name).name != "classes.txt"]
+
+
 @pytest.fixture
 def scenes():
     """A nested folder of fresh drawings, and their true shapes by file name."""
@@ -140,7 +144,7 @@ def test_the_tree_is_mirrored_without_collisions():
     Path("in/sub/loop").symlink_to("..")
     detect("in", "--save-dir=out", "--format=images", "--format=yolo")
     assert files_in("out/images") == ["a.jpg", "a.png", "a_jpg.jpg", "blank.jpg", "sub/a.jpg"]
-    assert files_in("out/yolo/labels") == ["a_jpg.txt", "a_jpg_.txt", "a_png.txt", "blank.txt", "sub/a.txt"]
+    assert labels_in("out/yolo/labels") == ["a_jpg.txt", "a_jpg_.txt", "a_png.txt", "blank.txt", "sub/a.txt"]
     assert Path("out/yolo/labels/blank.txt").read_text() == ""
     detect("in/*.png", "other", "in/a.png", "--save-dir=two")
     assert files_in("two/images") == ["in/a.png", "other/b.jpg"]
@@ -149,12 +153,13 @@ def test_the_tree_is_mirrored_without_collisions():
 def test_a_second_run_replaces_its_outputs_and_nothing_else():
     pictures("a.jpg", "gone/b.jpg")
     detect(".", "--save-dir=out", *FORMATS)
-    shutil.rmtree("gone")
+    Path("gone/b.jpg").rename("gone/b.jpg.old")
     Path("out/yolo/notes.txt").write_text("mine")
     Path("out/yolo/labels.cache").touch()
-    lines, _ = detect(".", "--save-dir=out", *FORMATS, classes="blue square")
-    assert [line["source"] for line in lines] == ["a.jpg"]
-    assert files_in("out/yolo") == ["data.yaml", "images/a.jpg", "labels/a.txt", "notes.txt"]
+    lines, summary = detect(".", "--save-dir=out", *FORMATS, classes="blue square")
+    assert [line["source"] for line in lines] == ["a.jpg"] and "Removed: 1." in summary
+    assert Path("out/yolo/labels/classes.txt").read_text() == "blue square\n"
+    assert labels_in("out/yolo") == ["data.yaml", "images/a.jpg", "labels/a.txt", "notes.txt"]
     assert [
         len(Path("out", name).read_text().splitlines()) for name in ("yolo/labels/a.txt", "detections.csv")
     ] == [1, 2]
@@ -168,7 +173,7 @@ def test_a_second_run_keeps_what_was_made_from_other_sources():
         Path(name).unlink()
     detect("in/*.jpg", "--save-dir=out", "--format=images", "--format=yolo")
     assert files_in("out/images") == ["a.jpg", "b.png", "moved.jpg"]
-    assert files_in("out/yolo/labels") == ["a.txt", "b.txt", "moved.txt"]
+    assert labels_in("out/yolo/labels") == ["a.txt", "b.txt", "moved.txt"]
     assert "was made from" in detect("other", "--save-dir=out", status=1)[1]
     assert "other classes" in detect("in", "--save-dir=out", "--format=yolo", classes="sun", status=1)[1]
     Path("in/a.jpg").write_text("now damaged")
@@ -228,7 +233,7 @@ def test_videos_are_tracked_each_from_its_start_and_never_cached():
     assert [line["frame"] for line in lines] == [*range(5)] * 2
     assert {tuple(sorted(one["id"] for one in line["detections"])) for line in lines} == {(1, 2, 3)}
     assert cv2.VideoCapture("out/images/b.mp4").get(cv2.CAP_PROP_FRAME_COUNT) == 5
-    assert len(files_in("out/yolo/labels/a.avi")) == 5
+    assert len(labels_in("out/yolo/labels/a.avi")) == 5
     assert "Image cache: 0 hits, 0 misses" in detect("in", "--cache-images")[1]
 
 
@@ -281,7 +286,7 @@ def test_ctrl_c_leaves_only_whole_files():
             process.stdout.readline()
         process.send_signal(signal.SIGINT)
         assert b"Traceback" not in process.communicate(timeout=60)[1] and process.returncode
-    written = files_in("out")[1:]
+    written = [name for name in files_in("out") if not name.startswith(".yoloe-cache")]
     assert 12 <= len(written) < 2000
     for name in written:
         assert Path(name).name.partition(".")[0].isdigit()

@@ -20,7 +20,7 @@ from click.testing import CliRunner
 from tests.support.processes import ROOT, run_python
 from tests.support.seeded import write_encoder
 from tests.support.videos import write_video
-from tests.yoloe_cache.labelling.test_labelling import detect, files_in
+from tests.yoloe_cache.labelling.test_labelling import detect, files_in, labels_in
 from yoloe_cache.bundled import PICTURE
 from yoloe_cache.cli import main
 from yoloe_cache.detection import tiling
@@ -71,7 +71,7 @@ def test_only_what_is_new_or_changed_is_done_and_the_files_equal_a_plain_runs():
     for name in ("in/gone.jpg", "out/yolo/labels/holed.txt"):
         Path(name).unlink()
     assert resume(*job) == ["in/a/new.jpg", "in/changed.jpg", "in/holed.jpg"]
-    Path("out/coco.json").write_text("{")
+    Path("out/coco.json").unlink()
     Path("out/index.html").unlink()
     assert resume(*job) == []
     detect(*JOB, *job, "--save-dir=plain")
@@ -161,10 +161,11 @@ def test_edits_survive_new_settings_a_split_and_a_wider_root():
     for arguments in (["in/day"], ["in/day", "--conf=0.5"], ["in/day", "--split=0.5"], ["in", "--root=."]):
         assert "Corrected by hand: 1." in detect(*arguments, *JOB, "--resume")[1]
         labels = {file.name: file.read_text() for file in Path("out/yolo/labels").rglob("*.txt")}
-        assert labels["a.txt"] == EDIT != labels["b.txt"] and len(files_in("out/yolo/labels")) == 2
+        assert labels["a.txt"] == EDIT != labels["b.txt"] and len(labels_in("out/yolo/labels")) == 2
     assert "edited by hand" in detect("in", *JOB, "--resume", classes="blue square", status=1)[1]
     assert resume("in", classes="red circle,yellow circle,blue square")
-    assert Path("out/yolo/labels/in/day/a.txt").read_text() == EDIT
+    rows = Path("out/yolo/labels/in/day/a.txt").read_text().splitlines()
+    assert rows[0] == "0 0.500000 0.500000 0.100000 0.100000" and [row[0] for row in rows] == ["0", "2"]
     detect("in", "--root=.", *JOB, "--overwrite-edits")
     assert Path("out/yolo/labels/in/day/a.txt").read_text() != EDIT
 
@@ -175,7 +176,7 @@ def test_names_stay_as_folders_and_namesakes_are_added():
     drawings("in/one/a.png")
     assert resume("in/one") == ["in/one/a.png"]
     detect("in/two", "--root=in", *JOB)
-    assert files_in("out/yolo/labels") == ["one/a.txt", "one/a_png.txt", "two/a.txt"]
+    assert labels_in("out/yolo/labels") == ["one/a.txt", "one/a_png.txt", "two/a.txt"]
     assert covered() == ["one/a.jpg", "one/a.png", "two/a.jpg"]
     assert "not under --root" in detect("in/two", "--root=in/one", *JOB, status=1)[1]
 
@@ -196,7 +197,7 @@ def test_one_run_at_a_time_and_a_newer_journal_is_left_alone():
     with Journal(Path("out")):
         assert "Another run is writing to out" in detect("a.jpg", *JOB, status=1)[1]
     with closing(sqlite3.connect(f"out/{JOURNAL}")) as journal:
-        journal.execute("PRAGMA user_version = 3")
+        journal.execute("PRAGMA user_version = 4")
     before = Path("out", JOURNAL).read_bytes()
     assert "newer" in detect("a.jpg", *JOB, status=1)[1] and Path("out", JOURNAL).read_bytes() == before
 
@@ -216,7 +217,7 @@ def test_an_unreadable_folder_is_reported_and_keeps_its_outputs(monkeypatch):
     Path("in/c.cr2").touch()
     errors = detect("in", *JOB, status=1)[1]
     assert "Skipped in/shut: Permission denied" in errors and "Passed over in/c.cr2" in errors
-    assert files_in("out/yolo/labels") == ["a.txt", "shut/b.txt"] and covered() == ["a.jpg", "shut/b.jpg"]
+    assert labels_in("out/yolo/labels") == ["a.txt", "shut/b.txt"] and covered() == ["a.jpg", "shut/b.jpg"]
     assert list(search(["in/**/*.jpg"]).unreadable) == ["in/shut"]
 
 
@@ -325,6 +326,6 @@ def test_only_sources_whose_pixels_are_now_read_otherwise_are_done_again():
     resume("in")
     assert resume("in") == []
     with closing(sqlite3.connect(Path("out", JOURNAL))) as db, db:
-        db.execute("UPDATE sources SET facts = json_remove(facts, '$.pixels_version')")  # As in version 1.
+        db.execute("UPDATE sources SET facts = json_set(facts, '$.pixels_version', 2)")  # As in version 1.
     assert resume("in") == ["in/b.tif"]
     assert resume("in") == []

@@ -19,7 +19,7 @@ from yoloe_cache.cli import main
 from yoloe_cache.labelling import formats
 from yoloe_cache.labelling.journal import Journal
 from yoloe_cache.media import sources
-from yoloe_cache.media.own_files import FORMAT_FOLDERS, FORMER_RECORD, JOURNAL
+from yoloe_cache.media.own_files import FORMAT_FOLDERS, FORMER_RECORD, JOURNAL, LOCK
 from yoloe_cache.media.sources import Found, absolute, common_root, search
 
 CLUTTER = [
@@ -183,7 +183,7 @@ def test_a_working_or_killed_runs_pictures_are_known_and_its_lock_stays():
         journal.put_file(journal.file("images/a.jpg")._replace(name="images/b.jpg"))
         pictures("out/images/b.jpg")
         assert searched(".", save_dir=Path("out")) == (["a.jpg", "b.jpg", "out/images/mine.jpg"], [])
-        rival = f"import sqlite3; sqlite3.connect('out/{JOURNAL}', timeout=0).execute('PRAGMA user_version')"
+        rival = f"import sqlite3; sqlite3.connect('out/{LOCK}', timeout=0).execute('PRAGMA user_version')"
         assert b"locked" in subprocess.run([sys.executable, "-c", rival], capture_output=True).stderr
         shutil.copytree("out", "killed")
     assert searched("killed")[0] == ["killed/images/mine.jpg"]

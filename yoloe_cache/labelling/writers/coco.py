@@ -112,7 +112,7 @@ class CvatWriter(CocoWriter):
 
 
 def image_name(form: str, record: Record) -> str:
-    """Return a frame's `file_name`. CVAT matches by that, so a source keeps its own if loaders can take it."""
+    """CVAT matches images by name, so a source keeps its own if loaders can take it."""
     name = record.source.name
     if form == "coco":
         return name

@@ -51,10 +51,9 @@ class YoloWriter(Writer):
         # Ultralytics refuses an empty side, so the other stands in for it.
         stand_in = min(filled or dataset.subsets)
         sides = {side: PurePosixPath("images", side if side in filled else stand_in) for side in SUBSETS}
+        names = "".join(f"{name}\n" for name in self._every_id.values()).encode()
         for labels in self.folder.label_folders(self.root) if self.has_class_lists else ():
-            if self.folder.may_replace_class_list(name := f"{labels}/{CLASS_LIST}"):
-                with self.folder.writing(name) as draft:
-                    draft.write_bytes("".join(f"{label}\n" for label in self._every_id.values()).encode())
+            self.folder.write_class_list(f"{labels}/{CLASS_LIST}", names)
         # With no path, Ultralytics looks beside this file, so the folder can move.
         data = {**{side: str(path) for side, path in sides.items()}, "names": self._every_id}
         with self.folder.writing(self._data_file) as draft:
