@@ -293,11 +293,8 @@ class Intake:
         formats = {*map(format_of, labels), "cvat"}
         if not any(looks_like_a_copy(journal, entry, form) for form in formats):
             copies = [name for name in names if format_of(name) in formats and name not in labels]
-            keep = (
-                f"if the labels still fit, copy it over {journal.folder / copies[0]}; "
-                if len(copies) == 1
-                else ""
-            )
+            copy = journal.folder / copies[0] if len(copies) == 1 else None
+            keep = f"if the labels still fit, copy it over {copy}; " if copy else ""
             where = journal.folder / labels[0] if labels else "its label file"
             self.problems[entry.id] = (
                 f"it has changed since {where} was edited by hand. Put the earlier file back; {keep}"

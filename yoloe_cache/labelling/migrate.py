@@ -200,7 +200,7 @@ class _Migration:
         """COCO files had no digest. One that is younger than the journal may hold edits."""
         with suppress(OSError):
             age = (self._folder / name).stat().st_mtime - (self._folder / JOURNAL).stat().st_mtime
-            if age <= (0 if all(basis.prediction for basis in bases) else COPY_SECONDS):
+            if age < (0 if all(basis.prediction for basis in bases) else COPY_SECONDS):
                 return digest_of_labels(content_of(self._folder, name) or b"")
         return ""
 

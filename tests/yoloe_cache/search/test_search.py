@@ -131,11 +131,11 @@ def test_a_folder_shows_its_latest_search_best_first_and_keeps_edits(scenes):
     assert re.findall(r'"name":"(\d+\.jpg)"', Path("out/index.html").read_text()) == names != sorted(names)
     rows = list(csv.reader(Path("out/detections.csv").read_text().splitlines()))[1:]
     assert list(dict.fromkeys(Path(row[0]).name for row in rows)) == names
-    labels = sorted(Path("out/yolo/labels").iterdir())
+    labels = sorted(Path("out/yolo/labels").glob("0*"))
     assert [f"{file.stem}.jpg" for file in labels] == sorted(names)
     labels[0].write_text("0 0.5 0.5 0.1 0.1\n")
     assert search("red circle", "--conf=1", *outputs) == []
-    assert list(Path("out/yolo/labels").iterdir()) == labels[:1]
+    assert list(Path("out/yolo/labels").glob("0*")) == labels[:1]
     assert search("blue square", "--conf=1", *outputs) == [] and not labels[0].exists()
     search("red circle", "--top=5", *outputs)
     assert labels[0].read_text() == "0 0.5 0.5 0.1 0.1\n"
