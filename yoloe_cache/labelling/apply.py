@@ -66,7 +66,6 @@ class Job:
                 intake.check_picture(entry)
         self.plan = plan = Plan(journal, folder, log, inventory, intake.problems, wish)
         folder.staying = plan.staying
-        self._ids = {name: plan.setups[target.settings].ids for name, target in plan.targets.items()}
         self._writers = {name: self._new_writer(name) for name in wish.formats}
         self._states = {source: state_of(inventory.entries[source].path) for source in plan.detect}
         self._failed: set[int] = set()
@@ -95,8 +94,7 @@ class Job:
         )
 
     def _new_writer(self, name: str) -> Writer:
-        target = self.plan.targets[name]
-        setup = self.plan.setups[target.settings]
+        target, setup = self.plan.targets[name], self.plan.setup_of(name)
         dataset = Dataset(
             setup.names, setup.provenance, target.split, setup.placeholders, target.only_reviewed
         )
@@ -170,7 +168,7 @@ class Job:
             entry.digest, entry.state = digest, state
             journal.put(entry)
         prediction = Prediction(secrets.randbits(62) + 2**62, digest, wish.settings, wish.masks, 0)
-        formats, ids, count = self.plan.detect[source], self._ids[wish.formats[0]], 0
+        formats, count = self.plan.detect[source], 0
         last: Record | Fault | None = None
         try:
             with self._writing(source, entry, formats, prediction) as write:
@@ -183,7 +181,7 @@ class Job:
                             count + 1,
                         )
                         journal.add_record(prediction.id, record)
-                        last = resolve(record, self._log.of(entry.id, record.number), ids)
+                        last = resolve(record, self._log.of(entry.id, record.number), wish.setup)
                         if isinstance(outcome, Labelled):
                             write(outcome if last is record else replace(outcome, correction=last))
                     if source.is_video:
@@ -220,7 +218,7 @@ class Job:
             for name, function in functions.items():
                 if record.is_corrected or not targets[name].only_reviewed:
                     own = saved.get(name)
-                    is_true = own and _says(*own, record, self.plan.setups[targets[name].settings].names)
+                    is_true = own and _says(*own, record, self.plan.setup_of(name).names)
                     origins[name] = origins[name]._replace(saved=own if is_true else None)
                     with _blaming_the_source():
                         function(labelled)
@@ -246,7 +244,7 @@ class Job:
     def _replay(self, source: Source, entry: Entry, name: str, prediction: Prediction) -> bool:
         """Write a source's files in one format from a prediction in the journal. Tell whether that worked."""
         is_same = prediction.digest == entry.digest and is_unchanged(self._journal, entry)
-        if entry.id in self._failed or not is_same:
+        if entry.id in self._failed or entry.id in self._intake.problems or not is_same:
             return False
         records = {record.number: record for record in self._labels(source, entry, name, prediction)}
         if prediction.is_lost and not (records and all(record.is_corrected for record in records.values())):
@@ -267,7 +265,7 @@ class Job:
     def _labels(self, source: Source, entry: Entry, name: str, prediction: Prediction) -> Iterator[Record]:
         for record in self._journal.records(prediction.id, source):
             edits = self._log.of(entry.id, record.number)
-            yield resolve(record._replace(digest=prediction.digest), edits, self._ids[name])
+            yield resolve(record._replace(digest=prediction.digest), edits, self.plan.setup_of(name))
 
     def _remove(self, entry: Entry, formats: Iterable[str]) -> None:
         for name in formats:
@@ -278,15 +276,15 @@ class Job:
     def _remove_leaving(self) -> Iterator[str]:
         journal, wish = self._journal, self._wish
         for entry in self.plan.leaving:
-            entry.is_gone |= not wish.is_search
+            entry.is_gone |= not wish.setup.is_search
             if self.plan.keeps_files(entry):
                 journal.put(entry)
-                if not wish.is_search or journal.files_of(entry):
+                if not wish.setup.is_search or journal.files_of(entry):
                     yield (
                         f"{entry.path} is no longer among the sources. Its labels were edited by hand, so "
                         "they and its copy stay, until it is back or you give --overwrite-edits."
                     )
-            elif wish.is_search:  # A match is remembered, because decisions about it may still come.
+            elif wish.setup.is_search:  # A match is remembered, because decisions about it may still come.
                 self._remove(entry, wish.formats)
             else:
                 self._remove(entry, [name for name in FORMATS if not self._is_frozen(name, [entry])])
@@ -305,7 +303,7 @@ class Job:
         """List the sources that a format may hold: in the order given, or else by name."""
         members, is_searched = (
             list(self._inventory.entries.items()),
-            self._wish.is_search and name in self._wish.formats,
+            self._wish.setup.is_search and name in self._wish.formats,
         )
         if others := [entry for entry in self._inventory.others if not entry.is_gone and not is_searched]:
             members += [(entry.source(), entry) for entry in others]
@@ -321,8 +319,9 @@ class Job:
             is_in_run = source in self._inventory.entries
             export = plan.wanted(entry, name, is_in_run)
             if export and FORMATS[name].has_source_files:
-                is_behind |= not self._refresh(source, entry, name, export)
-                export = entry.exports[name] if entry.exports[name].split == export.split else None
+                is_fresh = self._refresh(source, entry, name, export)
+                is_behind |= not is_fresh and entry.id not in self._intake.problems
+                export = entry.exports[name] if is_fresh or plan.is_intact(entry, name) else None
             elif entry.id in self._changed:
                 continue
             if export:
@@ -334,7 +333,7 @@ class Job:
             is_behind = True
         elif self._is_frozen(name, (entry for _, entry, _ in listed)):
             is_behind |= any(name in entry.exports for entry in plan.leaving)
-            is_behind |= any(entry.exports[name].key != export.key for _, entry, export in listed)
+            is_behind |= any(not entry.exports[name].is_like(export) for _, entry, export in listed)
         elif name not in map(format_of, self._intake.unread):
             self._write_whole_files(name, listed, stored_key)
         place = self._journal.folder / FORMATS[name].places[0]
@@ -346,18 +345,17 @@ class Job:
             )
         elif is_behind and not is_named:
             yield f"{place} lacks changes that this run can't carry over. {remedy}"
-        elif plan.targets[name].settings not in plan.fitting and not self._wish.is_search:
+        elif plan.targets[name].settings not in plan.fitting and not self._wish.setup.is_search:
             yield f"{place} still has the classes that it was made with, in their order. {remedy}"
 
     def _refresh(self, source: Source, entry: Entry, name: str, wanted: Export) -> bool:
-        """Write a source's files in a format again if they are stale. Tell whether nothing is left to say."""
+        """Write a source's files in a format again if they are stale. Tell whether they are fresh now."""
         is_planned = name in self._wish.formats and source in self._inventory.entries
-        if entry.id in self._intake.problems or (is_planned and entry.exports[name].key == wanted.key):
+        if is_planned and entry.exports[name].is_like(wanted):  # The plan has looked at its files.
             return True
         if not self.plan.is_stale(entry, name, wanted, self._journal.files_of(entry)):
             return True
-        setups, settings = self.plan.setups, wanted.prediction.settings
-        fits = setups[settings].fits(setups[self.plan.targets[name].settings])
+        fits = self.plan.setups[wanted.prediction.settings].fits(self.plan.setup_of(name))
         return fits and self._replay(source, entry, name, wanted.prediction)
 
     def _write_whole_files(

@@ -104,7 +104,8 @@ def edit_of(
             objects.append(with_outline(verdict.named(verdict.name), now.objects))
         if verdict.name != verdict.was:
             rejected.add([was])
-        if now.objects.at(was):  # A page that shows a relabelled box no longer knows the model's name for it.
+        # A page that shows a relabelled box no longer knows the model's name for it.
+        if now.objects.at(was) or (not verdict.name and now.rejected.at(was)):
             rejected.add(replaced.rejected.at(was, any_class=True))
     kept = BoxSet(objects)
     rejected.discard([wrong for wrong in rejected if kept.at(wrong)])

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from yoloe_cache.labelling.matching import SAME_OBJECT_IOU, BoxSet, are_close, iou
+from yoloe_cache.labelling.model import Setup
 from yoloe_cache.labelling.records import Detection, Record
 
 NO_ID = -1  # Edits name their classes, and each run numbers them.
@@ -76,22 +77,25 @@ def review_of(edits: Sequence[Edit], size: Size | None = None) -> Review:
     return review
 
 
-def resolve(prediction: Record, edits: Sequence[Edit], ids: Mapping[str, int]) -> Record:
+def resolve(prediction: Record, edits: Sequence[Edit], setup: Setup) -> Record:
     """Return a picture's labels: a person's objects, and the model's boxes that no edit speaks against.
 
-    `ids` numbers the classes. A person's objects of other classes are left out.
+    A person's objects of classes that the setup lacks are left out.
     """
     if not edits or not (review := review_of(edits, (prediction.width, prediction.height))):
         return prediction
+    ids = setup.ids
     found, is_finished = BoxSet(prediction.detections), review.finished >= ids.keys()
     objects = BoxSet(
         with_outline(known, found)._replace(id=ids[known.name], is_judged=not is_finished)
         for known in review.objects
         if known.name in ids
     )
+    # A search for "car" must still show what was accepted in a search for "vehicle".
+    known_objects = objects if setup.is_search else review.objects
 
     def stays(box: Detection) -> bool:
-        judged = max(objects.best_iou(box, any_class=True), review.rejected.best_iou(box))
+        judged = max(known_objects.best_iou(box, any_class=True), review.rejected.best_iou(box))
         return judged < max(SAME_OBJECT_IOU, review.neighbours.best_iou(box))
 
     return prediction._replace(

@@ -4,8 +4,9 @@ import filecmp
 import html
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -44,16 +45,23 @@ class OutputFolder:
         self.late_edits: set[str] = set()  # The files in which an edit was met only while writing.
         self.written: set[str] = set()  # The job empties it before each source.
         self._inputs: set[str] = set()
+        self._real_folder: Callable[[str], str] = cache(os.path.realpath)
 
     def protect(self, inputs: Iterable[str | Path], formats: Iterable[str]) -> None:
         roots = [(self.path / place).resolve() for name in formats for place in FORMATS[name].places]
         starts = tuple(f"{root}{os.sep}" for root in roots)
         for file in inputs:
-            if ((real := os.path.realpath(file)) + os.sep).startswith(starts):
+            if ((real := self._real_path(os.fspath(file))) + os.sep).startswith(starts):
                 raise ValueError(
                     f"Saving to {self.path} could write over an input, {file}. Choose another folder."
                 )
             self._inputs.add(real)
+
+    def _real_path(self, file: str) -> str:
+        """Do as `os.path.realpath`, but follow each folder's links only once."""
+        parent, name = os.path.split(file)
+        is_link = os.path.islink(file)  # noqa: PTH114 (speed)
+        return os.path.realpath(file) if is_link else self._real_folder(parent).rstrip(os.sep) + os.sep + name
 
     def check_is_ours(self, name: str) -> None:
         """Refuse to replace a file that no run wrote, because it may be somebody's only copy."""
@@ -68,7 +76,7 @@ class OutputFolder:
         journal, target, form = self._journal, self.path / name, format_of(name)
         origin, former = self.origins.get(form, Origin()), journal.file(name)
         entry = origin.entry
-        if os.path.realpath(target) in self._inputs:
+        if self._real_path(str(target)) in self._inputs:
             raise ValueError(f"{target} is a link to an input. Remove it, or choose another folder.")
         if not entry:
             self.check_is_ours(name)

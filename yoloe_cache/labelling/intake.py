@@ -40,7 +40,7 @@ class _Change(NamedTuple):
     objects: list[Detection]
     shown: Record  # The labels that the file had before.
     prediction: Record
-    classes: dict[str, int]
+    setup: Setup
 
 
 class Intake:
@@ -141,8 +141,8 @@ class Intake:
             raise ValueError(
                 f"{CLASS_LIST} beside it names {min(unknown)!r}, which is not among the classes."
             )
-        shown, classes = self._shown(entry, form, version, version.bases[0], prediction)
-        return _Change(entry.id, name, content, objects, shown, prediction, classes)
+        shown, setup = self._shown(entry, form, version, version.bases[0], prediction)
+        return _Change(entry.id, name, content, objects, shown, prediction, setup)
 
     def _class_list(self, name: str) -> dict[int, str] | None:
         """Return the numbering that labelImg gave a YOLO file, if it has written its own list beside it."""
@@ -173,9 +173,9 @@ class Intake:
                 if image.width and (image.width, image.height) != (record.width, record.height):
                     raise ValueError(f"It gives {image.file_name} another size than the picture has.")
                 if entry:
-                    shown, classes = self._shown(entry, form, version, basis, record)
+                    shown, setup = self._shown(entry, form, version, basis, record)
                     if not agree(objects := as_meant(objects, shown), shown.detections):
-                        yield _Change(entry.id, name, b"", objects, shown, record, classes)
+                        yield _Change(entry.id, name, b"", objects, shown, record, setup)
         if strangers := [image.file_name for image, objects in images.values() if objects]:
             raise ValueError(f"It has labels for {strangers[0]!r}, which we didn't list in it.")
 
@@ -195,27 +195,27 @@ class Intake:
 
     def _shown(
         self, entry: Entry, form: str, version: Version, basis: Basis, prediction: Record
-    ) -> tuple[Record, dict[str, int]]:
-        edits, classes = self._log.of(entry.id, prediction.number), self._setups[version.settings].ids
-        shown = resolve(prediction, [edit for edit in edits if edit.id <= basis.last_edit], classes)
+    ) -> tuple[Record, Setup]:
+        edits, setup = self._log.of(entry.id, prediction.number), self._setups[version.settings]
+        shown = resolve(prediction, [edit for edit in edits if edit.id <= basis.last_edit], setup)
         for edit in edits:
             if edit.id > basis.last_edit and form in edit.files:  # It was read, but not written again.
                 shown = shown._replace(detections=list(edit.objects))
-        return shown, classes
+        return shown, setup
 
     def _edit_of(self, changes: list[_Change]) -> Edit:
         """State a file's objects, but not those that it merely kept while another edit took them away."""
-        source, _, _, objects, shown, prediction, classes = changes[0]
+        source, _, _, objects, shown, prediction, setup = changes[0]
         edits = self._log.of(source, shown.number)
         before, saved = BoxSet(shown.detections), BoxSet(objects)
-        now = BoxSet(resolve(prediction, edits, classes).detections)
+        now = BoxSet(resolve(prediction, edits, setup).detections)
         known = BoxSet([*(other for change in changes[1:] for other in change.objects), *now, *before])
         kept = [stated(with_outline(new, known)) for new in objects if now.at(new) or not before.at(new)]
         return Edit(
             (shown.width, shown.height),
             kept,
             removed=[stated(old)._replace(polygon=None) for old in before if not saved.at(old)],
-            finished=sorted({*classes, *(new.name for new in objects)}),
+            finished=sorted({*setup.ids, *(new.name for new in objects)}),
             files={
                 format_of(change.file): (change.file, change.content.decode("latin-1")) for change in changes
             },

@@ -42,12 +42,17 @@ class FolderBusyError(ValueError):
 
 
 def _encoded(value: object) -> str:
-    # msgspec's own JSON refuses the lone surrogates of a name that is no Unicode.
-    return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
+    try:
+        return msgspec.json.encode(value).decode()
+    except UnicodeEncodeError:  # A name that is no Unicode has lone surrogates, which only `json` takes.
+        return json.dumps(msgspec.to_builtins(value))
 
 
 def _decoded(text: str, kind: type[T]) -> T:
-    return msgspec.convert(json.loads(text), kind, str_keys=True)
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.DecodeError:
+        return msgspec.convert(json.loads(text), kind, str_keys=True)
 
 
 class Journal:
@@ -155,16 +160,14 @@ class Journal:
 
     def add_record(self, prediction: int, record: Record) -> None:
         row = [*record[1:5], [detection[:6] for detection in record.detections], record.is_truncated]
-        self.db.execute(
-            "INSERT INTO records VALUES (?, ?)", (prediction, json.dumps(row, separators=(",", ":")))
-        )
+        self.db.execute("INSERT INTO records VALUES (?, ?)", (prediction, _encoded(row)))
 
     def records(self, prediction: int, source: Source) -> Iterator[Record]:
         # In batches, because SQLite can't begin to write while it reads a state that others have changed.
         query, last = "SELECT rowid, record FROM records WHERE prediction = ? AND rowid > ? LIMIT 256", 0
         while rows := self.db.execute(query, (prediction, last)).fetchall():
             for _, text in rows:
-                number, seconds, width, height, found, is_truncated = json.loads(text)
+                number, seconds, width, height, found, is_truncated = _decoded(text, list[Any])
                 yield Record(
                     source, number, seconds, width, height, [Detection(*d) for d in found], is_truncated
                 )

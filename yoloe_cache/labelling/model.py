@@ -23,6 +23,11 @@ class Setup(NamedTuple):
     def ids(self) -> dict[str, int]:
         return {name: number for number, name in self.names.items()}
 
+    @property
+    def is_search(self) -> bool:
+        """Whether it is a search's, whose formats show that search's sources and classes alone."""
+        return "search" in self.provenance
+
     def fits(self, later: "Setup") -> bool:
         """Tell whether labels with these class numbers are still true, as when classes were appended."""
         return self.names.items() <= later.names.items()
@@ -55,6 +60,9 @@ class Export(NamedTuple):
     @property
     def key(self) -> str:
         return blake3(repr((self.prediction.id, *self[1:-1])).encode()).hexdigest(8)
+
+    def is_like(self, other: "Export") -> bool:
+        return self.prediction.id == other.prediction.id and self[1:-1] == other[1:-1]
 
 
 @dataclass(eq=False, slots=True)

@@ -26,7 +26,6 @@ class Wish:
     overwrite_edits: bool = False
     keeps_root: bool = True  # Sources under an earlier run's root are named from there.
     exclude: Sequence[str] = ()
-    is_search: bool = False  # Its formats then show this run's sources and classes alone.
     allows_masks: bool = True
 
     def __post_init__(self) -> None:
@@ -75,11 +74,12 @@ class Plan:
         for name in wish.formats:
             only_reviewed = wish.only_reviewed and not FORMATS[name].is_for_looking
             self.targets[name] = Target(wish.settings, wish.split, only_reviewed)
-        self.leaving = inventory.gone + (inventory.others if wish.is_search else [])
+        self.leaving = inventory.gone + (inventory.others if wish.setup.is_search else [])
         staying = [entry for entry in inventory.entries.values() if entry.id in held]
-        staying += [*([] if wish.is_search else inventory.others), *filter(self.keeps_files, self.leaving)]
+        staying += filter(self.keeps_files, self.leaving)
+        staying += [] if wish.setup.is_search else inventory.others
         self.staying = {entry.id: entry for entry in staying}
-        if not wish.is_search:
+        if not wish.setup.is_search:
             others = (
                 e
                 for e in inventory.others
@@ -94,9 +94,12 @@ class Plan:
             if entry.id not in held and (lacking := self._lacking(entry) if is_resumed else wish.formats):
                 self.detect[source] = [name for name in lacking if FORMATS[name].has_source_files]
 
+    def setup_of(self, name: str) -> Setup:
+        return self.setups[self.targets[name].settings]
+
     def export(self, entry: Entry, name: str, prediction: Prediction) -> Export:
         target, last_edit = self.targets[name], self._log.last(entry.id)
-        classes = len(self.setups[target.settings].names) if last_edit else 0
+        classes = len(self.setup_of(name).names) if last_edit else 0
         return Export(
             prediction, last_edit, entry.name, entry.stem, target.split, target.only_reviewed, classes
         )
@@ -124,15 +127,21 @@ class Plan:
         """Tell whether a source's files in a format were made from something else, or some are missing."""
         export, key = entry.exports.get(name), wanted.key
         own, is_named = [file for file in files if format_of(file.name) == name], name in self._wish.formats
-        if not export or export.key != key or export.files != len(own):
+        if not export or not export.is_like(wanted) or export.files != len(own):
             return True
         return any(
             file.key != key or ((is_named or file.versions) and not self._folder.has(file)) for file in own
         )
 
+    def is_intact(self, entry: Entry, name: str) -> bool:
+        """Tell whether a source's stale files can stay in a format: all are there, with its split."""
+        export, files = entry.exports[name], self._journal.files_of(entry)
+        has_all = sum(format_of(file.name) == name for file in files) >= export.files
+        return has_all and export.split == self.targets[name].split
+
     def keeps_files(self, leaving: Entry) -> bool:
         """Tell whether a source that has left keeps its files. Its edits stay in the journal anyway."""
-        if leaving.id in self._held or not self._wish.is_search:
+        if leaving.id in self._held or not self._wish.setup.is_search:
             return leaving.id in self._held or self._log.is_corrected(leaving.id)
         # An earlier search's match keeps an edited label file, unless that would mix two class numberings.
         is_edited = any(review_of(edits).files for edits in self._log.frames(leaving.id).values())

@@ -73,7 +73,7 @@ class Project:
     def labels(self, prediction: Record, names: Mapping[int, str]) -> Record:
         """Return a picture's labels, given what any model found in it with those classes."""
         edits = self.edits(prediction.source, prediction.number)
-        return resolve(prediction, edits, {name: number for number, name in names.items()})
+        return resolve(prediction, edits, Setup(dict(names), False, {}))
 
     def add(self, shown: Record, name: str, box: Sequence[float]) -> int:
         return self._judge(shown, [Detection(name, NO_ID, 1.0, _checked(box, shown))])

@@ -46,12 +46,10 @@ def save_search(
     detector, vocabulary = index.model.for_search(request.wanted, template, verify)
     request.detector = replace(request.detector, model=str(detector.model.path))
     setup = request.setup(vocabulary, detector.has_masks)
-    wish = Wish(*setup, formats, keeps_root=False, is_search=True, allows_masks=verify)
+    wish = Wish(*setup, formats, keeps_root=False, allows_masks=verify)
     with Journal(user_path(save_dir)) as journal:
         setups = journal.setups().values()
-        if any("search" not in setup.provenance for setup in setups) or (
-            not setups and any(journal.entries())
-        ):
+        if any(not setup.is_search for setup in setups) or (not setups and any(journal.entries())):
             raise ValueError(f"{save_dir} holds the outputs of detect. Choose another folder.")
         matches = index.search(vocabulary, top, verify=verify, masks=wish.masks, **settings)
         by_path = defaultdict[str, list[Match]](list)
