@@ -45,7 +45,7 @@ from yoloe_cache import label
 
 STEMS, MAX_PHOTOS, STEPS_IN_A_SEQUENCE = "abcde", 12, 25
 EDITABLE = "yolo", "yolo-seg", "voc", "coco", "cvat"
-CLASS_LISTS = [CLASSES[:2], CLASSES, CLASSES[::-1], (*CLASSES[1:], CLASSES[0]), CLASSES[1::-1], CLASSES[:1]]
+CLASS_LISTS = [CLASSES[:2], CLASSES[1::-1], CLASSES[:1], *itertools.permutations(CLASSES)]
 SETTINGS = st.builds(
     Settings,
     st.sampled_from(CLASS_LISTS),
@@ -84,6 +84,9 @@ def agree(found, expected):
 class Export:
     settings: list[Settings]  # More than one after a kill, when each picture may have any of them.
     photos: dict[str, Photo] = field(default_factory=dict)  # By stem, as the last whole run left them.
+    # A corrected photo that was away keeps its prediction until a run names the format with it there.
+    earlier: dict[Photo, list[Settings]] = field(default_factory=dict)
+    is_behind: bool = False  # Whether a run has said that it must be named again.
 
 
 @dataclass
@@ -135,14 +138,15 @@ class Sequences(RuleBasedStateMachine):
         self.run(then)
 
     def label(self, formats, settings, resume, killed_at=None):
-        self.settings = settings = settings or self.settings
+        settings = settings or self.settings
         if settings.only_reviewed:
             formats = [name for name in formats if name != "html"] or ["yolo"]
         options = {"conf": settings.conf, "imgsz": settings.imgsz, "resume": resume}
         options |= {"only_reviewed": True} if settings.only_reviewed else {}
         before = self.contents()
+        killing = nullcontext() if killed_at is None else self.killing(killed_at)
         try:
-            with nullcontext() if killed_at is None else self.killing(killed_at):
+            with killing, warnings.catch_warnings(record=True, action="always") as notices:
                 classes = list(settings.classes)
                 report = label(
                     self.detector, self.sources, classes, save_dir=self.out, formats=formats, **options
@@ -151,7 +155,7 @@ class Sequences(RuleBasedStateMachine):
             self.did("kill", formats, settings, f"{resume=}", f"at {killed_at}")
             self.interrupted(formats, settings)
         except ValueError as error:
-            self.did("refusal", formats, settings, f"{resume=}", error)
+            self.did("refusal", formats, settings, f"{resume=}")
             if not self.may_refuse(formats, settings):
                 raise
             assert self.contents() == before, "A run that was refused changed files."
@@ -159,7 +163,7 @@ class Sequences(RuleBasedStateMachine):
         else:
             self.did("run", formats, settings, f"{resume=}")
             assert not report.skipped
-            self.finished(formats, settings)
+            self.finished(formats, settings, " ".join(str(notice.message) for notice in notices))
 
     def may_refuse(self, formats, settings):
         """A corrected class is missing, or label files that stay would be renumbered, or nothing is left."""
@@ -206,6 +210,7 @@ class Sequences(RuleBasedStateMachine):
             unread.is_closed = True
 
     def interrupted(self, formats, settings):
+        self.settings = settings
         for name in formats:
             self.exports.setdefault(name, Export([])).settings.append(settings)
         self.is_interrupted = True
@@ -216,14 +221,25 @@ class Sequences(RuleBasedStateMachine):
             if export.photos:
                 self.files[name].read(CLASSES)  # Every file is whole.
 
-    def finished(self, formats, settings):
+    def finished(self, formats, settings, notices):
+        self.settings = settings
         for name in formats:
-            self.exports[name] = Export([settings], dict(self.photos))
+            earlier = self.exports[name].earlier if name in self.exports else {}
+            earlier = {photo: earlier[photo] for photo in self.away.values() if photo in earlier}
+            self.exports[name] = Export([settings], dict(self.photos), earlier)
         self.unread, self.is_interrupted, self.has_moves = {}, False, False
         for photo in self.photos.values():
             photo.show_on_a_new_page()
         for name, export in self.exports.items():
-            self.check(name, export)
+            if f"can't carry over. Add --format {name} " in notices and self.may_be_behind(export):
+                export.photos, export.is_behind = {}, True
+            else:
+                self.check(name, export)
+
+    def may_be_behind(self, export):
+        """Only the model can complete a format that a kill left half made, or whose photo was replaced."""
+        held, known = set(export.photos.values()), {*self.photos.values(), *self.away.values()}
+        return export.is_behind or len(export.settings) > 1 or bool(held - known and known - held)
 
     def check(self, name, export):
         files = self.files[name]
@@ -234,23 +250,33 @@ class Sequences(RuleBasedStateMachine):
             return
         classes = None if name == "csv" else files.classes()
         assert classes in [None, *(settings.classes for settings in export.settings)]
-        found = files.read(classes)
+        found, held = files.read(classes), {}
         assert not found.keys() - self.photos.keys() - self.away.keys(), f"{name} has a photo that is gone."
         for stem, photo in self.photos.items():
-            allowed = [s for s in export.settings if not s.only_reviewed or photo.is_reviewed(s.classes)]
+            only_reviewed = export.settings[-1].only_reviewed
+            earlier = (old._replace(only_reviewed=only_reviewed) for old in export.earlier.get(photo, ()))
+            candidates = [*export.settings, *earlier]
+            allowed = [s for s in candidates if not s.only_reviewed or photo.is_reviewed(s.classes)]
             if stem not in found and not self.must_hold(export, photo):
                 continue
+            # Another picture took the name, and only a run that names the format has the model look at it.
+            if (former := export.photos.get(stem)) and self.is_replaced(former, photo, export):
+                photo = former
             assert stem in found or name == "csv", f"{name} lacks {stem}."
             assert allowed, f"{name} has {stem}, which nobody finished."
             expected = [list(photo.labels(settings).values()) for settings in allowed]
             is_right = any(agree(found.get(stem, []), labels) for labels in expected)
             assert is_right, f"{name} has for {stem}\n{found.get(stem)}, and not\n{expected}"
+            held |= {stem: photo} if stem in found else {}
             if files.images:
                 assert (files.images / f"{stem}.jpg").read_bytes() == jpeg(photo.number)
         if files.images:
             copies = {file.stem for file in files.images.glob("*.jpg")}
             assert copies - self.away.keys() == found.keys() - self.away.keys(), f"{name} has stray images."
-        export.photos = {stem: photo for stem, photo in self.photos.items() if stem in found}
+        export.photos = held
+
+    def is_replaced(self, former, photo, export):
+        return former not in self.photos.values() and photo not in export.photos.values()
 
     def must_hold(self, export, photo):
         """A format that a run doesn't name need not take in new photos, but it loses none."""
@@ -290,7 +316,9 @@ class Sequences(RuleBasedStateMachine):
 
     def can_edit(self, name, stem, photo, cell):
         settings, unread = self.exports[name].settings, self.unread.get(photo.number, Unread())
-        if name not in EDITABLE or photo not in self.photos.values():
+        if name not in EDITABLE or photo not in self.photos.values() or photo in self.exports[name].earlier:
+            return False
+        if self.exports[name].is_behind:
             return False
         if len({candidate.classes for candidate in settings}) > 1:
             return False
@@ -313,13 +341,13 @@ class Sequences(RuleBasedStateMachine):
     def on_the_page(self):
         """The page's settings, and the photos whose decisions it shows in full."""
         page = self.exports.get("html")
-        if not page or len(page.settings) > 1 or self.is_interrupted:
+        if not page or len(page.settings) > 1 or page.is_behind or self.is_interrupted:
             return None, []
         return page.settings[0], [
             (stem, photo)
             for stem, photo in page.photos.items()
             if photo in self.photos.values() and photo.persons_classes <= set(page.settings[0].classes)
-            if not self.unread.get(photo.number, Unread()).is_closed
+            if not self.unread.get(photo.number, Unread()).is_closed and photo not in page.earlier
         ]
 
     @rule(which=PICK, crop=PICK, name=PICK, then=THEN)
@@ -409,6 +437,8 @@ class Sequences(RuleBasedStateMachine):
             self.take(stem)
             if has_history:
                 self.away[stem] = photo
+                for export in self.exports.values():
+                    export.earlier.setdefault(photo, []).extend(export.settings)
         self.run(then)
 
     @rule(which=PICK, then=THEN)
@@ -436,13 +466,10 @@ def hold_for(steps, seed, shrink=True):
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    with warnings.catch_warnings(action="ignore"):
-        for batch in itertools.count():
-            machine = hypothesis.seed(f"{seed} {batch}")(lambda: Sequences(detector, counts))
-            run_state_machine_as_test(machine, settings=settings)
-            if counts.total() >= steps:
-                return counts
-    return None
+    while counts.total() < steps:
+        machine = hypothesis.seed(f"{seed} {counts.total()}")(lambda: Sequences(detector, counts))
+        run_state_machine_as_test(machine, settings=settings)
+    return counts
 
 
 @click.command(help=__doc__)

@@ -14,7 +14,7 @@ from tests.support.processes import ROOT
 from tests.support.videos import write_video
 from tests.yoloe_cache.labelling.test_labelling import detect, files_in
 from tests.yoloe_cache.labelling.test_resuming import EDIT, contents, drawings
-from yoloe_cache.labelling import job
+from yoloe_cache.labelling import apply
 from yoloe_cache.labelling.writers.yolo import YoloWriter
 
 pytestmark = pytest.mark.filterwarnings("always")
@@ -25,6 +25,10 @@ LABELS, VOC = Path("out/yolo/labels"), Path("out/voc/VOCdevkit/VOC2012")
 def label(*formats_and_options, sources=("in",), **options):
     words = [word if word.startswith("--") else f"--format={word}" for word in formats_and_options]
     return detect(*sources, "--save-dir=out", "--imgsz=320", *words, **options)[1]
+
+
+def label_files():
+    return [name for name in files_in(LABELS) if Path(name).name != "classes.txt"]
 
 
 def corrected(*formats):
@@ -66,7 +70,7 @@ def test_a_correction_follows_its_photo_into_every_format_whether_named_or_not(n
     Path("in/day").mkdir()
     Path("in/a.jpg").rename("in/day/c.jpg")
     assert "Corrected by hand: 1." in label(*named, *options)
-    assert files_in(LABELS) == ["b.txt", "day/c.txt"] and (LABELS / "day/c.txt").read_text() == EDIT
+    assert label_files() == ["b.txt", "day/c.txt"] and (LABELS / "day/c.txt").read_text() == EDIT
     assert files_in("out/yolo/images") == ["b.jpg", "day/c.jpg"]
     stems = (VOC / "ImageSets/Main/train.txt").read_text().split()
     assert [f"{stem}.xml" for stem in stems] == files_in(VOC / "Annotations")
@@ -112,7 +116,7 @@ def test_corrections_follow_content_when_names_are_swapped_or_shifted(renames):
     drawings(*([] if Path("in/a.jpg").exists() else ["in/a.png"]))
     for _ in range(2):
         label("yolo", "--resume")
-        assert [name for name in files_in(LABELS) if (LABELS / name).read_text() == EDIT] == ["b.txt"]
+        assert [name for name in label_files() if (LABELS / name).read_text() == EDIT] == ["b.txt"]
         assert files_in("out/yolo/images") == files_in("in")
         assert all(
             Path("in", n).read_bytes() == Path("out/yolo/images", n).read_bytes() for n in files_in("in")
@@ -134,7 +138,7 @@ def test_a_correction_waits_for_a_photo_that_was_taken_away():
     assert (LABELS / "a.txt").read_text() == EDIT and "a.jpg" not in Path("out/coco.json").read_text()
     Path("away.jpg").rename("in/back.jpg")
     label("yolo", "coco")
-    assert files_in(LABELS) == ["b.txt", "back.txt"] and coco_boxes("back.jpg") == [BOX]
+    assert label_files() == ["b.txt", "back.txt"] and coco_boxes("back.jpg") == [BOX]
 
 
 @pytest.mark.slow
@@ -191,18 +195,21 @@ def test_corrections_are_renumbered_with_the_classes_and_need_theirs():
     assert "'red circle'" in label("yolo", classes="blue square", status=1)
     assert (LABELS / "a.txt").read_text() == EDIT
     label("yolo", classes="blue square,red circle")
-    assert [float(n) for n in (LABELS / "a.txt").read_text().split()] == [1, 0.5, 0.5, 0.1, 0.1]
+    edited, *found = map(str.split, (LABELS / "a.txt").read_text().splitlines())
+    assert list(map(float, edited)) == [1, 0.5, 0.5, 0.1, 0.1] and {row[0] for row in found} == {"0"}
 
 
 @pytest.mark.slow
-def test_a_format_made_with_other_settings_is_not_given_this_runs_labels():
+def test_a_format_made_with_other_settings_gets_the_edit_but_not_this_runs_labels():
     corrected("coco")
     (LABELS / "a.txt").unlink()
     label("yolo", "--conf=0.001")
-    before = Path("out/coco.json").read_bytes()
+    before = in_coco("b.jpg")
+    assert len((LABELS / "b.txt").read_text().splitlines()) > len(before)
     (LABELS / "a.txt").write_text(EDIT)
-    assert "Add --format coco" in label("yolo", "--conf=0.001")
-    assert Path("out/coco.json").read_bytes() == before
+    label("yolo", "--conf=0.001")
+    assert coco_boxes("a.jpg") == [BOX]
+    assert [row | {"id": 0} for row in in_coco("b.jpg")] == [row | {"id": 0} for row in before]
 
 
 @pytest.mark.slow
@@ -217,7 +224,7 @@ def test_a_videos_frame_is_corrected_alone():
     assert [(LABELS / f"w.avi/00000{n}.txt").read_text() for n in (1, 2)] == [EDIT, before]
     label("yolo", "--stride=2")
     label("yolo")
-    assert (LABELS / "w.avi/000001.txt").read_text() == EDIT and len(files_in(LABELS)) == 3
+    assert (LABELS / "w.avi/000001.txt").read_text() == EDIT and len(label_files()) == 3
 
 
 def during_the_first_source(monkeypatch, action):
@@ -245,7 +252,7 @@ def test_a_file_replaced_during_a_run_never_gets_its_predecessors_labels(monkeyp
     drawings("in/0.jpg", "in/a.jpg", "in/b.jpg", "spare.jpg")
     with monkeypatch.context() as patch:
         during_the_first_source(patch, lambda: os.replace("spare.jpg", f"in/{replaced}"))  # noqa: PTH105
-        assert f"in/{replaced}: {job.CHANGED}" in label("yolo", "coco", status=1)
+        assert f"in/{replaced}: {apply.CHANGED}" in label("yolo", "coco", status=1)
     assert f'"{replaced}"' not in Path("out/coco.json").read_text()
     label("yolo", "coco", "--resume")
     detect("in", "--save-dir=plain", "--imgsz=320", "--format=yolo", "--format=coco")
@@ -276,7 +283,7 @@ def test_a_source_keeps_its_side_when_folders_are_added_or_it_is_renamed(options
     for file in list(Path("day1").iterdir())[:4]:
         file.rename(file.with_stem(f"renamed {file.stem}"))
     label("yolo", "--split=0.5", *options, sources=["day1", "day2"])
-    assert set(before) < set(sides()) and len(sides()) == len(files_in(LABELS)) == 9
+    assert set(before) < set(sides()) and len(sides()) == len(label_files()) == 9
 
 
 @pytest.mark.slow
@@ -301,7 +308,7 @@ def test_a_label_file_may_be_renamed_with_its_photo(options):
     for file in map(Path, ["in/a.jpg", "out/yolo/images/a.jpg", LABELS / "a.txt"]):
         file.rename(file.with_stem("c"))
     label("yolo", *options)
-    assert files_in(LABELS) == ["b.txt", "c.txt"] and (LABELS / "c.txt").read_text() == EDIT
+    assert label_files() == ["b.txt", "c.txt"] and (LABELS / "c.txt").read_text() == EDIT
     assert coco_boxes("c.jpg") == [BOX]
 
 

@@ -15,11 +15,12 @@ from tests.yoloe_cache.labelling.test_corrections import BOX, LABELS, VOC, coco_
 from tests.yoloe_cache.labelling.test_labelling import detect, files_in
 from tests.yoloe_cache.labelling.test_resuming import EDIT, contents, drawings
 from tests.yoloe_cache.search.test_indexing import run
-from yoloe_cache.labelling.corrections import judged_frames
-from yoloe_cache.labelling.decisions import Decision, Verdict
-from yoloe_cache.labelling.merging import decided, unjudged
-from yoloe_cache.labelling.records import Detection
+from yoloe_cache.labelling.edits import judging, resolve
+from yoloe_cache.labelling.model import Setup
+from yoloe_cache.labelling.project import judged_frames
+from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.media.changes import digest_of
+from yoloe_cache.media.sources import Source
 
 pytestmark = pytest.mark.filterwarnings("always")
 RED, YELLOW = "red circle", "yellow circle"
@@ -91,10 +92,11 @@ def test_rejected_and_relabelled_boxes_do_not_come_back_with_other_settings_or_n
 
 def test_rejecting_a_duplicate_leaves_the_box_beneath_it():
     good, twin = Detection(RED, 0, 0.9, [0, 0, 100, 100]), Detection(RED, 0, 0.4, [0, 0, 100, 65])
-    decision = Decision(Path(), "a", "", None, [320, 240], 1, False, [Verdict(twin.box, None, RED)])
-    correction = decided(decision, None, [good, twin], [RED])
+    edit = judging((320, 240), [good, twin], [], [twin])
     later = [one._replace(box=[n + 3 for n in one.box]) for one in (good, twin)]
-    assert unjudged([good, twin], correction) == [good] and unjudged(later, correction) == later[:1]
+    for found in ([good, twin], later):
+        prediction = Record(Source("a", "a", "a"), None, None, 320, 240, found)
+        assert resolve(prediction, [edit], Setup({0: RED}, False, {})).detections == found[:1]
 
 
 @pytest.mark.slow
@@ -158,8 +160,8 @@ def test_an_edit_that_the_page_showed_can_be_changed_and_comes_back_with_an_undo
         ('"version": 1', '"version": 2', "newer"),
         ("144", "NaN", "four numbers"),
         ("144", "190", "swapped"),
-        ('"width": 320', '"width": 0', '"width"'),
-        ('"was"', '"is"', '"was"'),
+        ('"width": 320', '"width": 0', "width"),
+        ('"was"', '"is"', "`was`"),
     ],
 )
 def test_a_file_that_can_not_be_used_is_named_and_left_alone(old, new, cause):

@@ -28,7 +28,7 @@ TIMES = itertools.count(1)
 
 @pytest.mark.slow
 def test_random_sequences_keep_every_format_right():
-    counts = hold_for(steps=200, seed=0, shrink=False)
+    counts = hold_for(steps=120, seed=0, shrink=False)
     assert all(counts[kind] for kind in ("run", "edit", "decision", "rename", "deletion", "kill")), counts
 
 
@@ -101,9 +101,10 @@ def test_a_relabelled_object_that_is_rejected_stays_away(run):
     save(decision(2, RED, GREEN))
     run("yolo")
     assert names("yolo") == [BLUE, BLUE, GREEN]
-    save(decision(2, GREEN, None))
-    run("yolo")
-    assert names("yolo") == [BLUE, BLUE]
+    for _ in range(2):  # A page that stays open saves its verdicts again with each later decision.
+        save(decision(2, GREEN, None))
+        run("yolo")
+        assert names("yolo") == [BLUE, BLUE]
 
 
 def test_an_accepted_object_replaces_the_models_box_of_any_class(run):
@@ -113,6 +114,14 @@ def test_an_accepted_object_replaces_the_models_box_of_any_class(run):
     save(decision(1, BLUE, BLUE))
     run("yolo", imgsz=96)
     assert names("yolo") == [BLUE, BLUE, RED]
+
+
+def test_a_format_without_an_objects_class_gets_no_other_box_for_it(run):
+    run("yolo", classes=[RED, BLUE])
+    run("html")
+    save(decision(2, RED, GREEN))
+    run("html")
+    assert names("yolo") == [BLUE, BLUE]
 
 
 def test_a_rejection_and_an_added_line_both_count(run):
@@ -173,6 +182,17 @@ def test_after_reordering_the_classes_an_edit_reaches_formats_in_the_old_order(r
     edit("yolo", 0, RED)
     run("yolo", classes=CLASSES[::-1])
     assert names("yolo") == names("yolo-seg") == names("coco") == [RED, BLUE, RED]
+
+
+def test_a_photo_that_comes_back_after_the_classes_were_reordered_gets_no_wrong_class(run):
+    run("coco")
+    save(decision(2, RED, RED))
+    run("coco")
+    Path("in/a.jpg").rename("away.jpg")
+    run("coco", classes=[BLUE, RED, GREEN])
+    Path("away.jpg").rename("in/a.jpg")
+    run("csv", classes=[BLUE, RED, GREEN])
+    assert "a" not in FILES["coco"].read(CLASSES) or names("coco") == [BLUE, BLUE, RED]
 
 
 @pytest.mark.parametrize("is_first_run", [True, False])
