@@ -154,7 +154,7 @@ class Sequences(RuleBasedStateMachine):
         except Killed:
             self.did("kill", formats, settings, f"{resume=}", f"at {killed_at}")
             self.interrupted(formats, settings)
-        except ValueError as error:
+        except ValueError:
             self.did("refusal", formats, settings, f"{resume=}")
             if not self.may_refuse(formats, settings):
                 raise

@@ -119,6 +119,10 @@ class Plan:
                 if is_in_run and latest and latest.settings == self._wish.settings and not latest.is_reusable:
                     choices.insert(1, latest)  # A video that broke off.
             choices = [choice for choice in choices if choice and choice.settings in self.fitting]
+        elif own and not own.is_lost:
+            # The format's classes may have been renumbered while the source was away.
+            setup = self.setups[self.targets[name].settings]
+            choices = choices if self.setups[own.settings].fits(setup) else []
         # A copy stays true to its labels. A name in a list doesn't, once another picture has taken it.
         valid = (p for p in choices if p and (FORMATS[name].has_source_files or p.digest == entry.digest))
         return next((self.export(entry, name, prediction) for prediction in valid), None)

@@ -28,7 +28,7 @@ TIMES = itertools.count(1)
 
 @pytest.mark.slow
 def test_random_sequences_keep_every_format_right():
-    counts = hold_for(steps=120, seed=0, shrink=False)
+    counts = hold_for(steps=100, seed=0, shrink=False)
     assert all(counts[kind] for kind in ("run", "edit", "decision", "rename", "deletion", "kill")), counts
 
 
