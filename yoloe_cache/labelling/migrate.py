@@ -117,7 +117,8 @@ class _Migration:
 
     def _edits(self, source: int, size: list[int], found: list[Any], files: Any, *more: Any) -> list[Edit]:
         """Convert a correction. One that decisions made has any label file's correction beneath it."""
-        rejected, spared, is_whole, classes, beneath = [*more, *([], [], True, None, None)[len(more) :]]
+        defaults: tuple[Any, ...] = [], [], True, None, None
+        rejected, spared, is_whole, classes, beneath = more + defaults[len(more) :]
         edits = self._edits(source, *beneath) if beneath else []
         objects, wrong, neighbours = (
             [stated(Detection(*d)) for d in rows] for rows in (found, rejected, spared)
@@ -185,8 +186,11 @@ class _Migration:
             return "earlier", [
                 Version(self._coco_digest(name, bases), settings or "", bases)
             ] if is_coco else []
-        is_current = entry and bases and form in self._facts[entry.id]["formats"]
-        key = entry.exports[form].key if entry and is_current else ""
+        key = ""
+        if entry and (export := entry.exports.get(form)):
+            facts = self._facts[entry.id]  # A run with other settings emptied its `formats`.
+            is_untouched = export.prediction.is_lost and form not in facts.get("outdated", ())
+            key = export.key if is_untouched or form in facts["formats"] else ""
         if not is_label_file(name):
             return key, []
         if entry and digests and not bases:
