@@ -1,6 +1,6 @@
 """Whole `index` and `search` processes with 11s's shape and random weights. Large indexes are noisy copies.
 
-A million photos need 10 GB in the temporary folder, and as much free memory for the page cache. The part
+A million photos need 13 GB in the temporary folder, and as much free memory for the page cache. The part
 `scans` is `benchmarks.scans`, and needs faiss-cpu and 1 GB more. With `--release`, the large index is written
 as that release wrote it and queried by it, and then converted.
 """
@@ -24,7 +24,7 @@ from benchmarks.measure import ROOT, Figures, duration, medians, process, report
 PARTS = "indexing", "searching", "scans"
 MODEL = "yoloe-11s-seg.pt"
 PROMPTS = (1, 10, 100)
-PHOTOS_IN_SEGMENT = 1050  # About as many as `index` puts in one.
+PHOTOS_IN_SEGMENT = 900  # About as many as `index` puts in one.
 NOISE = 7  # In steps of the int8 codes.
 
 # It runs on any release. The first query opens the index, and isn't counted.

@@ -12,6 +12,7 @@ class Family(NamedTuple):
     conf: float
     iou: float
     agnostic_nms: bool
+    indexed_objects: int  # How many a new search index keeps of an image.
     max_patches: int | None = None  # In one input.
 
     @property
@@ -26,10 +27,17 @@ class Family(NamedTuple):
 
 
 # Its defaults are Ultralytics'.
-YOLOE = Family("yoloe", "letterbox", None, conf=0.25, iou=0.7, agnostic_nms=True)
+YOLOE = Family("yoloe", "letterbox", None, conf=0.25, iou=0.7, agnostic_nms=True, indexed_objects=80)
 # Its defaults were chosen as in docs/benchmarks.md. Attention's memory grows with the patches' square.
 OWL_VIT = Family(
-    "owlvit", "stretch", "a photo of a {}", conf=0.15, iou=0.5, agnostic_nms=False, max_patches=96**2
+    "owlvit",
+    "stretch",
+    "a photo of a {}",
+    conf=0.15,
+    iou=0.5,
+    agnostic_nms=False,
+    indexed_objects=192,
+    max_patches=96**2,
 )
 OWL_V2 = OWL_VIT._replace(name="owlv2", resizing="pad")
 

@@ -50,7 +50,11 @@ index_options = option_group(
 @index_options
 @class_options
 @embeddings_option
-@click.option("--objects", type=click.IntRange(1), help="How many to keep of an image or tile. [default: 64]")
+@click.option(
+    "--objects",
+    type=click.IntRange(1),
+    help="How many to keep of an image or tile. [default: the index's, or 80 for YOLOE and 192 for OWL]",
+)
 @tile_option
 @overlap_option
 @exclude_option

@@ -22,6 +22,7 @@ from yoloe_cache.media.letterbox import Size, input_size
 from yoloe_cache.media.pictures import PIXELS_VERSION, Picture
 from yoloe_cache.media.sources import Source, absolute
 from yoloe_cache.media.streams import batches, read_ahead
+from yoloe_cache.network.backbone import Features
 from yoloe_cache.search.objects import ObjectChooser, Objects
 from yoloe_cache.search.segments import FrameRun
 
@@ -37,7 +38,7 @@ def check_count(name: str, value: object) -> None:
 class Recipe:
     """These settings, with the weights, decide which of an image's objects are kept."""
 
-    objects: int = 64
+    objects: int = 64  # What stored settings mean by leaving it out. A new index takes its family's count.
     classes: str = ""  # A digest of those that the user named.
     imgsz: int | None = None
     tile: int | None = None
@@ -134,9 +135,14 @@ class Extractor:
 
     def _objects(self, pictures: Iterable[Picture]) -> Iterator[Objects]:
         for batch in batches(pictures, self._backbone.batch_size, lambda picture: picture.shape):
-            images = np.stack([self._model.resized(picture.pixels, self._size) for picture in batch])
-            for features in self._backbone.features(images):
+            for features in self._features(batch):
                 yield self._chooser(self._model, features, batch[0].shape)
+
+    def _features(self, pictures: list[Picture]) -> list[Features]:
+        if self._detector.image_cache:
+            return [next(self._detector.features(picture, imgsz=self._size)).features for picture in pictures]
+        images = np.stack([self._model.resized(picture.pixels, self._size) for picture in pictures])
+        return self._backbone.features(images)
 
     def _with_tiles(self, whole: Objects, picture: Picture, grid: NDArray[np.int64]) -> Objects:
         parts = [whole.take(is_large(whole.boxes, self._recipe.tile or 0, self._recipe.overlap))]

@@ -80,7 +80,8 @@ class PhotoIndex:
         named = None if classes is None else detector.vocabulary(classes, template, settings.get("imgsz"))
         with self.folder.locked():
             manifest = self.model.manifest_for(detector)
-            recipe = replace(Recipe.remembered(manifest.settings), **settings)
+            defaults = {"objects": detector.model.head.family.indexed_objects}
+            recipe = replace(Recipe.remembered(defaults | manifest.settings), **settings)
             self.folder.write(manifest)
             named, digest = self._named(detector, named, recipe.classes)
             recipe = replace(recipe, classes=digest)

@@ -19,7 +19,7 @@ from yoloe_cache.search.segments import DamagedSegmentError, FrameRun, Segment
 from yoloe_cache.search.tables import Table
 
 COMMIT_SECONDS = 30
-SEGMENT_OBJECTS = 2**16  # About a thousand photos.
+SEGMENT_OBJECTS = 2**16  # About 800 of YOLOE's photos.
 
 Placed = list[tuple[Segment, FrameRun]]  # One source's entries, in order.
 

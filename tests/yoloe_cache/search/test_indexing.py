@@ -130,6 +130,33 @@ def test_the_model_settings_and_classes_are_remembered_and_new_ones_redo_what_th
     assert [frame for _, frame, _ in found_in(PhotoIndex("index"))] == [None, 0, 1, 2, 3]
 
 
+def test_an_index_from_when_64_was_the_default_keeps_its_photos_until_more_are_asked_for(index):
+    def stored():
+        (segment,) = index.folder.segments(index.folder.manifest())
+        table = segment.table()
+        return [(entry.settings, len(table.frame(entry.first)[1].boxes)) for entry in segment.entries()]
+
+    drawings("in/a.jpg")
+    index.update("in", objects=64)
+    drawings("in/b.jpg")
+    assert index.update("in") == Update(indexed=1, unchanged=1)
+    assert stored() == [({}, 64)] * 2  # As earlier releases wrote it.
+    assert index.update("in", objects=80) == Update(indexed=2)
+    shutil.rmtree("index")
+    index.update("in")
+    assert stored() == [({"objects": 80}, 80)] * 2
+
+
+def test_the_image_cache_spares_the_network_and_changes_nothing(frames_run):
+    drawings("a.jpg")
+    settings = {"imgsz": 160, "tile": 200}
+    expected, index = afresh("a.jpg", **settings), PhotoIndex("index", "shapes", cache_images=True)
+    index.update("a.jpg", objects=5, **settings)
+    frames_run.clear()
+    assert index.update("a.jpg", objects=80) == Update(indexed=1)
+    assert not frames_run and found_in(index) == expected != []
+
+
 def test_settings_of_other_types_are_no_change(index):
     drawings("a.jpg")
     for expected in (Update(indexed=1), Update(unchanged=1)):
