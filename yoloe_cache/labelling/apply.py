@@ -156,15 +156,12 @@ class Job:
         digest = not isinstance(first, Fault) and (
             digest_of(entry.path) if data is None else blake3(data).hexdigest()
         )
-        if (
-            not digest or state_of(entry.path) != state
-        ):  # There is no telling which of two files the model saw.
+        # There is no telling which of two files the model saw.
+        if not digest or state_of(entry.path) != state:
             yield first if isinstance(first, Fault) else Fault(source, CHANGED)
             return
-        if (entry.digest, entry.state) != (
-            digest,
-            state,
-        ):  # First, so that files that a kill leaves can follow it.
+        # First, so that files that a kill leaves can follow it.
+        if (entry.digest, entry.state) != (digest, state):
             entry.digest, entry.state = digest, state
             journal.put(entry)
         prediction = Prediction(secrets.randbits(62) + 2**62, digest, wish.settings, wish.masks, 0)
@@ -176,10 +173,8 @@ class Job:
                     if isinstance(outcome, Fault):
                         prediction, last = prediction._replace(is_reusable=False), outcome
                     else:
-                        record, count = (
-                            outcome.record if isinstance(outcome, Labelled) else outcome,
-                            count + 1,
-                        )
+                        record = outcome.record if isinstance(outcome, Labelled) else outcome
+                        count += 1
                         journal.add_record(prediction.id, record)
                         last = resolve(record, self._log.of(entry.id, record.number), wish.setup)
                         if isinstance(outcome, Labelled):
@@ -301,10 +296,8 @@ class Job:
 
     def _members(self, name: str) -> list[tuple[Source, Entry]]:
         """List the sources that a format may hold: in the order given, or else by name."""
-        members, is_searched = (
-            list(self._inventory.entries.items()),
-            self._wish.setup.is_search and name in self._wish.formats,
-        )
+        members = list(self._inventory.entries.items())
+        is_searched = self._wish.setup.is_search and name in self._wish.formats
         if others := [entry for entry in self._inventory.others if not entry.is_gone and not is_searched]:
             members += [(entry.source(), entry) for entry in others]
             members.sort(key=lambda pair: pair[0].name.split("/"))  # The same, whichever run did each.
@@ -362,12 +355,8 @@ class Job:
         self, name: str, listed: list[tuple[Source, Entry, Export]], stored_key: str
     ) -> None:
         """Write a format's files about all sources, unless nothing that goes into them has changed."""
-        journal, folder, target, setups = (
-            self._journal,
-            self._folder,
-            self.plan.targets[name],
-            self.plan.setups,
-        )
+        journal, folder = self._journal, self._folder
+        target, setups = self.plan.targets[name], self.plan.setups
         bases = [
             _basis(entry, export._replace(last_edit=self._log.last(entry.id))) for _, entry, export in listed
         ]
@@ -393,17 +382,17 @@ class Job:
 
         writer.finish(_Repeatable(records))
         own = (file for file in journal.files_of(None) if format_of(file.name) == name and file.key)
-        folder.remove_files(
-            file for file in own if file.name not in folder.written
-        )  # A loader would read them.
+        # A loader would read them.
+        folder.remove_files(file for file in own if file.name not in folder.written)
         with journal.transaction():
             journal.put_format(name, target, "edited" if folder.late_edits & folder.written else key())
             exports = {entry.id: export for _, entry, export in listed}
             for entry in () if FORMATS[name].has_source_files else self._inventory.everyone:
                 if entry.exports.get(name) != (export := exports.get(entry.id)) and not entry.is_gone:
-                    entry.exports = (
-                        {**entry.exports, name: export} if export else _without(entry.exports, name)
-                    )
+                    if export:
+                        entry.exports[name] = export
+                    else:
+                        del entry.exports[name]
                     journal.put(entry)
 
     def _notices(self) -> Iterator[str]:
@@ -428,10 +417,6 @@ class _Repeatable:
 
     def __iter__(self) -> Iterator[Record]:
         return self.make()
-
-
-def _without(exports: dict[str, Export], name: str) -> dict[str, Export]:
-    return {other: export for other, export in exports.items() if other != name}
 
 
 def _basis(entry: Entry, export: Export) -> Basis:

@@ -24,6 +24,7 @@ from yoloe_cache.labelling.label_files import (
 )
 from yoloe_cache.labelling.matching import BoxSet, agree
 from yoloe_cache.labelling.model import Basis, Entry, File, Setup, Version
+from yoloe_cache.labelling.readers import has_area, naming
 from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.labelling.sources import looks_like_a_copy, note_content
 from yoloe_cache.media.sources import Source
@@ -174,7 +175,9 @@ class Intake:
                     raise ValueError(f"It gives {image.file_name} another size than the picture has.")
                 if entry:
                     shown, setup = self._shown(entry, form, version, basis, record)
-                    if not agree(objects := as_meant(objects, shown), shown.detections):
+                    with naming(f"An object in {image.file_name}"):
+                        objects = as_meant(objects, shown)
+                    if not agree(objects, filter(has_area, shown.detections)):
                         yield _Change(entry.id, name, b"", objects, shown, record, setup)
         if strangers := [image.file_name for image, objects in images.values() if objects]:
             raise ValueError(f"It has labels for {strangers[0]!r}, which we didn't list in it.")
@@ -227,10 +230,8 @@ class Intake:
         Unless the entries `are_all`, decisions about other pictures wait for another call.
         """
         journal, history = self._journal, self._journal.decisions()
-        taken, latest = (
-            {row[1:] for row in history},
-            {(source, frame): time for source, frame, _, time in history},
-        )
+        taken = {row[1:] for row in history}
+        latest = {(source, frame): time for source, frame, _, time in history}
         if self._decisions is None:
             self._decisions = list(read_decisions(journal.folder))
         if not (new := [(f, d) for f, d in self._decisions if (d.frame, d.digest, d.time) not in taken]):
@@ -239,11 +240,8 @@ class Intake:
             for entry in entries:  # Their pictures may be new.
                 if not entry.digest:
                     note_content(journal, entry)
-        by_digest, strays, setups = (
-            defaultdict[str | None, list[Entry]](list),
-            Counter[Path](),
-            journal.setups(),
-        )
+        by_digest = defaultdict[str | None, list[Entry]](list)
+        strays, setups = Counter[Path](), journal.setups()
         for entry in entries:
             by_digest[entry.digest].append(entry)
         by_name = {(e.digest, e.first_name): e for e in entries} | {(e.digest, e.name): e for e in entries}

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -12,7 +13,7 @@ from blake3 import blake3
 from yoloe_cache.labelling.edits import NO_ID
 from yoloe_cache.labelling.matching import are_close
 from yoloe_cache.labelling.model import File
-from yoloe_cache.labelling.readers import MAX_LABEL_BYTES, read_voc, read_yolo
+from yoloe_cache.labelling.readers import MAX_LABEL_BYTES, clipped, has_area, read_voc, read_yolo
 from yoloe_cache.labelling.records import Detection, Record
 
 READERS = {".txt": read_yolo, ".xml": read_voc}
@@ -89,6 +90,9 @@ def read_coco(content: bytes, names: Mapping[int, str]) -> list[tuple[CocoImage,
     objects: dict[int | str, list[Detection]] = {image.id: [] for image in coco.images}
     if len(objects) < len(coco.images):
         raise ValueError("It gives one id to several images.")
+    listed = Counter((image.file_name, image.frame) for image in coco.images)
+    if repeated := [name for (name, _), count in listed.items() if count > 1]:
+        raise ValueError(f"It lists {repeated[0]!r} more than once.")
     for number, annotation in enumerate(coco.annotations):
         if annotation.image_id not in objects or annotation.category_id not in categories:
             raise ValueError(f"annotations[{number}] has an image_id or category_id that isn't listed.")
@@ -98,7 +102,7 @@ def read_coco(content: bytes, names: Mapping[int, str]) -> list[tuple[CocoImage,
             )
         x, y, width, height = annotation.bbox
         parts = annotation.segmentation if isinstance(annotation.segmentation, list) else []
-        polygon = max(parts, key=len, default=[])
+        polygon = max((part for part in parts if len(part) >= 6), key=len, default=[])
         if not all(abs(n) < 2**31 for n in (*annotation.bbox, *polygon)) or len(polygon) % 2:
             raise ValueError(f"annotations[{number}] has a bbox or a segmentation that is no shape.")
         found = Detection(name, NO_ID, 1.0, _bounds([x, y, x + width, y + height]), None, polygon or None)
@@ -108,23 +112,27 @@ def read_coco(content: bytes, names: Mapping[int, str]) -> list[tuple[CocoImage,
 
 def as_meant(objects: Sequence[Detection], shown: Record) -> list[Detection]:
     """Settle between the box and the polygon of COCO's objects, of which a tool or a person changes one."""
-    sides = shown.width, shown.height
-    ours = {tuple(round(n) for n in _bounds(_rounded(old.outline))): old for old in shown.detections}
-    meant = []
+    ours = defaultdict[tuple[int, ...], list[Detection]](list)
+    for old in shown.detections:
+        ours[_place_of(old)].append(old)
+    meant, size = [], (shown.width, shown.height)
     for new in objects:
-        old = ours.get(tuple(map(round, _bounds(new.outline)))) if new.polygon else None
-        if old and are_close(new.outline, old.outline):  # CVAT gives a polygon's bounds as its box.
-            is_in_place = are_close(new.box, old.box) or are_close(new.box, _bounds(new.outline))
-            new = (
-                new._replace(box=old.box, polygon=old.polygon) if is_in_place else new._replace(polygon=None)
-            )
-        box = [min(max(n, 0.0), float(sides[place % 2])) for place, n in enumerate(new.box)]
-        meant.append(new._replace(box=box))
-    return meant
+        twins = [old for old in ours[_place_of(new)] if new.polygon and are_close(new.outline, old.outline)]
+        if twins:  # Two classes may have found one object, with one outline and different boxes.
+            old = next((twin for twin in twins if twin.name == new.name), twins[0])
+            # CVAT gives a polygon's bounds as its box.
+            if are_close(new.box, old.box) or are_close(new.box, _bounds(new.outline)):
+                ours[_place_of(new)].remove(old)
+                new = new._replace(box=old.box, polygon=old.polygon)
+            else:
+                new = new._replace(polygon=None)
+        polygon = new.polygon and clipped(new.polygon, size)
+        meant.append(new._replace(box=clipped(new.box, size), polygon=polygon))
+    return list(filter(has_area, meant))
 
 
-def _rounded(points: Sequence[float]) -> list[float]:
-    return [round(n, 2) for n in points]  # As they were written.
+def _place_of(detection: Detection) -> tuple[int, ...]:
+    return tuple(round(round(n, 2)) for n in _bounds(detection.outline))  # First as they were written.
 
 
 def _bounds(points: Sequence[float]) -> list[float]:

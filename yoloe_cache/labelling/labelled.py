@@ -17,9 +17,8 @@ from yoloe_cache.media.sources import Source
 class Labelled:
     frame: Frame
     found: Detections  # By the model.
-    correction: Record | None = (
-        None  # With a person's work, or from the journal. It takes the place of the model's.
-    )
+    # With a person's work, or from the journal. It takes the place of the model's.
+    correction: Record | None = None
 
     @classmethod
     def of(cls, frame: Frame, labels: Record) -> Self:

@@ -31,10 +31,10 @@ def read_yolo(content: bytes, size: Size, names: Mapping[int, str], keypoints: i
         raise ValueError("It is not UTF-8 text. Save it as UTF-8.") from None
     detections = []
     for number, line in enumerate(lines, 1):
-        with _naming(f"Line {number}"):
+        with naming(f"Line {number}"):
             if words := _words(line):
                 detections.append(_yolo_detection(_shape(words, keypoints), size, names))
-    return list(filter(_has_area, detections))
+    return list(filter(has_area, detections))
 
 
 def read_voc(content: bytes, size: Size, names: Mapping[int, str] | None) -> list[Detection]:
@@ -68,7 +68,7 @@ def parse_voc(content: bytes) -> ElementTree.Element:
 
 
 def voc_size(root: ElementTree.Element) -> list[float]:
-    with _naming("<size>"):
+    with naming("<size>"):
         return [_number(root.findtext(f"size/{side}", "").strip() or "0") for side in ("width", "height")]
 
 
@@ -77,7 +77,7 @@ def voc_objects(
 ) -> list[tuple[ElementTree.Element, Detection]]:
     ids, objects = dict[str, int](), []
     for number, element in enumerate(root.findall("object"), 1):
-        with _naming(f"Object {number}"):
+        with naming(f"Object {number}"):
             if not (name := element.findtext("name", "")).strip():
                 raise ValueError("it has no <name>.")
             name = name.strip() if names is None else name
@@ -85,7 +85,7 @@ def voc_objects(
                 ids[name] = len(ids) if names is None else _id_of(name, names)
             spelling = name if names is None else names[ids[name]]
             objects.append((element, Detection(spelling, ids[name], 1.0, _voc_box(element, size))))
-    return [(element, detection) for element, detection in objects if _has_area(detection)]
+    return [(element, detection) for element, detection in objects if has_area(detection)]
 
 
 def _words(line: str) -> list[str]:
@@ -137,7 +137,7 @@ def _yolo_detection(numbers: Sequence[float], size: Size, names: Mapping[int, st
         if min(width, height) < 0:
             raise ValueError("its width or height is negative.")
         shares = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
-    points = _clipped([share * size[n % 2] for n, share in enumerate(shares)], size)
+    points = clipped([share * size[n % 2] for n, share in enumerate(shares)], size)
     box = [min(points[::2]), min(points[1::2]), max(points[::2]), max(points[1::2])]
     polygon = None if is_box or _is_rectangle(shares) else points
     return Detection(names[int(class_id)], int(class_id), 1.0, box, None, polygon)
@@ -165,7 +165,7 @@ def _voc_box(element: ElementTree.Element, size: Size) -> list[float]:
             raise ValueError(f"its <{tag}>, {corner:g}, is far outside {size[0]} x {size[1]} pixels.")
     # In our own files, which have scores, such a box is one pixel wide.
     is_stray_click = (xmin == xmax or ymin == ymax) and element.find("score") is None
-    return [0.0] * 4 if is_stray_click else _clipped([xmin - 1, ymin - 1, xmax, ymax], size)
+    return [0.0] * 4 if is_stray_click else clipped([xmin - 1, ymin - 1, xmax, ymax], size)
 
 
 def _id_of(name: str, names: Mapping[int, str]) -> int:
@@ -196,14 +196,14 @@ def _number(word: str) -> float:
     raise ValueError(f"{word.strip()[:40]!r} is not a plain number, such as 0.25 or 1200.")
 
 
-def _clipped(points: Sequence[float], size: Size) -> list[float]:
+def clipped(points: Sequence[float], size: Size) -> list[float]:
     for values, side in zip((points[::2], points[1::2]), size, strict=True):
         if max(values) < 0 or min(values) > side:
             raise ValueError("it lies outside the picture.")
     return [float(min(max(point, 0), size[n % 2])) for n, point in enumerate(points)]
 
 
-def _has_area(detection: Detection) -> bool:
+def has_area(detection: Detection) -> bool:
     left, top, right, bottom = detection.box
     return right > left and bottom > top
 
@@ -214,7 +214,7 @@ def _check_length(content: bytes) -> None:
 
 
 @contextmanager
-def _naming(place: str) -> Iterator[None]:
+def naming(place: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:

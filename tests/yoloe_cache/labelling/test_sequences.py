@@ -18,6 +18,8 @@ from tests.stress.sequences import hold_for, jpeg
 from tests.support.videos import write_video
 from tests.yoloe_cache.labelling.test_resuming import contents
 from yoloe_cache import label
+from yoloe_cache.labelling.label_files import as_meant
+from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.media.changes import digest_of
 
 pytestmark = [pytest.mark.usefixtures("converting_once"), pytest.mark.filterwarnings("ignore")]
@@ -149,6 +151,49 @@ def test_an_edited_coco_file_is_read_back(run, format_):
         run(format_)
         assert names(format_) == names("yolo") == [GREEN, BLUE, RED]
         assert not any(label.is_persons for label in labels(format_, "b"))
+
+
+def edit_coco(change):
+    coco = json.loads(Path("out/coco.json").read_text())
+    change(coco)
+    Path("out/coco.json").write_text(text := json.dumps(coco))
+    return text
+
+
+def add_to_coco(bbox, **others):
+    annotation = {"image_id": 1, "category_id": 2, "bbox": bbox, **others}
+    return lambda coco: coco["annotations"].append(annotation)
+
+
+def test_a_stray_click_in_a_coco_file_is_no_object(run):
+    run("coco", "yolo")
+    before = names("yolo")
+    edit_coco(add_to_coco([5, 5, 0, 0]))
+    assert run("coco").corrected == 0 and names("yolo") == before
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (add_to_coco([WIDTH + 50, 5, 9, 9]), "a.jpg: it lies outside the picture"),
+        (lambda coco: coco["images"].append(coco["images"][0] | {"id": 9}), "'a.jpg' more than once"),
+    ],
+)
+def test_a_coco_file_that_makes_no_sense_is_named_and_changes_no_label(run, change, cause):
+    run("coco", "yolo")
+    before, text = names("yolo"), edit_coco(change)
+    assert cause in run("coco").skipped["out/coco.json"]
+    assert names("yolo") == before and Path("out/coco.json").read_text() == text
+
+
+def test_objects_that_share_an_outline_come_back_from_cvat_unchanged():
+    outline = [20.0, 20.0, 40.0, 20.0, 30.0, 40.0]
+    found = [
+        Detection(RED, 0, 0.9, [17, 17, 43, 43], polygon=outline),
+        Detection(BLUE, 1, 0.8, [20, 20, 40, 40], polygon=outline),
+    ]
+    exported = [detection._replace(box=[20, 20, 40, 40]) for detection in found]
+    assert as_meant(exported, Record(None, None, None, 64, 64, found)) == found
 
 
 def test_ids_follow_the_class_list_that_labelimg_saved(run):
