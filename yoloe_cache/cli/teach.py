@@ -11,12 +11,11 @@ from cache_core.console import ModelCommand, help_section, print_result, printab
 from yoloe_cache.cli import scoring
 from yoloe_cache.cli.classes import ClassOptions, class_options, embeddings_option, warn_of_npz_losses
 from yoloe_cache.cli.options import overlap_option, tile_option
+from yoloe_cache.messages import quoted
 from yoloe_cache.vocabulary import npz
 
 if TYPE_CHECKING:
     from yoloe_cache.teaching.taught import Lesson
-
-MEASURES = ("precision", "recall", "f1")
 
 
 @click.command(cls=ModelCommand)
@@ -45,7 +44,7 @@ def teach(
 ) -> None:
     """Fit the classes to labelled pictures, and save them to an NPZ file.
 
-    DATASET is a --save-dir with corrections, a YOLO data.yaml, a COCO file or a Pascal VOC folder.
+    DATASET is a --save-dir with corrections, a YOLO data.yaml, a COCO file, or a YOLO, COCO or VOC folder.
     """
     from yoloe_cache.teaching import teacher
 
@@ -57,18 +56,31 @@ def teach(
     fields = {label: _fields(lesson) for label, lesson in taught.lessons.items()}
     print_result(json.dumps({"classes": fields}) if as_json else _table(taught.lessons))
     warn_of_npz_losses(taught.ids.tolist(), taught.thresholds)
-    scoring.warn_of_few_boxes(taught.lessons)
+    scoring.warn_of_few_boxes({label: got for label, got in taught.lessons.items() if got.objects})
+    _say_what_is_unknown(taught.lessons)
     click.echo(f"Saved {len(taught.labels):,} classes to {printable(str(output))}", err=True)
 
 
 def _fields(lesson: "Lesson") -> dict[str, Any]:
-    before, after = ({name: getattr(one, name) for name in MEASURES} for one in (lesson.before, lesson.after))
-    return lesson._asdict() | {"objects": lesson.before.objects, "before": before, "after": after}
+    return lesson._asdict() | {"before": lesson.before._asdict(), "after": lesson.after._asdict()}
 
 
 def _table(lessons: Mapping[str, "Lesson"]) -> str:
-    rows = [["Class", "Objects", "Precision", "Recall", "F1", "Proposed", "Kept"]]
-    for label, (method, before, after, proposed) in lessons.items():
-        changes = (f"{getattr(before, name):.2f} -> {getattr(after, name):.2f}" for name in MEASURES)
-        rows.append([printable(label), f"{before.objects:,}", *changes, f"{proposed:.2f}", method])
+    def shown(value: float | None) -> str:
+        return "?" if value is None else f"{value:.2f}"
+
+    rows = [["Class", "Objects", "Precision", "Recall", "F1", "Proposed", "New finds", "Kept"]]
+    for label, lesson in lessons.items():
+        scores = zip(lesson.before, lesson.after, strict=True)
+        changes = ("?" if new is None else f"{shown(old)} -> {shown(new)}" for old, new in scores)
+        rest = shown(lesson.proposed), f"{lesson.new_finds:,}", lesson.method
+        rows.append([printable(label), f"{lesson.objects:,}", *changes, *rest])
     return scoring.aligned(rows)
+
+
+def _say_what_is_unknown(lessons: Mapping[str, "Lesson"]) -> None:
+    if unscored := [label for label, lesson in lessons.items() if lesson.after.f1 is None]:
+        names = printable(quoted(unscored))
+        click.echo(f"Too few pictures are finished to score {names}. Judged crops can't do that.", err=True)
+    if new_finds := sum(lesson.new_finds for lesson in lessons.values()):
+        click.echo(f"New finds that nobody has judged: {new_finds:,}. Judge those next.", err=True)

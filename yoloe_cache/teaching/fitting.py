@@ -1,4 +1,4 @@
-"""Logistic regression on the unit sphere: the embedding whose scores best match given targets."""
+"""Logistic regression on the unit sphere: the embeddings whose scores best match given targets."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -7,58 +7,75 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from yoloe_cache.network.backbone import Projection, sigmoid
+from yoloe_cache.network.backbone import Projection
+from yoloe_cache.vocabulary.vocabulary import unit_rows
 
 Floats = NDArray[np.floating[Any]]
+Matrix = NDArray[np.float32]
 
-MAX_STEPS = 60
-MEMORY = 10  # Steps from which L-BFGS estimates the curvature.
-TOLERANCE = 1e-4  # The share of the loss that a step must gain.
+MAX_STEPS = 40
+MEMORY = 8  # Steps from which L-BFGS estimates the curvature.
+TOLERANCE = 3e-4  # The share of the loss that a step must gain.
 
 
 class Design:
-    """Holds anchors' features, level after level, as a linear map from a unit embedding to their logits."""
+    """Holds anchors' features, level after level, as a linear map from unit embeddings to their logits."""
 
-    def __init__(self, levels: Sequence[NDArray[np.float32]], projections: Sequence[Projection]) -> None:
-        self._parts = list(zip(levels, projections, strict=True))
-        self._ends = np.cumsum([len(level) for level in levels])[:-1]
+    def __init__(self, levels: Sequence[Matrix], projections: Sequence[Projection]) -> None:
+        self._levels, self._projections = levels, projections
+        ends = np.cumsum([len(level) for level in levels]).tolist()
+        self._spans = [slice(end - len(level), end) for end, level in zip(ends, levels, strict=True)]
 
-    def logits(self, embedding: Floats) -> NDArray[np.float32]:
-        row = embedding.astype(np.float32)
-        parts = [x @ (p.weight @ row + p.shifts) + (p.bias @ row + p.offset) for x, p in self._parts]
-        return np.concatenate(parts)
+    def logits(self, embeddings: Matrix) -> Matrix:
+        """Return (embeddings, anchors)."""
+        parts = []
+        for features, layer in zip(self._levels, self._projections, strict=True):
+            weights = layer.weight @ embeddings.T + layer.shifts[:, None]
+            parts.append((features @ weights).T + (embeddings @ layer.bias + layer.offset)[:, None])
+        return np.ascontiguousarray(np.concatenate(parts, 1))
 
-    def gradient(self, slopes: Floats) -> Floats:
-        """Turn the loss's slope at each logit into its gradient at the embedding."""
-        parts = zip(np.split(slopes.astype(np.float32), self._ends), self._parts, strict=True)
-        return np.asarray(np.sum([(s @ x) @ p.weight + s.sum() * p.bias for s, (x, p) in parts], 0))
+    def gradient(self, slopes: Matrix) -> Matrix:
+        """Turn the loss's slope at each logit into its gradient at each embedding."""
+        parts = [
+            slopes[:, span] @ features @ layer.weight + slopes[:, span].sum(1)[:, None] * layer.bias
+            for span, features, layer in zip(self._spans, self._levels, self._projections, strict=True)
+        ]
+        return np.asarray(np.sum(parts, 0))
 
     def only(self, is_kept: NDArray[np.bool_]) -> "Design":
-        kept = zip(np.split(is_kept, self._ends), self._parts, strict=True)
-        return Design([x[rows] for rows, (x, _) in kept], [p for _, p in self._parts])
-
-
-def unit(vector: Floats) -> NDArray[np.float32]:
-    return np.asarray(vector / max(float(np.linalg.norm(vector)), 1e-12), np.float32)
+        levels = [level[is_kept[span]] for span, level in zip(self._spans, self._levels, strict=True)]
+        return Design(levels, self._projections)
 
 
 def fit(
-    design: Design, start: Floats, bars: Floats, targets: Floats, weights: Floats, penalty: float
-) -> NDArray[np.float32]:
-    """Return the unit embedding near `start` for which sigmoid(logit - bar) comes closest to the targets."""
-    is_used = weights > 0
-    design, bars, targets, weights = design.only(is_used), bars[is_used], targets[is_used], weights[is_used]
+    design: Design,
+    start: Matrix,
+    prior: Matrix,
+    thresholds: Matrix,
+    targets: Matrix,
+    weights: Matrix,
+    penalty: float,
+) -> Matrix:
+    """Return unit embeddings near `prior` for which sigmoid(logit - threshold) comes closest to the targets.
+
+    Each row of `start` and `weights` is a problem of its own. Solved together, they share each pass over
+    the features.
+    """
 
     def loss(point: Floats) -> tuple[float, Floats]:
-        length = np.linalg.norm(point)
-        embedding = point / length
-        margins, moved = (design.logits(embedding) - bars).astype(np.float32), embedding - start
-        softplus = np.maximum(margins, 0) + np.log1p(np.exp(-np.minimum(np.abs(margins), 30)))
-        value = weights @ (softplus - targets * margins) + penalty * (moved @ moved)
-        gradient = design.gradient(weights * (sigmoid(margins.clip(-30, 30)) - targets)) + 2 * penalty * moved
-        return float(value), (gradient - (gradient @ embedding) * embedding) / length
+        rows = point.reshape(start.shape).astype(np.float32)
+        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+        embeddings = rows / lengths
+        margins, moved = design.logits(embeddings) - thresholds, embeddings - prior
+        tails = np.exp(-np.minimum(np.abs(margins), 30))
+        errors = np.maximum(margins, 0) + np.log(1 + tails) - targets * margins
+        scores = np.where(margins > 0, 1, tails) / (1 + tails)
+        gradient = design.gradient(weights * (scores - targets)) + 2 * penalty * moved
+        along_sphere = gradient - (gradient * embeddings).sum(1, keepdims=True) * embeddings
+        value = (weights * errors).sum() + penalty * (moved**2).sum()
+        return float(value), (along_sphere / lengths).ravel()
 
-    return unit(minimize(loss, start.astype(np.float64)))
+    return unit_rows(minimize(loss, start.ravel()).reshape(start.shape).astype(np.float32))
 
 
 def minimize(loss: Callable[[Floats], tuple[float, Floats]], point: Floats) -> Floats:
@@ -84,8 +101,8 @@ def minimize(loss: Callable[[Floats], tuple[float, Floats]], point: Floats) -> F
 
 def _times_inverse_hessian(gradient: Floats, history: Sequence[tuple[Floats, Floats]]) -> Floats:
     if not history:
-        return 0.05 * unit(gradient).astype(np.float64)
-    result, factors = gradient.astype(np.float64), []
+        return 0.05 * gradient / max(float(np.linalg.norm(gradient)), 1e-12)
+    result, factors = gradient.copy(), []
     for step, change in reversed(history):
         factors.append(step @ result / (step @ change))
         result -= factors[-1] * change

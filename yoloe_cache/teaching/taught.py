@@ -2,34 +2,44 @@
 
 from typing import NamedTuple
 
-from yoloe_cache.teaching.matching import Counts
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
-ORIGINAL = "original"
+FIT, PROMPT, ORIGINAL = "fit", "prompt", "original"
+
+
+class Accuracy(NamedTuple):
+    """Scores on finished pictures, at an IoU of 0.5. Each is None where those are too few to tell."""
+
+    precision: float | None = None
+    recall: float | None = None
+    f1: float | None = None
 
 
 class Lesson(NamedTuple):
     """Tells how one class fared.
 
     Attributes:
-        method: "fit", "examples" or "prompt", each with its threshold folded in; or "original" if the class
-            is unchanged.
-        before: With the classes as they were given. It has `precision`, `recall` and `f1`.
-        after: Each picture is scored with embeddings that were made without it.
+        method: "fit"; "prompt", if only its threshold moved; or "original", if the class is unchanged.
+        before: With the class as it was given.
+        after: Each picture is scored with an embedding that was made without it.
         proposed: The share of the objects for which the network has a box. No embedding finds the rest.
+        objects: How many were labelled, drawn or accepted.
+        new_finds: Boxes in partly judged pictures that only the taught class finds, and nobody has judged.
     """
 
     method: str
-    before: Counts
-    after: Counts
-    proposed: float
+    before: Accuracy
+    after: Accuracy
+    proposed: float | None
+    objects: int
+    new_finds: int = 0
 
 
 class Taught(Vocabulary):
     """Classes for `detect`, `label` or `save_prompt_embeddings`.
 
     Attributes:
-        lessons: By label, for the classes that had enough examples.
+        lessons: By label, for the classes that had examples.
     """
 
     lessons: dict[str, Lesson] = {}  # noqa: RUF012 (it is replaced, and never changed)

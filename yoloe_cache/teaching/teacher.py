@@ -1,33 +1,36 @@
-"""`teach`: better embeddings for classes, from labelled pictures."""
+"""`Teacher` and `teach`: better embeddings for classes, from labelled pictures."""
 
 import json
+import math
 import os
 import tempfile
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from blake3 import blake3
+from numpy.typing import NDArray
 
 from cache_core import Budget
 from yoloe_cache.detection.detector import Detector, check_is_detector
 from yoloe_cache.detection.image_cache import ImageCache
-from yoloe_cache.detection.settings import Settings
 from yoloe_cache.messages import quoted
-from yoloe_cache.teaching.course import Course
+from yoloe_cache.teaching import sampling
 from yoloe_cache.teaching.evaluation import sized_vocabulary
-from yoloe_cache.teaching.folds import limited
-from yoloe_cache.teaching.taught import ORIGINAL, Lesson, Taught, TooFewExamplesError
-from yoloe_cache.teaching.truth import Truth, read_truth
+from yoloe_cache.teaching.fitting import Matrix
+from yoloe_cache.teaching.targets import ClassTargets
+from yoloe_cache.teaching.taught import Lesson, Taught, TooFewExamplesError
+from yoloe_cache.teaching.truth import Truth, pictures_of, read_truth
+from yoloe_cache.teaching.validation import ClassFit
 from yoloe_cache.vocabulary.embedder import AnyClasses
-from yoloe_cache.vocabulary.vocabulary import Vocabulary
+from yoloe_cache.vocabulary.vocabulary import unit_rows
 
-MIN_OBJECTS = 3
-MIN_GROUPS = 2
+MIN_TO_MERGE = 3  # With fewer objects, one row finds less than a class's several prompts do.
+PROMPTS_AT_ONCE = 64  # That are scored on the whole sample, which bounds the memory.
 
 
 def teach(
@@ -41,88 +44,202 @@ def teach(
 ) -> Taught:
     """Fit each class that has labels to them, so that `conf` is its right threshold.
 
-    A class stays as it is if it has too few labels, or if nothing beats it on held-out pictures. One that
+    A class stays as it is if it has no labels, or if nothing beats it on held-out finished pictures. One that
     has several prompts or a `conf` of its own always becomes one row, which is all that stock can use.
 
     Args:
         detector: With `cache_images`, pictures that it has seen skip the network.
-        dataset: A --save-dir with corrections, a YOLO data.yaml, a COCO file or a VOC folder.
+        dataset: A --save-dir with corrections, a YOLO data.yaml, a COCO file, or a YOLO, COCO or VOC folder.
         classes: As for `Detector.detect`. Give all that will be used together, because they compete.
         split: "train", "val", "test" or "all". By default "train", if the data set has one.
         template: Wraps each text, as in "a photo of a {}".
         settings: `imgsz`, `tile` and the other fields of `Settings` with which the classes will be used.
     """
     check_is_detector(detector)
-    chosen = detector.settings(**settings)
-    if not 0 < chosen.conf < 1 or chosen.class_conf:
-        raise ValueError("teach fits every class to one conf, above 0 and below 1. Leave it at its default.")
-    original, settings["imgsz"] = sized_vocabulary(detector, classes, template, chosen.imgsz, dataset)
-    chosen = detector.settings(**settings)
-    if namesakes := _repeated(original.labels):
-        raise ValueError(f"Several classes are named {quoted(namesakes)}, so labels can't tell them apart.")
+    imgsz = detector.settings(**settings).imgsz
+    original, settings["imgsz"] = sized_vocabulary(detector, classes, template, imgsz, dataset)
     with _caching_images(detector) as detector:
+        teacher, name = Teacher(detector, original, **settings), None
         if isinstance(dataset, str | os.PathLike):
-            truths = limited(read_truth(dataset, original.names, split, read=detector.read))
-        else:
-            truths = limited(dataset)
-        course = Course(detector, truths, original, _teachable(truths, original.labels), settings)
-        result, lessons = _keep_gains(course, {*_repeated(original.prompt_names), *original.thresholds})
-    if several := _repeated(result.prompt_names):
+            name = Path(dataset).absolute().name  # The NPZ will be passed on, so it gets no folder's path.
+            dataset = read_truth(dataset, teacher.original.names, split, read=detector.read)
+        teacher.update(dataset)
+        if not teacher.labelled:
+            raise TooFewExamplesError(
+                f"Too few examples of {quoted(teacher.original.labels)}. A class needs one drawn or judged "
+                f"box, or {MIN_TO_MERGE} objects if it has several prompts."
+            )
+        teacher.fit_all()
+    taught = teacher.taught(name)
+    if several := _repeated(taught.prompt_names):
         warnings.warn(
             f"{quoted(several)}: too few labels to make one row of several prompts. Stock Ultralytics "
             "will number their further rows apart, after all the classes.",
             stacklevel=2,
         )
-    taught = Taught(result.prompt_names, result.embeddings, True, result.ids.tolist(), result.thresholds)
-    taught.lessons = lessons
-    changed = [label for label, lesson in lessons.items() if lesson.method != ORIGINAL]
-    records = [_record(dataset, truths, changed, chosen)] if changed else []
-    return taught.made_with(detector.model.head.fingerprint, [*original.taught_from, *records])
+    return taught
 
 
-def _keep_gains(course: Course, must_change: Collection[str]) -> tuple[Vocabulary, dict[str, Lesson]]:
-    """Drop the candidates that don't beat their originals. That changes the others' rivals, so look again."""
-    before, chosen = course.check({}), course.candidates()
-    while True:
-        after = course.check(chosen) if chosen else before
-        winners = {
-            label: one
-            for label, one in chosen.items()
-            if label in must_change or after[label].f1 > before[label].f1
+class Teacher:
+    """Keeps a sample of labelled pictures' anchors, so that a class can be fitted again after each edit.
+
+    Call `update`, then `fit`, then `taught`, from one thread at a time. The arguments are those of `teach`.
+
+    Attributes:
+        original: The classes as they were given. Every fit starts from them.
+        labelled: The classes that have enough labels to be fitted.
+    """
+
+    def __init__(self, detector: Detector, classes: AnyClasses | None = None, **settings: Any) -> None:
+        self._detector, self._given, self._settings = detector, settings, detector.settings(**settings)
+        if not 0 < self._settings.conf < 1 or self._settings.class_conf:
+            raise ValueError(
+                "teach fits every class to one conf, above 0 and below 1. Leave it at its default."
+            )
+        self.original = detector.vocabulary(classes, self._settings.template, self._settings.imgsz)
+        if namesakes := _repeated(self.original.labels):
+            raise ValueError(
+                f"Several classes are named {quoted(namesakes)}, so labels can't tell them apart."
+            )
+        self._floor = _logit(self._settings.conf)
+        self._pictures: dict[str, sampling.SampledPicture] = {}  # By all that is known of each.
+        self._sample: sampling.Sample | None = None
+        self._rows: dict[str, Matrix] = {}
+        self._lessons: dict[str, Lesson] = {}
+        self._firing: dict[
+            str, tuple[NDArray[np.intp], Matrix]
+        ] = {}  # Each class's anchors and their logits.
+        self.labelled: list[str] = []
+
+    def update(self, truths: Sequence[Truth]) -> None:
+        """Take all that is known now. Only the pictures whose labels changed are read."""
+        wanted = {repr(truth): truth for truth in sampling.limited([*filter(_is_judged, truths)])}
+        guides, pictures = [self.original, *([self._vocabulary()] if self._rows else [])], {}
+        for key, truth in wanted.items():
+            # A picture that was sampled as one of a few has more than its share when there are many.
+            known = self._pictures.get(key)
+            if known and len(known.anchors.boxes) <= 2 * sampling.quota(truth, len(wanted)):
+                pictures[key] = known
+        changed = [truth for key, truth in wanted.items() if key not in pictures]
+        for truth, picture in pictures_of(changed, self._detector.read):
+            count = sampling.quota(truth, len(wanted))
+            sampled = sampling.sample_picture(self._detector, truth, picture, count, guides, self._given)
+            pictures[repr(truth)] = sampled
+        self._pictures, self._sample, self._firing = {key: pictures[key] for key in wanted}, None, {}
+        if wanted:
+            self._sample = sampling.Sample(
+                [*self._pictures.values()], self._detector.model.backbone.projections
+            )
+        names = {box.name for truth in wanted.values() for box in (*truth.objects, *truth.rejected)}
+        objects = Counter(box.name for truth in wanted.values() for box in truth.objects)
+        names -= {name for name in _repeated(self.original.prompt_names) if objects[name] < MIN_TO_MERGE}
+        self.labelled = [label for label in self.original.labels if label in names]
+        for label in self._lessons.keys() - names:
+            self.fit(label)
+
+    def fit(self, label: str) -> Lesson | None:
+        """Fit one class against the others as they stand. One that has no labels returns to its original."""
+        if label not in self.original.labels:
+            raise ValueError(f"{label!r} is not among the classes.")
+        if label not in self.labelled:
+            self._use(label, None)
+            self._lessons.pop(label, None)
+            return None
+        row, self._lessons[label] = self._class_fit(label).best()
+        self._use(label, row)
+        return self._lessons[label]
+
+    def fit_all(self) -> None:
+        """Fit every labelled class twice. The first fits show which anchors the sample has to hold."""
+        for label in self.labelled:
+            self._use(label, self._class_fit(label).draft())
+        truths = [picture.truth for picture in self._pictures.values()]
+        self._pictures = {}
+        self.update(truths)
+        for label in self.labelled:
+            self.fit(label)
+
+    def taught(self, dataset: str | None = None) -> Taught:
+        """Return the classes as they stand, with a record of their teaching that names the `dataset`."""
+        taught, truths = self._vocabulary(), [picture.truth for picture in self._pictures.values()]
+        taught.lessons = dict(self._lessons)
+        facts = sorted(repr(truth._replace(path="")) for truth in truths)
+        imgsz, tile = self._settings.imgsz, self._settings.tile
+        record = {
+            "dataset": dataset,
+            "digest": blake3(json.dumps(facts).encode()).hexdigest(16),
+            "pictures": len(truths),
+            "objects": sum(len(truth.objects) for truth in truths),
+            "rejected": sum(len(truth.rejected) for truth in truths),
+            "labels": [label for label in self.original.labels if label in self._rows],
+            "conf": float(self._settings.conf),
+            "imgsz": None if imgsz is None else np.asarray(imgsz).tolist(),
+            "tile": tile and int(tile),
         }
-        if len(winners) == len(chosen):
-            break
-        chosen = winners
-    methods = {label: chosen[label].method if label in chosen else ORIGINAL for label in before}
-    lessons = {
-        name: Lesson(methods[name], before[name], after[name], course.proposed[name]) for name in before
-    }
-    return course.vocabulary(chosen), lessons
+        records = [*self.original.taught_from, *([record] if self._rows else [])]
+        return taught.made_with(self._detector.model.head.fingerprint, records)
+
+    def _use(self, label: str, row: Matrix | None) -> None:
+        self._firing.pop(label, None)
+        self._rows.pop(label, None)
+        if row is not None:
+            self._rows[label] = row
+
+    def _vocabulary(self) -> Taught:
+        """Put the fitted rows in the place of their labels' prompts. A label's further prompts come last."""
+        original, firsts, others = self.original, {}, []
+        for name, row in zip(original.prompt_names, original.embeddings, strict=True):
+            if name not in firsts:
+                firsts[name] = self._rows.get(name, row)
+            elif name not in self._rows:
+                others.append((name, row))
+        names, rows = zip(*firsts.items(), *others, strict=True)
+        thresholds = {label: conf for label, conf in original.thresholds.items() if label not in self._rows}
+        return Taught(names, np.stack(rows), True, original.ids.tolist(), thresholds)
+
+    def _class_fit(self, label: str) -> ClassFit:
+        assert self._sample is not None
+        number = self.original.labels.index(label)
+        prompts = unit_rows(self.original.embeddings[self.original.label_of_prompt == number])
+        former = self._sample.design.logits(prompts).max(0)
+        former -= _logit(self.original.thresholds.get(label, self._settings.conf))
+        rivals, has_nms = self._rivals(label, self._sample), not self._detector.model.backbone.without_nms
+        targets = ClassTargets(self._sample, label, number, former, rivals, self._settings, has_nms)
+        must_change = len(prompts) > 1 or label in self.original.thresholds
+        return ClassFit(targets, unit_rows(prompts.mean(0, keepdims=True)), self._floor, must_change)
+
+    def _rivals(self, label: str, sample: sampling.Sample) -> Matrix:
+        """Return by how much the best of the other classes exceeds the threshold at each anchor."""
+        current = self._vocabulary()
+        stale = [
+            n for n, name in enumerate(current.prompt_names) if name not in self._firing and name != label
+        ]
+        for start in range(0, len(stale), PROMPTS_AT_ONCE):
+            prompts = stale[start : start + PROMPTS_AT_ONCE]
+            block = sample.design.logits(unit_rows(current.embeddings[prompts])) - np.float32(self._floor)
+            for prompt, logits in zip(prompts, block, strict=True):
+                if (name := current.prompt_names[prompt]) in self._firing:  # From another of its prompts.
+                    np.maximum.at(logits, *self._firing[name])
+                self._firing[name] = np.flatnonzero(logits > 0), logits[logits > 0]
+        best = np.zeros(len(sample.boxes), np.float32)
+        for name, firing in self._firing.items():
+            if name != label:
+                np.maximum.at(best, *firing)
+        return best
 
 
-def _teachable(truths: Sequence[Truth], labels: Sequence[str]) -> list[str]:
-    """Return the labels that have enough examples, and warn of those that have some but too few."""
-    groups, rejected = defaultdict(list), {one.name for truth in truths for one in truth.rejected}
-    for truth in truths:
-        for one in truth.objects:
-            groups[one.name].append(truth.group)
-    enough = [n for n in labels if len(groups[n]) >= MIN_OBJECTS and len(set(groups[n])) >= MIN_GROUPS]
-    short = [name for name in labels if name not in enough and (groups[name] or name in rejected)]
-    counts = [f"{name!r} has {len(groups[name])} in {len(set(groups[name]))}" for name in short or labels]
-    message = (
-        f"Too few examples: a class needs {MIN_OBJECTS} labelled or accepted objects in {MIN_GROUPS} "
-        f"pictures or videos, and {', '.join(counts[:5])}{', among others' * (len(counts) > 5)}. Label more."
-    )
-    if not enough:
-        raise TooFewExamplesError(message)
-    if short:
-        warnings.warn(message, stacklevel=3)
-    return enough
+def _is_judged(truth: Truth) -> bool:
+    return truth.is_complete or bool(truth.objects or truth.rejected)
+
+
+def _logit(score: float) -> float:
+    score = min(max(score, 1e-6), 1 - 1e-6)
+    return math.log(score / (1 - score))
 
 
 @contextmanager
 def _caching_images(detector: Detector) -> Iterator[Detector]:
-    """Lend a detector that has no image cache a temporary one, because each picture is read four times."""
+    """Lend a detector that has no image cache a temporary one, because each picture is read twice."""
     if detector.image_cache is not None:
         yield detector
         return
@@ -136,21 +253,3 @@ def _caching_images(detector: Detector) -> Iterator[Detector]:
 
 def _repeated(names: Sequence[str]) -> list[str]:
     return [name for name, count in Counter(names).items() if count > 1]
-
-
-def _record(
-    dataset: object, truths: Sequence[Truth], labels: list[str], settings: Settings
-) -> dict[str, Any]:
-    """Describe the teaching for the NPZ. The file will be passed on, so it gets no folder's path."""
-    facts = sorted(repr(one._replace(path="")) for one in truths)
-    return {
-        "dataset": Path(dataset).absolute().name if isinstance(dataset, str | os.PathLike) else None,
-        "digest": blake3(json.dumps(facts).encode()).hexdigest(16),
-        "pictures": len(truths),
-        "objects": sum(len(one.objects) for one in truths),
-        "rejected": sum(len(one.rejected) for one in truths),
-        "labels": labels,
-        "conf": float(settings.conf),
-        "imgsz": None if settings.imgsz is None else np.asarray(settings.imgsz).tolist(),
-        "tile": settings.tile and int(settings.tile),
-    }

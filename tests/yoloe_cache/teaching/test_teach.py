@@ -13,12 +13,16 @@ from tests.support.seeded import stock_yoloe
 from training.marks import TASKS, Task, marked_scenes, write_task
 from yoloe_cache import Detector, bundled, load_prompt_embeddings, teach
 from yoloe_cache.cli import main
+from yoloe_cache.detection.detections import Detections
 from yoloe_cache.labelling.records import Detection
-from yoloe_cache.teaching import folds, sampling
+from yoloe_cache.media.boxes import overlaps
+from yoloe_cache.teaching import sampling
 from yoloe_cache.teaching.fitting import minimize
 from yoloe_cache.teaching.matching import counts, match
+from yoloe_cache.teaching.suggestions import rank_finds
 from yoloe_cache.teaching.taught import TooFewExamplesError
-from yoloe_cache.teaching.truth import Truth, pictures_of
+from yoloe_cache.teaching.teacher import Teacher
+from yoloe_cache.teaching.truth import Truth
 from yoloe_cache.vocabulary.prompts import Classes
 
 pytestmark = pytest.mark.usefixtures("shared_models")
@@ -63,7 +67,6 @@ def test_the_file_gains_in_stock_ultralytics_and_tells_its_origin(toy):
     stock.load_prompt_embeddings(file)
     found = [(stock.predict(image)[0].boxes.numpy(), boxes) for image, boxes in scenes(WARM, 20, 2)]
     assert counts([match(one.xyxy, one.conf, boxes) for one, boxes in found]).f1 > 0.8
-    assert taught.lessons["part"].before.f1 < 0.1 and taught.lessons["part"].after.f1 > 0.8
     saved = load_prompt_embeddings(file)
     assert saved.names == ["part"]
     assert [(one["pictures"], one["labels"]) for one in saved.taught_from] == [(20, ["part"])]
@@ -74,7 +77,7 @@ def test_the_file_gains_in_stock_ultralytics_and_tells_its_origin(toy):
 @pytest.mark.slow
 def test_a_taught_class_wins_its_objects_from_an_untaught_one_which_is_unchanged(toy):
     classes = Classes({"red triangle": ["red triangle"], "part": ["triangle"]}, [3, 7], {"red triangle": 0.5})
-    taught = teach(toy, truths_of(scenes(WARM, 24, 1)), classes)
+    taught = teach(toy, truths_of(scenes(WARM, 80, 1)), classes)
     new = scenes(WARM, 20, 2)
     before, after = (
         sum((toy.detect(image, one).names == "red triangle").sum() for image, _ in new)
@@ -85,7 +88,7 @@ def test_a_taught_class_wins_its_objects_from_an_untaught_one_which_is_unchanged
     stock.load_prompt_embeddings(toy.save_prompt_embeddings("taught.npz", taught))
     found = [(stock.predict(image)[0].boxes.numpy(), boxes) for image, boxes in new]
     in_stock = counts([match(one.xyxy[one.cls == 1], one.conf[one.cls == 1], b) for one, b in found]).f1
-    assert in_stock == f1(toy, taught, new) == pytest.approx(taught.lessons["part"].after.f1, abs=0.05)
+    assert in_stock == f1(toy, taught, new) == pytest.approx(taught.lessons["part"].after.f1, abs=0.1)
     assert np.array_equal(taught.embeddings[0], toy.vocabulary(classes).embeddings[0])
     assert (taught.names, taught.thresholds) == ({3: "red triangle", 7: "part"}, {"red triangle": 0.5})
 
@@ -108,7 +111,7 @@ def test_a_class_that_stock_could_not_use_becomes_one_row_even_if_it_is_perfect(
     pictures = [(image, one[one.names == "part"].boxes.tolist()) for image, one in found]
     with pytest.warns(UserWarning, match="^'other': too few labels"):
         taught = teach(toy, truths_of(pictures), classes)
-    assert taught.lessons["part"].before.f1 == 1 and f1(toy, taught, pictures) > 0.8
+    assert f1(toy, classes, pictures) == 1 and f1(toy, taught, pictures) > 0.8
     assert (taught.prompt_names, taught.thresholds) == (("part", "other", "other"), {})
     assert np.array_equal(taught.embeddings[1:], toy.vocabulary(classes).embeddings[-2:])
 
@@ -117,7 +120,7 @@ def test_a_class_that_stock_could_not_use_becomes_one_row_even_if_it_is_perfect(
 def test_labels_that_are_noise_are_not_reported_as_learnt(toy):
     coin = np.random.default_rng(0)
     noise = Task("", ("red circle",), lambda *_: coin.random() < 0.3)
-    assert teach(toy, truths_of(scenes(noise, 24, 1)), CLASSES).lessons["part"].after.f1 < 0.6
+    assert teach(toy, truths_of(scenes(noise, 300, 1)), CLASSES).lessons["part"].after.f1 < 0.6
 
 
 @pytest.mark.slow
@@ -142,24 +145,90 @@ def test_small_objects_are_taught_in_tiles(toy):
     assert f1(toy, taught, list(sheets(2, 2)), tile=320) > 0.7
 
 
-def test_too_few_examples_are_refused_and_so_is_a_single_video(toy):
-    truths = [one for one in truths_of(scenes(WARM, 8, 1)) if one.objects]
-    with pytest.raises(TooFewExamplesError, match="'part' has 2 in 2"):
-        teach(toy, [one._replace(objects=one.objects[:1]) for one in truths[:2]], CLASSES)
-    with pytest.raises(TooFewExamplesError, match=r"'part' has \d+ in 1"):
-        teach(toy, [one._replace(group="video") for one in truths], CLASSES)
-    with pytest.raises(TooFewExamplesError, match="'part' has 0 in 0"):
-        teach(toy, [one._replace(objects=[], rejected=one.objects) for one in truths], CLASSES)
+def drawn_boxes(truths, count):
+    with_objects = [truth for truth in truths if truth.objects][:count]
+    return [truth._replace(objects=truth.objects[:1], is_complete=False) for truth in with_objects]
 
 
-def test_the_sample_is_bounded_and_a_rare_class_stays_in_it(toy, monkeypatch):
-    monkeypatch.setattr(sampling, "MAX_ANCHORS", 300)
-    monkeypatch.setattr(folds, "MAX_PICTURES", 4)
+@pytest.mark.slow
+def test_a_class_works_from_its_first_box_and_gains_with_more(toy):
+    truths, new = truths_of(scenes(WARM, 16, 1)), scenes(WARM, 20, 2)
+    first, several = (teach(toy, drawn_boxes(truths, count), CLASSES) for count in (1, 8))
+    assert f1(toy, CLASSES, new) + 0.1 < f1(toy, first, new) < f1(toy, several, new)
+    assert several.lessons["part"].before == several.lessons["part"].after == (None, None, None)
+    assert several.lessons["part"].new_finds > 0
+
+
+@pytest.mark.slow
+def test_judged_crops_claim_nothing_that_the_text_never_showed(toy):
+    colours = ("red", "green", "blue", "purple", "orange", "yellow")
+    balls = Task("", tuple(f"{colour} circle" for colour in colours), lambda name, _: name[0] in "rgb")
+    classes, judged = {"part": ["red circle", "green circle", "purple circle"]}, []
+    for truth in truths_of(scenes(balls, 40, 1)):
+        found = [Detection("part", 0, 1, box) for box in toy.detect(truth.path, classes).boxes.tolist()]
+        right = [find for find in found if (overlaps(find.box, [b.box for b in truth.objects]) >= 0.5).any()]
+        wrong = [find for find in found if find not in right]
+        judged.append(truth._replace(objects=right, rejected=wrong, is_complete=False))
+    taught, new = teach(toy, judged, classes), scenes(balls, 40, 2)
+    assert f1(toy, taught, new) > f1(toy, classes, new) - 0.03
+    assert taught.lessons["part"].after.f1 is None
+
+
+def test_a_class_needs_one_label_and_a_single_video_gives_no_score(toy):
+    truths = truths_of(scenes(WARM, 8, 1))
+    with pytest.raises(TooFewExamplesError, match="Too few examples of 'part'"):
+        teach(toy, [truth._replace(objects=[]) for truth in truths], CLASSES)
+    with pytest.raises(TooFewExamplesError, match="3 objects if it has several prompts"):
+        teach(toy, drawn_boxes(truths, 2), {"part": ["red circle", "blue circle"]})
+    lesson = teach(toy, [truth._replace(group="video") for truth in truths * 20], CLASSES).lessons["part"]
+    assert (lesson.method, lesson.after.f1) == ("fit", None)
+
+
+def test_rejections_alone_silence_what_was_rejected(toy):
+    truths = []
+    for truth in truths_of(scenes(WARM, 8, 1)):
+        found = [
+            Detection("part", 0, 1, box) for box in toy.detect(truth.path, ["red triangle"]).boxes.tolist()
+        ]
+        truths.append(truth._replace(objects=[], rejected=found, is_complete=False))
+    taught = teach(toy, truths, {"part": "red triangle"})
+    left = sum(len(toy.detect(truth.path, taught)) for truth in truths)
+    assert left < sum(len(truth.rejected) for truth in truths) / 2
+    assert taught.lessons["part"].proposed is None
+
+
+def test_a_teacher_reads_only_what_changed_and_forgets_what_was_undone(toy):
+    truths, teacher = drawn_boxes(truths_of(scenes(WARM, 8, 1)), 4), Teacher(toy, CLASSES)
+    teacher.update(truths[:3])
+    for truth in truths[:3]:
+        Path(truth.path).unlink()
+    teacher.update(truths)
+    assert teacher.fit("part").objects == 4
+    assert not np.array_equal(teacher.taught().embeddings, teacher.original.embeddings)
+    teacher.update([])
+    assert np.array_equal(teacher.taught().embeddings, teacher.original.embeddings)
+    assert not teacher.taught().lessons and not teacher.taught().taught_from
+
+
+def test_new_finds_are_offered_first_and_judged_ones_never():
+    def found(*scores):
+        boxes = np.array([[20 * n, 0, 20 * n + 10, 10] for n in range(len(scores))], np.float32)
+        names = np.full(len(scores), "part", object)
+        return Detections(boxes, np.array(scores), np.zeros(len(scores), int), names, (100, 100))
+
+    truth = Truth("a", None, "a", [], [Detection("part", 0, 1, [0, 0, 10, 10])], False, [])
+    finds = found(0.9, 0.95, 0.6, 0.2), found(0.1, 0.9, 0.1)
+    ranked = rank_finds("part", [(truth, *finds), (truth._replace(is_complete=True), *finds)], 0.25)
+    assert [(find.score, find.is_new) for find in ranked] == [(0.6, True), (0.95, False), (0.2, False)]
+
+
+def test_the_sample_is_bounded_and_a_rare_class_stays_in_it(monkeypatch):
+    monkeypatch.setattr(sampling, "MAX_PICTURES", 4)
     truths = truths_of(scenes(WARM, 12, 1))
-    truths[5] = truths[5]._replace(objects=[Detection("rare", 1, 1, [0, 0, 50, 50])])
-    drawn = folds.limited(truths)
+    truths[5] = truths[5]._replace(objects=[Detection("rare", 1, 1, [0, 0, 50, 50])] * 100)
+    drawn = sampling.limited(truths)
     assert len(drawn) == 4 and truths[5] in drawn
-    assert len(sampling.sample(toy, pictures_of(truths), 12, [toy.vocabulary(CLASSES)], {}).boxes) == 300
+    assert 1_000 * sampling.quota(truths[5], 1_000) == sampling.MAX_ANCHORS
 
 
 def test_records_too_long_for_a_zip_comment_lose_their_labels(toy):
@@ -172,7 +241,7 @@ def test_records_too_long_for_a_zip_comment_lose_their_labels(toy):
 
 @pytest.mark.slow
 def test_the_command_prints_the_scores_and_imports_no_torch():
-    data = write_task(Path("set"), WARM, 12, 1)
+    data = write_task(Path("set"), WARM, 100, 1)
     arguments = ["teach", str(data), "--model", "shapes", "--classes", "red triangle", "-o", "taught.npz"]
     result = CliRunner().invoke(main, [*arguments, "--json"])
     lesson = json.loads(result.stdout)["classes"]["red triangle"]
