@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from cache_core import Budget, Cache
 from cache_core.stores.locations import Location
 from yoloe_cache.detection import selection
+from yoloe_cache.detection.arguments import DetectorArguments
 from yoloe_cache.detection.detections import Detections
 from yoloe_cache.detection.image_cache import ImageCache
 from yoloe_cache.detection.masks import masks_in_boxes
@@ -33,7 +34,7 @@ from yoloe_cache.vocabulary.embedder import AnyClasses, Embedder
 from yoloe_cache.vocabulary.npz import save_prompt_embeddings
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
-DEFAULT_MODEL = "yoloe-11s-seg.pt"
+DEFAULT_MODEL = DetectorArguments.model
 IMAGES_AHEAD = 2
 
 
@@ -76,6 +77,7 @@ class Detector:
         image_budget: Byte limits for the images.
 
     Attributes:
+        arguments: Those that open the same detector again, from any folder.
         identity: Which weights and encoder these are, by content.
         model: The opened network, for this package's own jobs.
     """
@@ -103,12 +105,12 @@ class Detector:
         self._backbone = self.model.backbone
         self.image_cache = ImageCache(vectors.location, image_budget) if cache_images else None
         arguments = self.model.path.absolute(), runtime, encoder, vectors.location, cache_images
-        self._reopen = partial(
-            type(self), *arguments, device=device, nms=nms, budget=budget, image_budget=image_budget
+        self.arguments = DetectorArguments(
+            *arguments, device=device, nms=nms, budget=budget, image_budget=image_budget
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._reopen, ()
+        return partial(type(self), **vars(self.arguments)), ()
 
     @property
     def cache(self) -> Cache[NDArray[Any]]:

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
-from cache_core import Budget, Cache
-from cache_core.stores.locations import Location
+from cache_core import Cache
 from yoloe_cache import bundled
+from yoloe_cache.detection.arguments import DetectorArguments
 from yoloe_cache.network.errors import NeedsUltralyticsError
 
 if TYPE_CHECKING:
@@ -34,27 +34,15 @@ class AnyDetector(Protocol):
     def stream(self, images: Iterable[Any], classes: Any, **settings: Any) -> Iterator["Detections"]: ...
 
 
-@dataclass(frozen=True)
-class LazyDetector:
+class LazyDetector(DetectorArguments):
     """`Detector`'s arguments, for `label`, which loads the model only if some source needs it."""
-
-    model: str | os.PathLike[str] = "yoloe-11s-seg.pt"
-    runtime: str = "auto"
-    encoder: str | os.PathLike[str] | None = None
-    cache: Location = None
-    cache_images: bool = False
-    _: KW_ONLY
-    device: str | int | None = None
-    nms: bool | None = None
-    budget: Budget | None = None
-    image_budget: Budget | None = None
 
     @classmethod
     def like(cls, detector: "Detector") -> Self:
-        """Return the arguments that open the same detector again, as pickling it would."""
-        reopen = detector.__reduce__()[0]
-        model = bundled.MODEL_NAME if detector.identity.name == bundled.MODEL_NAME else reopen.args[0]
-        return cls(model, *reopen.args[1:], **reopen.keywords)
+        """Return the arguments that open the same detector again."""
+        lazy = cls(**vars(detector.arguments))
+        is_toy = detector.identity.name == bundled.MODEL_NAME
+        return replace(lazy, model=bundled.MODEL_NAME) if is_toy else lazy
 
     def open(self, track: bool = False) -> AnyDetector:
         """Load the model. Tracking, and models that a `Detector` can't run, go through Ultralytics."""
