@@ -14,7 +14,7 @@ from pkgutil import resolve_name
 from blake3 import blake3
 
 from cache_core import make_key
-from yoloe_cache.labelling.edits import resolve, review_of
+from yoloe_cache.labelling.edits import Review, resolve, review_of
 from yoloe_cache.labelling.folder import Origin, OutputFolder
 from yoloe_cache.labelling.formats import FORMATS, format_of
 from yoloe_cache.labelling.intake import Intake
@@ -84,7 +84,7 @@ class Job:
     def count_frames(self) -> tuple[int, int, int]:
         """Count the folder's frames: those with a person's work, those that are finished, and all."""
         entries = [entry for _, entry in self._members(self._wish.formats[0])]
-        reviews = [review_of(edits) for entry in entries for edits in self._log.frames(entry.id).values()]
+        reviews = [review for entry in entries for review in self._reviews(entry)]
         classes = set(self._wish.setup.ids)
         finished = sum(review.finished >= classes for review in reviews)
         return (
@@ -92,6 +92,14 @@ class Job:
             finished,
             sum(entry.latest.frames for entry in entries if entry.latest),
         )
+
+    def _reviews(self, entry: Entry) -> list[Review]:
+        """List a source's reviews, but not of frames that today's stride, start or end leave out."""
+        edits = self._log.frames(entry.id)
+        if edits and entry.latest and (source := entry.source()).is_video:
+            labelled = {record.number for record in self._journal.records(entry.latest.id, source)}
+            return [review_of(edits[frame]) for frame in edits if frame in labelled]
+        return list(map(review_of, edits.values()))
 
     def _new_writer(self, name: str) -> Writer:
         target, setup = self.plan.targets[name], self.plan.setup_of(name)

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -16,7 +16,7 @@ from yoloe_cache.labelling.model import File
 from yoloe_cache.labelling.readers import MAX_LABEL_BYTES, clipped, has_area, read_voc, read_yolo
 from yoloe_cache.labelling.records import Detection, Record
 
-READERS = {".txt": read_yolo, ".xml": read_voc}
+READERS: dict[str, Callable[..., list[Detection]]] = {".txt": read_yolo, ".xml": read_voc}
 COCO_FORMATS = "coco", "cvat"
 CLASS_LIST = "classes.txt"  # labelImg reads and writes it beside the label files.
 MAX_COCO_BYTES = 2**31

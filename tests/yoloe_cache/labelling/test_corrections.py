@@ -174,6 +174,14 @@ def test_edits_that_are_unreadable_or_disagree_are_named_and_left_alone():
     assert voc_boxes("b") == [BOX] and (VOC / "Annotations/a.xml").read_text() == text
 
 
+def test_a_corrected_frame_that_the_stride_leaves_out_is_not_counted():
+    write_video("clip.avi", 4)
+    label("yolo", sources=["clip.avi"])
+    (LABELS / "clip.avi/000001.txt").write_text(EDIT)
+    assert "Reviewed: 1" not in label("yolo", "--stride=2", "--only-reviewed", sources=["clip.avi"])
+    assert "Reviewed: 1. Not reviewed: 3." in label("yolo", "--only-reviewed", sources=["clip.avi"])
+
+
 def test_other_line_endings_are_no_edit():
     drawings("in/a.jpg")
     label("yolo")
