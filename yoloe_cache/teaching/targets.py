@@ -35,7 +35,7 @@ class ClassTargets:
         objects: For each anchor, the number of the object that its box finds, or -1.
         thresholds: The logit that each anchor is fitted to lie above or below.
         trust: From 0 to 1, how much there is to lose by leaving the text. It is high if the text finds things
-            that nobody rejects, and it falls as judgements of both kinds come to keep a fit in check.
+            that nobody rejects, and comes near the labelled objects. It falls as judgements add up.
     """
 
     def __init__(
@@ -132,8 +132,10 @@ class ClassTargets:
         false_alarms = (self.is_finished[self.sample.pictures[finds]] & (self.objects[finds] < 0)).sum()
         activity = len(finds) / (len(finds) + 1 + objects / 5)
         precision = (right + 1) / (right + wrong + false_alarms + 1)
+        nearly_found = len(np.unique(pairs.boxes[on_object & (self.former[pairs.anchors] > -2 * NEAR)]))
+        recall = (nearly_found + 0.2) / (self.counts.sum() + 0.2)
         evidence = min(rejections + false_alarms, objects)
-        return float(activity * precision**2 / (1 + (evidence / 5) ** 2))
+        return float(activity * (precision * recall) ** 2 / (1 + (evidence / 5) ** 2))
 
     def _judged_weights(self, is_rejected: NDArray[np.bool_], on_other: NDArray[np.bool_]) -> Matrix:
         """Weigh the anchors that are known to be wrong, so that many of them don't drown a few objects."""

@@ -128,7 +128,10 @@ def test_labels_that_are_noise_are_not_reported_as_learnt(toy):
 def test_objects_that_nobody_judged_are_not_learnt_as_absent(toy, partly):
     red = Task("", ("red circle",) * 3 + ("blue square",), lambda name, _: name == "red circle")
     truths = [one._replace(objects=one.objects[:1], **partly) for one in truths_of(scenes(red, 16, 1))]
-    assert f1(toy, teach(toy, truths, CLASSES), scenes(red, 20, 2)) > 0.8
+    taught = teach(toy, truths, CLASSES)
+    found = [(toy.detect(image, taught), boxes) for image, boxes in scenes(red, 20, 2)]
+    total = counts([match(finds.boxes, finds.scores, boxes) for finds, boxes in found])
+    assert total.recall > 0.9 and total.precision > 0.6  # Nobody has rejected the text's blue squares.
 
 
 @pytest.mark.slow
