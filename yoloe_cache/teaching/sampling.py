@@ -109,7 +109,7 @@ def sample_picture(
     for view, rows in _views(detector, picture, labelled, settings):
         anchors = _anchors(detector, view, guides, rng).take(rows)
         if kept is not None:
-            anchors = Anchors(*(np.concatenate(both) for both in zip(kept, anchors, strict=True)))
+            anchors = Anchors(*map(np.concatenate, zip(*[kept, anchors], strict=True)))
         best = np.argsort(_ranks(anchors, labelled))[:count]
         kept = anchors.take(best[np.argsort(anchors.levels[best], kind="stable")])
     assert kept is not None
