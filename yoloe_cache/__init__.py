@@ -49,3 +49,7 @@ def __getattr__(name: str) -> Any:
     if name == "CachedYOLOE":
         import_module(f"{__name__}.upstream")  # Without torch, it says which install has it.
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]

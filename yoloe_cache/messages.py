@@ -20,3 +20,9 @@ def quoted(names: Sequence[str], limit: int = 3) -> str:
     """Quote the first few names for a message."""
     shown = ", ".join(repr(name if len(name) <= 60 else name[:57] + "...") for name in names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def aligned(rows: list[list[str]]) -> str:
+    """Lay out a table, with its first column to the left and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows)

@@ -12,6 +12,7 @@ from cache_core.console import ModelCommand, help_section, print_result, printab
 from yoloe_cache.cli import scoring
 from yoloe_cache.cli.classes import ClassOptions, class_options, embeddings_option
 from yoloe_cache.cli.options import class_conf_option, conf_option, iou_option, overlap_option, tile_option
+from yoloe_cache.messages import aligned
 
 if TYPE_CHECKING:
     from yoloe_cache.teaching.scores import Scores
@@ -91,7 +92,7 @@ def _table(scores: "Scores") -> str:
     ]
     if len(scores) > 1:
         rows.append(row("(mean)", sum(one.objects for one in scores.values()), scores.mean))
-    return scoring.aligned(rows)
+    return aligned(rows)
 
 
 def _summary(scores: "Scores", mistakes: Path | None, seconds: float) -> str:

@@ -40,16 +40,7 @@ def print_frame(record: Record, as_json: bool, prefix: str = "") -> None:
         mark = " (corrected by hand)" if record.is_corrected else ""
         _print(printable(f"{prefix}{where}: {counts or 'nothing found'}{mark}"))
         return
-    detections = [
-        {"name": one.name, "class": one.id, "confidence": one.confidence, "box": one.box}
-        | ({} if one.track is None else {"id": one.track})
-        | ({"corrected": True} if record.is_persons(one) else {})
-        for one in record.detections
-    ]
-    frame = {} if number is None else {"frame": number}
-    cut = {"truncated": True} if record.is_truncated else {}
-    edited = {"corrected": True} if record.is_corrected else {}
-    _print(json.dumps({"source": source, **frame, **cut, **edited, "detections": detections}))
+    _print(record.as_json())
 
 
 def _print(line: str) -> None:

@@ -61,11 +61,6 @@ def given_settings(options: dict[str, Any], wanted: ClassOptions) -> dict[str, A
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def aligned(rows: list[list[str]]) -> str:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows)
-
-
 def warn_of_few_boxes(classes: Mapping[str, Any]) -> None:
     if boxless := [name for name, one in classes.items() if one.proposed < FEW_PROPOSED]:
         message = (

@@ -54,7 +54,7 @@ def teach(
         taught = teacher.teach(detector, dataset, classes, **scoring.given_settings(options, wanted))
     detector.save_prompt_embeddings(output, taught)
     fields = {label: _fields(lesson) for label, lesson in taught.lessons.items()}
-    print_result(json.dumps({"classes": fields}) if as_json else _table(taught.lessons))
+    print_result(json.dumps({"classes": fields}) if as_json else str(taught))
     warn_of_npz_losses(taught.ids.tolist(), taught.thresholds)
     scoring.warn_of_few_boxes({label: got for label, got in taught.lessons.items() if got.objects})
     _say_what_is_unknown(taught.lessons)
@@ -63,19 +63,6 @@ def teach(
 
 def _fields(lesson: "Lesson") -> dict[str, Any]:
     return lesson._asdict() | {"before": lesson.before._asdict(), "after": lesson.after._asdict()}
-
-
-def _table(lessons: Mapping[str, "Lesson"]) -> str:
-    def shown(value: float | None) -> str:
-        return "?" if value is None else f"{value:.2f}"
-
-    rows = [["Class", "Objects", "Precision", "Recall", "F1", "Proposed", "New finds", "Kept"]]
-    for label, lesson in lessons.items():
-        scores = zip(lesson.before, lesson.after, strict=True)
-        changes = ("?" if new is None else f"{shown(old)} -> {shown(new)}" for old, new in scores)
-        rest = shown(lesson.proposed), f"{lesson.new_finds:,}", lesson.method
-        rows.append([printable(label), f"{lesson.objects:,}", *changes, *rest])
-    return scoring.aligned(rows)
 
 
 def _say_what_is_unknown(lessons: Mapping[str, "Lesson"]) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cache_core import Budget, Cache
+from cache_core.files import user_path
 from cache_core.stores.locations import Location
 from yoloe_cache.detection import selection
 from yoloe_cache.detection.arguments import DetectorArguments
@@ -164,7 +165,12 @@ class Detector:
             settings: `conf`, `masks` and the other fields of `Settings`.
         """
         request = self._request(classes, self.settings(*args, **settings))
-        return request.settings.warn_if_truncated(next(self._detect([self.read(image)], request)))
+        found = request.settings.warn_if_truncated(next(self._detect([self.read(image)], request)))
+        return (
+            replace(found, path=str(user_path(image).absolute()))
+            if isinstance(image, str | os.PathLike)
+            else found
+        )
 
     def stream(
         self, images: Iterable[Any], classes: AnyClasses | None = None, *args: Any, **settings: Any

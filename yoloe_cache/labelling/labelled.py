@@ -52,11 +52,10 @@ def record_of(source: Source, number: int | None, seconds: float | None, found: 
 
 
 def rows_of(found: Detections, with_polygons: bool = False) -> list[Detection]:
-    nothing = [None] * len(found)
-    tracks = nothing if found.track_ids is None else found.track_ids.tolist()
-    polygons = map(outline, found.mask_crops) if with_polygons and found.mask_crops else nothing
-    columns = found.names, found.class_ids.tolist(), found.scores.tolist(), found.boxes.tolist()
-    return [Detection(*row) for row in zip(*columns, tracks, polygons, strict=True)]
+    polygons = map(outline, found.mask_crops) if with_polygons and found.mask_crops else [None] * len(found)
+    return [
+        Detection(*values, polygon) for values, polygon in zip(found.plain_values(), polygons, strict=True)
+    ]
 
 
 Outcome = Labelled | Record | Fault  # A record alone will do if no writer needs the frame.

@@ -1,8 +1,10 @@
 """What is remembered of a labelled frame. Files about a whole data set are written from these alone."""
 
+import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from yoloe_cache.detection.detections import as_row
 from yoloe_cache.media.sources import Source
 
 
@@ -34,6 +36,18 @@ class Record(NamedTuple):
     digest: str = ""  # Of the source's content, once that has been read to the end.
     rejected: Sequence[Detection] = ()  # The boxes that a person judged not to be of that name.
     checked_classes: Sequence[str] | None = None  # Those that a corrected frame was checked for, if known.
+
+    def as_json(self) -> str:
+        """Return its line of `detect --json`."""
+        rows = [
+            as_row(label.name, label.id, label.confidence, label.box, label.track)
+            | ({"corrected": True} if self.is_persons(label) else {})
+            for label in self.detections
+        ]
+        frame = {} if self.number is None else {"frame": self.number}
+        cut = {"truncated": True} if self.is_truncated else {}
+        edited = {"corrected": True} if self.is_corrected else {}
+        return json.dumps({"source": self.source.path, **frame, **cut, **edited, "detections": rows})
 
     def is_persons(self, detection: Detection) -> bool:
         return self.is_corrected or detection.is_judged

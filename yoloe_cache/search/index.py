@@ -24,7 +24,7 @@ from yoloe_cache.search.extraction import Extracted, Extractor, Recipe, check_co
 from yoloe_cache.search.folder import IndexFolder
 from yoloe_cache.search.model import IndexModel
 from yoloe_cache.search.objects import ObjectChooser, broad_names
-from yoloe_cache.search.ranking import Match, Ranking
+from yoloe_cache.search.ranking import Matches, Ranking
 from yoloe_cache.search.scan import Query
 from yoloe_cache.search.verifying import Recall
 from yoloe_cache.search.writing import IndexWriter, Update
@@ -108,7 +108,7 @@ class PhotoIndex:
         verify: bool = False,
         template: str | None = None,
         **settings: Any,
-    ) -> list[Match]:
+    ) -> Matches:
         """Return the images that show any of the classes, best first.
 
         Changed files and damaged parts of the index are left out, with a warning.
@@ -133,7 +133,7 @@ class PhotoIndex:
             limit, best = settings.get("max_det"), islice(ranking.best_first(top), top)
             matches = [replace(match, detections=match.detections.limited(limit)) for match in best]
         ranking.warn()
-        return matches
+        return Matches(matches)
 
     def recall(
         self, classes: AnyClasses, sample: int = 200, *, template: str | None = None, **settings: Any

@@ -7,10 +7,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from yoloe_cache.detection.detections import Detections
+from yoloe_cache.detection.detections import SHOWN_ROWS, SHOWN_SIDE, Detections, html_figure
 from yoloe_cache.media.changes import state_if_unchanged
+from yoloe_cache.media.frames import Fault, Frame, read_frames
+from yoloe_cache.media.kinds import WHOLE, Clip
+from yoloe_cache.media.pictures import Picture
+from yoloe_cache.media.sources import Source
 from yoloe_cache.media.stills.outdated import is_outdated
 from yoloe_cache.search.extraction import Recipe
 from yoloe_cache.search.folder import DamagedIndexWarning, IndexFolder, Manifest
@@ -18,6 +23,10 @@ from yoloe_cache.search.leaders import Leaders
 from yoloe_cache.search.scan import Query
 from yoloe_cache.search.segments import DamagedSegmentError, FrameRun, ReadBuffer, Segment
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+INSTANT = 1e-3  # Seconds.
 MAX_BATCH = 2**14
 # A scan keeps this many times the expected matches, which is three batches. If stale files or failed
 # verifications use those up, the next scan goes deeper.
@@ -39,6 +48,43 @@ class Match:
     def score(self) -> float:
         """Return the score of the best object."""
         return float(self.detections.scores.max(initial=0))
+
+    def to_rows(self) -> list[dict[str, Any]]:
+        """Return a dict of plain values for each object, with the image that it is in."""
+        place = {"source": self.path, "frame": self.frame, "seconds": self.seconds}
+        return [place | row for row in self.detections.to_rows()]
+
+    def draw(self) -> "Image":
+        """Read the image or the frame, and return it as a PIL image with the boxes."""
+        frame = frame_of(self, Source(self.path, Path(self.path).name, ""))
+        if isinstance(frame, Fault):
+            raise ValueError(f"Can't read {self.path}: {frame.cause}.")
+        return self.detections.draw(frame.picture.pixels)
+
+    def _repr_html_(self, side: int = SHOWN_SIDE) -> str:
+        frame = "" if self.frame is None else f", frame {self.frame}"
+        return html_figure(self.draw, f"{self.score:.2f} {Path(self.path).name}{frame}", side)
+
+
+class Matches(list[Match]):
+    """A list of matches, which a notebook shows as pictures."""
+
+    def to_rows(self) -> list[dict[str, Any]]:
+        return [row for match in self for row in match.to_rows()]
+
+    def _repr_html_(self) -> str:
+        figures = "".join(match._repr_html_(SHOWN_SIDE // 2) for match in self[:SHOWN_ROWS])
+        return f"<p>Matches: {len(self):,}</p>{figures}"
+
+
+def frame_of(match: Match, source: Source) -> Frame | Fault:
+    """Return a match's frame. An image is decoded only if somebody asks for its pixels."""
+    seconds = match.seconds
+    clip = WHOLE if seconds is None else Clip(1, max(seconds - INSTANT, 0), seconds + INSTANT)
+    for frame in read_frames([source], Picture, clip):
+        if isinstance(frame, Fault) or frame.number == match.frame:
+            return frame
+    return Fault(source, f"frame {match.frame} can't be found")
 
 
 class _Merged(Exception):

@@ -17,8 +17,7 @@ from yoloe_cache.labelling.request import Request
 from yoloe_cache.media.frames import Fault
 from yoloe_cache.media.sources import Found, Source, common_root
 from yoloe_cache.search.index import PhotoIndex
-from yoloe_cache.search.ranking import Match
-from yoloe_cache.search.verifying import frame_of
+from yoloe_cache.search.ranking import Match, frame_of
 from yoloe_cache.vocabulary.embedder import AnyClasses
 
 SECONDS_A_FRAME = 1.0  # In the video that is made of a video's matches.

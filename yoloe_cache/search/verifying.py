@@ -7,18 +7,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from yoloe_cache.detection.detector import Detector
-from yoloe_cache.media.frames import Fault, Frame, read_frames
-from yoloe_cache.media.kinds import WHOLE, Clip
-from yoloe_cache.media.pictures import Picture
+from yoloe_cache.media.frames import Fault
 from yoloe_cache.media.sources import Source
 from yoloe_cache.search.extraction import Recipe
-from yoloe_cache.search.ranking import Match
+from yoloe_cache.search.ranking import Match, frame_of
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 # The index may lack an object's best anchor, so it tends to score low. The shortlist makes up for both.
 SHORTLIST_CONF_SHARE = 0.5
 SHORTLIST_FACTOR, MIN_SHORTLIST = 3, 30
-INSTANT = 1e-3  # Seconds.
 
 
 class Recall(NamedTuple):
@@ -28,16 +25,6 @@ class Recall(NamedTuple):
     detected: int  # Those in which `detect` finds something.
     found: int  # Those of them that a search finds.
     shortlisted: int  # Those of them that a search can find if it verifies.
-
-
-def frame_of(match: Match, source: Source) -> Frame | Fault:
-    """Return a match's frame. An image is decoded only if somebody asks for its pixels."""
-    seconds = match.seconds
-    clip = WHOLE if seconds is None else Clip(1, max(seconds - INSTANT, 0), seconds + INSTANT)
-    for frame in read_frames([source], Picture, clip):
-        if isinstance(frame, Fault) or frame.number == match.frame:
-            return frame
-    return Fault(source, f"frame {match.frame} can't be found")
 
 
 def detected_again(

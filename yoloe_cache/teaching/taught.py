@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from cache_core.console import printable
+from yoloe_cache.messages import aligned
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 FIT, PROMPT, ORIGINAL = "fit", "prompt", "original"
@@ -36,13 +38,25 @@ class Lesson(NamedTuple):
 
 
 class Taught(Vocabulary):
-    """Classes for `detect`, `label` or `save_prompt_embeddings`.
+    """Classes for `detect`, `label` or `save_prompt_embeddings`. It prints as a table of its lessons.
 
     Attributes:
         lessons: By label, for the classes that had examples.
     """
 
     lessons: dict[str, Lesson] = {}  # noqa: RUF012 (it is replaced, and never changed)
+
+    def __repr__(self) -> str:
+        def shown(value: float | None) -> str:
+            return "?" if value is None else f"{value:.2f}"
+
+        rows = [["Class", "Objects", "Precision", "Recall", "F1", "Proposed", "New finds", "Kept"]]
+        for label, lesson in self.lessons.items():
+            scores = zip(lesson.before, lesson.after, strict=True)
+            changes = ("?" if new is None else f"{shown(old)} -> {shown(new)}" for old, new in scores)
+            rest = shown(lesson.proposed), f"{lesson.new_finds:,}", lesson.method
+            rows.append([printable(label), f"{lesson.objects:,}", *changes, *rest])
+        return aligned(rows)
 
 
 class TooFewExamplesError(ValueError):

@@ -5,8 +5,9 @@ from itertools import combinations
 import numpy as np
 
 from yoloe_cache.detection.detections import Detections
-from yoloe_cache.labelling.drawing import annotated, class_colour, text_colour
+from yoloe_cache.detection.drawing import class_colour, text_colour
 from yoloe_cache.labelling.labelled import Labelled
+from yoloe_cache.labelling.writers.pictures import annotated
 from yoloe_cache.media.frames import Frame
 from yoloe_cache.media.pictures import Picture
 from yoloe_cache.media.sources import Source

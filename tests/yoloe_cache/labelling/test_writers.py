@@ -16,13 +16,12 @@ from pycocotools.coco import COCO
 from tests.support.outputs import output_folder
 from yoloe_cache.detection.detections import Detections
 from yoloe_cache.detection.masks import Mask
-from yoloe_cache.labelling.drawing import annotated
 from yoloe_cache.labelling.formats import FORMATS
 from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.readers import read_voc, read_yolo
 from yoloe_cache.labelling.records import Detection
 from yoloe_cache.labelling.writers.base import Dataset
-from yoloe_cache.labelling.writers.pictures import encoded
+from yoloe_cache.labelling.writers.pictures import annotated, encoded
 from yoloe_cache.media.frames import Frame
 from yoloe_cache.media.pictures import Picture
 from yoloe_cache.media.sources import Source

@@ -16,11 +16,11 @@ from PIL import Image
 from tests.yoloe_cache.labelling.test_labelling import detect
 from yoloe_cache import Detector
 from yoloe_cache.bundled import PICTURE
+from yoloe_cache.detection import lettering
 from yoloe_cache.detection.detections import Detections
 from yoloe_cache.detection.masks import Mask
-from yoloe_cache.labelling import lettering
-from yoloe_cache.labelling.drawing import annotated
 from yoloe_cache.labelling.labelled import Labelled
+from yoloe_cache.labelling.writers.pictures import annotated
 from yoloe_cache.media.frames import Frame
 from yoloe_cache.media.pictures import Picture
 from yoloe_cache.media.sources import Source

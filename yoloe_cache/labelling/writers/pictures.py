@@ -8,8 +8,9 @@ from typing import Any
 import cv2
 from numpy.typing import NDArray
 
-from yoloe_cache.labelling.drawing import annotated
+from yoloe_cache.detection.drawing import Mark, drawn
 from yoloe_cache.labelling.labelled import Labelled
+from yoloe_cache.labelling.outlines import filled
 from yoloe_cache.labelling.writers.base import Writer
 from yoloe_cache.labelling.writers.file_names import fitted
 from yoloe_cache.media.kinds import WRITABLE_SUFFIXES
@@ -17,6 +18,26 @@ from yoloe_cache.media.pictures import Pixels
 from yoloe_cache.media.sources import Source
 
 MAX_JPEG_SIDE = 65_500
+
+
+def annotated(labelled: Labelled) -> Pixels:
+    """Draw the labels on a copy of the picture. A person's labels are shown without a score."""
+    pixels, labels = labelled.frame.picture.pixels, labelled.correction
+    if labels is None:
+        return labelled.found.drawn_on(pixels)
+    marks = [
+        Mark(
+            label.name,
+            label.id,
+            None if labels.is_persons(label) else label.confidence,
+            label.box,
+            label.track,
+        )
+        for label in labels.detections
+    ]
+    return drawn(
+        pixels, marks, ((filled(label.polygon), label.id) for label in labels.detections if label.polygon)
+    )
 
 
 def encoded(image: NDArray[Any], suffix: str, *options: int) -> bytes:

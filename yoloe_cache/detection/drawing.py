@@ -3,18 +3,16 @@
 import colorsys
 import unicodedata
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import product
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
+from yoloe_cache.detection.lettering import lettering
 from yoloe_cache.detection.masks import Mask
-from yoloe_cache.labelling.labelled import Labelled, rows_of
-from yoloe_cache.labelling.lettering import lettering
-from yoloe_cache.labelling.outlines import filled
-from yoloe_cache.labelling.records import Detection
 from yoloe_cache.media.pictures import Pixels
 
 MASK_OPACITY = 0.4
@@ -28,15 +26,21 @@ FREE, SMALL_OBJECT, TAG = range(3)  # What a part of the picture holds.
 Colour = tuple[int, ...]
 
 
-def annotated(labelled: Labelled) -> Pixels:
-    """Draw the labels on a copy of the picture. A person's labels are shown without a score."""
-    canvas = labelled.frame.picture.pixels.copy()
-    for mask, class_id in _masks(labelled):
+class Mark(NamedTuple):
+    name: str
+    id: int
+    confidence: float | None  # None for a person's label.
+    box: list[float]
+    track: int | None
+
+
+def drawn(pixels: Pixels, detections: Sequence[Mark], masks: Iterable[tuple[Mask, int]]) -> Pixels:
+    """Draw boxes, and masks with their class ids, on a copy of the picture."""
+    canvas = pixels.copy()
+    for mask, class_id in masks:
         _tint(canvas, mask, class_colour(class_id))
-    line = max(round(0.0012 * sum(labelled.size)), 2)
-    size = max(round(0.011 * sum(labelled.size)), MIN_FONT_SIZE)
-    corrected = labelled.correction
-    detections = corrected.detections if corrected else rows_of(labelled.found)
+    line = max(round(0.0012 * sum(canvas.shape[:2])), 2)
+    size = max(round(0.011 * sum(canvas.shape[:2])), MIN_FONT_SIZE)
     layout = _Layout(canvas, line)
     for detection in reversed(detections):  # The best end up on top.
         left, top, right, bottom = map(round, detection.box)
@@ -46,19 +50,11 @@ def annotated(labelled: Labelled) -> Pixels:
     # Each class's best chooses its place first, and may hide a small object: its tag explains the colour.
     best = {detection.id: detection for detection in reversed(detections)}
     for detection in sorted(detections, key=lambda other: other is not best[other.id]):
-        ink = _text(detection, size, has_score=not (corrected and corrected.is_persons(detection)))
-        ink = ink[: canvas.shape[0], : canvas.shape[1]]
+        ink = _text(detection, size)[: canvas.shape[0], : canvas.shape[1]]
         may_cover = SMALL_OBJECT if detection is best[detection.id] else FREE
         if place := layout.place_tag(ink, detection.box, may_cover):
             canvas[place] = _shades(class_colour(detection.id)).take(ink, 0)
     return canvas
-
-
-def _masks(labelled: Labelled) -> Iterable[tuple[Mask, int]]:
-    """Return each mask with its class id."""
-    if labelled.correction is None:
-        return zip(labelled.found.mask_crops or (), labelled.found.class_ids.tolist(), strict=False)
-    return ((filled(one.polygon), one.id) for one in labelled.correction.detections if one.polygon)
 
 
 def _tint(canvas: Pixels, mask: Mask, colour: Colour) -> None:
@@ -70,13 +66,13 @@ def _tint(canvas: Pixels, mask: Mask, colour: Colour) -> None:
             cv2.copyTo(cv2.transform(region, blend), band.pixels.view(np.uint8), region)
 
 
-def _text(detection: Detection, size: int, has_score: bool) -> Pixels:
+def _text(detection: Mark, size: int) -> Pixels:
     left, _, right, _ = detection.box
     # In a large photo, a small object's tag would hide its neighbours.
     size = min(max(round(right - left) // 6, size // 3, MIN_FONT_SIZE), size)
     track = "" if detection.track is None else f"#{detection.track} "
-    decimals = 2 if detection.confidence >= 0.1 else 3
-    score = f" {detection.confidence:.{decimals}f}" if has_score else ""
+    confidence = detection.confidence
+    score = "" if confidence is None else f" {confidence:.{2 if confidence >= 0.1 else 3}f}"
     name = _name(detection.name, detection.id, size)
     parts = lettering(f" {track}", size), name, lettering(f"{score} ", size)
     return np.hstack([part for part in parts if part is not None])
