@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 import click
 import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from starlette.formparsers import MultiPartException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
@@ -57,6 +58,7 @@ class Guard:
         takes_bearer: Whether the token may come as the API key. A proxy would send that on.
         has_page: Whether people open / in a browser. A link from anywhere may then lead there, and the token
             may come as ?token=, which a cookie remembers.
+        token_field: The field of a form that may hold the token, for clients that can't set a header.
     """
 
     def __init__(
@@ -68,9 +70,10 @@ class Guard:
         *,
         takes_bearer: bool = True,
         has_page: bool = False,
+        token_field: str | None = None,
     ) -> None:
         self._app, self._access, self._refusal = app, access, refusal
-        self._takes_bearer, self._has_page = takes_bearer, has_page
+        self._takes_bearer, self._has_page, self._token_field = takes_bearer, has_page, token_field
         # Servers on one host share their cookies, so each token has a name of its own.
         self._cookie_name = "token-" + make_key("cookie name", access.token or "")[:8]
         self._cookie = make_key("cookie", access.token or "")
@@ -89,19 +92,24 @@ class Guard:
 
     async def _admit(self, request: Request, send: Send) -> None:
         scope, access = request.scope, self._access
+        lacks_token = (
+            access.token and scope["path"] != "/health" and not self._has_token(request, access.token)
+        )
         if self._is_from_another_site(request):
             refusal = self._refusal(403, "A web page from another origin can't use this server.")
         elif not (access.token or _is_our_name(request.headers.get("host", ""), access.host)):
             # A site can point its own name at this machine, but its page doesn't know the token.
             message = "The Host header is not localhost, an IP address or --host. Other names need --token."
             refusal = self._refusal(403, message)
-        elif access.token and scope["path"] != "/health" and not self._has_token(request, access.token):
-            ways = [f"in the header {TOKEN_HEADER}"]
-            ways += ["as the API key"] * self._takes_bearer + ["as ?token= in the address"] * self._has_page
-            refusal = self._refusal(401, f"Send this server's token {' or '.join(ways)}.")
+        elif lacks_token and not (self._token_field and "form" in request.headers.get("content-type", "")):
+            refusal = self._asking_for_token()
         elif (body := await _read_body(request, access.max_body)) is None:
             message = f"The body is over this server's --max-body of {access.max_body:,} bytes."
             refusal = self._refusal(413, message)
+        elif lacks_token and not await self._has_token_field(
+            Request(scope, _replaying(body, request.receive))
+        ):
+            refusal = self._asking_for_token()
         else:
             if self._has_page and scope["path"] == "/" and access.token and "token" in request.query_params:
                 send = _setting_cookie(send, f"{self._cookie_name}={self._cookie}")
@@ -126,6 +134,18 @@ class Guard:
             pairs.append((request.query_params.get("token", ""), token))
             pairs.append((request.cookies.get(self._cookie_name, ""), self._cookie))
         return any(hmac.compare_digest(given.encode(), wanted.encode()) for given, wanted in pairs)
+
+    async def _has_token_field(self, request: Request) -> bool:
+        with suppress(MultiPartException, ValueError):
+            async with request.form(max_files=1, max_fields=32) as form:
+                given, token = form.get(self._token_field or ""), self._access.token or ""
+                return isinstance(given, str) and hmac.compare_digest(given.encode(), token.encode())
+        return False
+
+    def _asking_for_token(self) -> Response:
+        ways = [f"in the header {TOKEN_HEADER}"]
+        ways += ["as the API key"] * self._takes_bearer + ["as ?token= in the address"] * self._has_page
+        return self._refusal(401, f"Send this server's token {' or '.join(ways)}.")
 
     def _metrics(self, request: Request) -> Response:  # It asks the store, so Starlette runs it in a thread.
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)

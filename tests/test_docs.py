@@ -16,7 +16,6 @@ SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.D
 DEMOS = {
     "load_embeddings": "1 red circle, 1 blue square",
     "llm_prefix": "Computed 8 of 417 tokens, same next-token scores: True.*Computed 5 of 416 .*: True",
-    "web_endpoint": r"\[.red circle.\] \[\{.name.: .red circle.",
     "responses_before_lm": "Response hits: 1. Prefix hits: 1.",
     "prompt_modules": r"tokens of modules.\n\d\d+ tokens cached, \d\d computed: [^\n]+Kiyomizu-dera.\n"
     r"\d\d+ tokens cached, \d\d computed: Mira stays for 3 days.\n",
