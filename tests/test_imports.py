@@ -13,6 +13,7 @@ PACKAGES = ("cache_core", "text_cache", "yoloe_cache")
 LAYERS = {
     "yoloe_cache": [
         "cli",
+        "server",
         "search teaching export",
         "labelling",
         "adapter",

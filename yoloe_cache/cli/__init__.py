@@ -15,6 +15,7 @@ from yoloe_cache.cli.evaluate import evaluate
 from yoloe_cache.cli.export import export
 from yoloe_cache.cli.index import index
 from yoloe_cache.cli.search import search
+from yoloe_cache.cli.serve import serve
 from yoloe_cache.cli.teach import teach
 from yoloe_cache.messages import notices
 
@@ -26,7 +27,7 @@ class _NoticePrinter(logging.Handler):
 
 @click.group(
     cls=Program,
-    commands=[demo, detect, embed, evaluate, export, index, inspect, search, teach, cache_commands],
+    commands=[demo, detect, embed, evaluate, export, index, inspect, search, serve, teach, cache_commands],
 )
 @version_option
 def main() -> None:
@@ -39,6 +40,7 @@ def main() -> None:
       yoloe-cache detect photos/ --embeddings yard.npz --json
       yoloe-cache export --output exported --with-encoder
       yoloe-cache detect photos/ --classes-file data.yaml --save-dir out --format html --format yolo
+      yoloe-cache serve photos/ --save-dir out
       yoloe-cache evaluate out --classes-file data.yaml
       yoloe-cache teach out --classes-file data.yaml --output taught.npz
       yoloe-cache index photos/ --index photos.index

@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from itertools import chain
 from typing import Any, Self
 
 from cache_core.files import user_path
@@ -124,18 +125,75 @@ class Project:
                 raise ValueError(f"{shown.source.name} has no such edit to undo.")
             return self._append(shown, Edit((shown.width, shown.height), undoes=ids[-1:]))
 
-    def judged_frames(self) -> list[Record]:
+    def history(self, after: int = 0) -> list[tuple[str, int | None, Edit]]:
+        """List the registered sources' edits after that id, in order, each with its path and frame."""
+        with self._lock:
+            self._log.catch_up()
+            newer = [
+                (path, frame, edit)
+                for path, source in self._ids.items()
+                if self._log.last(source) > after
+                for frame, edits in self._log.frames(source).items()
+                for edit in edits
+                if edit.id > after
+            ]
+        return sorted(newer, key=lambda row: row[2].id)
+
+    def rename_class(self, old: str, new: str) -> None:
+        """Undo all edits and state them again with the new name, so that each can still be undone."""
+
+        def renamed(edit: Edit) -> Edit:
+            lists = edit.objects, edit.rejected, edit.removed, edit.neighbours
+            boxes = [[box._replace(name=new) if box.name == old else box for box in kind] for kind in lists]
+            names = [
+                [new if name == old else name for name in kind] for kind in (edit.finished, edit.reopened)
+            ]
+            if old in {*edit.finished, *edit.reopened, *(box.name for box in chain(*lists))}:
+                return Edit(edit.size, *boxes, *names)  # type: ignore[arg-type]
+            return edit
+
+        with self._lock, self._journal.transaction():
+            frames = list(self._frames())
+            kept = [(edit, source, frame) for source, frame, edits in frames for edit in in_force(edits)]
+            if all(renamed(edit) is edit for edit, _, _ in kept):
+                return
+            for source, frame, edits in frames:
+                self._log.append(source, frame, Edit(edits[-1].size, undoes=[edit.id for edit in edits]))
+            for edit, source, frame in sorted(kept, key=lambda row: row[0].id):
+                if (again := renamed(edit)._replace(undoes=(), id=0)) != Edit(edit.size):
+                    self._log.append(source, frame, again)
+
+    def remove_class(self, name: str) -> None:
+        """Take back a person's objects of a class, until `restore_class`."""
+        with self._lock, self._journal.transaction():
+            for source, frame, edits in self._frames():
+                if objects := [known for known in review_of(edits).objects if known.name == name]:
+                    self._log.append(source, frame, Edit(edits[-1].size, removed=objects, reopened=[name]))
+
+    def restore_class(self, name: str) -> None:
+        with self._lock, self._journal.transaction():
+            for source, frame, edits in self._frames():
+                if ids := [
+                    edit.id for edit in in_force(edits) if _is_removal(edit) and name in edit.reopened
+                ]:
+                    self._log.append(source, frame, Edit(edits[-1].size, undoes=ids))
+
+    def _frames(self) -> Iterator[tuple[int, int | None, list[Edit]]]:
+        self._log.catch_up()
+        for entry in self._journal.entries():
+            for frame, edits in self._log.frames(entry.id).items():
+                yield entry.id, frame, list(edits)
+
+    def judged_frames(self, reads_files: bool = True) -> list[Record]:
         """Return the frames that a person has worked on, with only that person's objects.
 
         A frame `is_corrected` for its `checked_classes`. A relabelled box is also among the `rejected`, under
-        the name that it had. Edited files are taken in first, and no output changes.
+        the name that it had. With `reads_files`, edited files are taken in first. No output changes.
         """
         with self._lock:
-            with (
-                suppress(FolderBusyError),
-                self._journal.locked(),
-            ):  # A run that is at work has taken them in.
-                self._read_files(self._journal.entries())
+            if reads_files:
+                with suppress(FolderBusyError), self._journal.locked():  # A run at work has taken them in.
+                    self._read_files(self._journal.entries())
             self._log.catch_up()
             entries = sorted(
                 filter(self._is_corrected, self._journal.entries()), key=lambda entry: entry.name
@@ -199,6 +257,29 @@ class Project:
                     raise ValueError(f"{shown.source.path} has changed since it was corrected.")
                 note_content(self._journal, entry)
             return self._log.append(entry.id, shown.number, edit)
+
+
+def _is_removal(edit: Edit) -> bool:
+    """Tell whether `remove_class` made it. Nothing else both takes objects back and reopens a class."""
+    return bool(edit.removed and edit.reopened and not edit.files)
+
+
+def undo_and_redo(edits: Iterable[Edit]) -> tuple[int | None, int | None]:
+    """Return the edits that an undo and a redo would each take back, given a folder's edits in order."""
+    done, undone = dict[int, None](), dict[int, None]()
+    for edit in edits:
+        only = edit.undoes[0] if len(edit.undoes) == 1 else None
+        if only in done:
+            undone[edit.id] = done.pop(only)
+        elif only in undone:
+            done[edit.id] = undone.pop(only)
+        else:
+            undone.clear()
+            if edit.undoes or _is_removal(edit):  # What came before may name a class that is gone.
+                done.clear()
+            else:
+                done[edit.id] = None
+    return next(reversed(done), None), next(reversed(undone), None)
 
 
 def _checked(box: Sequence[float], shown: Record) -> list[float]:

@@ -23,7 +23,7 @@ from yoloe_cache.teaching import sampling
 from yoloe_cache.teaching.evaluation import sized_vocabulary
 from yoloe_cache.teaching.fitting import Matrix
 from yoloe_cache.teaching.targets import ClassTargets
-from yoloe_cache.teaching.taught import Lesson, Taught, TooFewExamplesError
+from yoloe_cache.teaching.taught import ORIGINAL, Lesson, Taught, TooFewExamplesError
 from yoloe_cache.teaching.truth import Truth, pictures_of, read_truth
 from yoloe_cache.teaching.validation import ClassFit
 from yoloe_cache.vocabulary.embedder import AnyClasses
@@ -110,6 +110,13 @@ class Teacher:
             str, tuple[NDArray[np.intp], Matrix]
         ] = {}  # Each class's anchors and their logits.
         self.labelled: list[str] = []
+
+    def start_from(self, taught: Taught) -> None:
+        """Take over another teacher's fits of the classes that both have, until they are fitted again."""
+        for label in taught.lessons.keys() & self.original.labels:
+            self._lessons[label] = taught.lessons[label]
+            if self._lessons[label].method != ORIGINAL:
+                self._use(label, taught.embeddings[taught.prompt_names.index(label)])
 
     def update(self, truths: Sequence[Truth]) -> None:
         """Take all that is known now. Only the pictures whose labels changed are read."""

@@ -13,7 +13,7 @@ from blake3 import blake3
 
 from cache_core.files import user_path
 from yoloe_cache.labelling.project import judged_frames
-from yoloe_cache.labelling.records import Detection
+from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.media.kinds import WHOLE
 from yoloe_cache.media.own_files import FORMER_RECORD, JOURNAL, OwnFiles
 from yoloe_cache.media.pictures import Picture
@@ -149,10 +149,14 @@ def _judged(save_dir: Path) -> Iterator[Truth]:
             f"{save_dir} has only a model's own labels, which are no truth. "
             "Judge some on its review page, or edit its label files."
         )
-    for one in records:
-        path, objects, rejected = one.source.path, list(one.detections), list(one.rejected)
-        group = one.digest or path
-        yield Truth(path, one.number, group, objects, rejected, one.is_corrected, [], one.checked_classes)
+    return map(judged_truth, records)
+
+
+def judged_truth(frame: Record) -> Truth:
+    """Convert one of `judged_frames`."""
+    path, objects, rejected = frame.source.path, list(frame.detections), list(frame.rejected)
+    group = frame.digest or path
+    return Truth(path, frame.number, group, objects, rejected, frame.is_corrected, [], frame.checked_classes)
 
 
 def _renamed(truths: list[Truth], declared: Iterable[str], names: Mapping[int, str]) -> list[Truth]:

@@ -1,0 +1,1 @@
+"""`yoloe-cache serve`: labelling a folder in the browser, and detection over HTTP."""
