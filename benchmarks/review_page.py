@@ -35,11 +35,11 @@ DRAG = """async slider => {
   return times;
 }"""
 
-PRESS = """async key => {
+SCROLL = """async gallery => {
   const times = [];
-  while (times.length < 20) {
+  while (times.length < 40) {
     const start = performance.now();
-    document.activeElement.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
+    gallery.scrollTop += 120;
     await new Promise(done => requestAnimationFrame(() => setTimeout(done)));
     times.push(performance.now() - start);
   }
@@ -87,16 +87,12 @@ def main() -> None:
         page.goto(Path(folder, "index.html").as_uri())
         page.locator(".cell").first.wait_for()
         print(f"Loading: {time.perf_counter() - start:.1f} s")
+        times = page.locator("#gallery").evaluate(SCROLL)
+        print(f"A step of scrolling: median {median(times):.0f} ms, longest {max(times):.0f} ms")
         drag(page, "Default threshold")
         page.get_by_role("button", name="class 0", exact=True).click()
         print(page.locator("#shown").text_content())
         drag(page, "class 0")
-        start = time.perf_counter()
-        page.get_by_role("button", name="Teach most").click()
-        print(f"Choosing the crops that teach most: {time.perf_counter() - start:.1f} s")
-        page.locator(".cell").first.focus()
-        print(f"A decision: median {median(page.evaluate(PRESS, 'a')):.0f} ms")
-        print(page.locator("#saving").text_content())
 
 
 if __name__ == "__main__":

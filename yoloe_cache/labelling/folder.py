@@ -168,13 +168,6 @@ class OutputFolder:
         if unread_edit(self.path, file) is not None:
             raise ValueError(f"{target} was edited by hand for another source than {entry.path}. Move it.")
 
-    def decision_times(self) -> dict[tuple[str, int | None], list[int]]:
-        """Return, by content digest and frame, the times of the review page's decisions that were read."""
-        times: dict[tuple[str, int | None], list[int]] = {}
-        for _, frame, digest, time in self._journal.decisions():
-            times.setdefault((digest, frame), []).append(time)
-        return times
-
     def has(self, file: File) -> bool:
         return os.path.exists(f"{self.path}/{file.name}")  # noqa: PTH110 (a Path would double the time)
 

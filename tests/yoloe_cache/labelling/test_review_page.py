@@ -1,4 +1,4 @@
-"""The review page, in a real browser that can't reach the network."""
+"""The page that `detect` and `evaluate` write, in a real browser that can't reach the network."""
 
 import json
 import os
@@ -45,7 +45,7 @@ def detection(names, class_id, score, box=(8, 8, 24, 24)):
 
 
 def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
+    return page.get_by_role("button", name=name, exact=True).first
 
 
 def slider(page, name):
@@ -53,11 +53,15 @@ def slider(page, name):
 
 
 def captions(page, cells=".cell"):
-    return page.locator(f"{cells} .caption").all_text_contents()
+    return page.locator(f"{cells} .name").all_text_contents()
+
+
+def verdicts(page):
+    return page.locator(".cell .verdict").all_text_contents()
 
 
 def counts(page):
-    names, shares = (page.locator(f".class .{part}").all_text_contents() for part in ("name", "count"))
+    names, shares = (page.locator(f".class .{part}").all_text_contents() for part in ("chip", "count"))
     return Counter({name: int(share.split()[0]) for name, share in zip(names, shares, strict=True)})
 
 
@@ -95,17 +99,19 @@ def test_it_filters_and_shows_names_as_text(opened):
     assert visible() == ([f"{odd}.jpg", "blank.jpg", "left.jpg"], 4)
     assert counts(page) == {label: 2, "sun": 2}
     button(page, "sun").click()
-    button(page, "Images").click()
+    button(page, "Pictures").click()
     assert visible() == ([f"{odd}.jpg"], 2)
     page.locator(".cell").click()
     assert viewed_width(page) == 640
     page.keyboard.press("Escape")
-    button(page, "Nothing found 1").click()
+    page.locator("#filter").click()
+    button(page, "Nothing found").click()
     assert visible() == (["blank.jpg"], 0)
     slider(page, label).fill("100")
     assert visible() == (["blank.jpg", "left.jpg"], 0)
     assert pasted(page) == ["--conf", "0.25", "--class-conf", f"{label}=1"]
-    assert page.title() == "Detections" and not page.locator("img, b").count()
+    assert page.title().startswith("Detections") and not page.locator("img, b").count()
+    assert "yoloe-cache serve" in page.locator("aside").inner_text()
 
 
 @pytest.mark.slow
@@ -136,8 +142,8 @@ def test_a_score_must_exceed_its_threshold(opened, percent):
     button(page, "a").click()
     slider(page, "a").fill(str(percent))
     assert counts(page) == {"a": 1} and slider(page, "a").input_value() == str(percent)
-    assert captions(page) == [f"0.{percent}1", f"cut: 0.{percent}0", f"0.{percent}0"]
-    assert page.locator(".cell.dropped").count() == 2
+    assert verdicts(page) == [f"0.{percent}1", f"0.{percent}0", f"0.{percent}0"]
+    assert captions(page)[1] == "The cut" and page.locator(".cell[data-state=dropped]").count() == 2
 
 
 @pytest.mark.slow
@@ -146,11 +152,12 @@ def test_a_persons_labels_are_marked_and_no_threshold_hides_them(opened):
     page = opened()
     slider(page, "a").fill("100")
     assert counts(page) == {"a": 1} and page.locator("#gallery .label").all_text_contents() == ["a"]
-    assert page.locator("#model").text_content() == "Model-labelled, with a person's corrections"
-    button(page, "Corrected 2").click()
-    assert captions(page) == captions(page, ".corrected") == ["Corrected: 1.jpg", "Corrected: 2.jpg"]
+    assert page.locator("#subtitle").text_content() == "Model-labelled, with a person's corrections"
+    button(page, "Finished").click()
+    assert captions(page) == captions(page, "[data-state=finished]") == ["1.jpg", "2.jpg"]
     button(page, "a").click()
-    assert captions(page) == ["corrected", "cut: 1.000"]
+    button(page, "Crops").click()
+    assert verdicts(page) == ["accepted", "1.000"]
 
 
 @pytest.mark.slow
@@ -193,9 +200,10 @@ def test_keys_and_mouse_zoom_into_a_small_object_at_full_resolution(opened):
     page.locator("#stage").dispatch_event("wheel", {"deltaY": -300})
     left, _, width, _ = view()
     page.mouse.move(600, 300), page.mouse.down(), page.mouse.move(500, 300), page.mouse.up()
-    assert width == 960 and view()[0] - left == pytest.approx(100 * 960 / 1280, rel=0.1)
+    on_screen = page.locator("#stage svg").bounding_box()["width"]
+    assert width == 960 and view()[0] - left == pytest.approx(100 * 960 / on_screen, rel=0.01)
     page.keyboard.press("Escape")
-    button(page, "All images").press("Enter")
+    page.locator("#filter").press("Enter")
     page.locator(".cell").first.press("Enter")
     page.keyboard.press("ArrowRight")
     assert page.locator("#viewer-title").text_content() == "b.png (2 of 2)" and viewed_width(page) == 960
@@ -241,7 +249,7 @@ def test_only_what_is_in_view_is_rendered(opened):
     page.get_by_title("9999.jpg").wait_for()
     button(page, "class 0").click()
     slider(page, "class 0").fill("60")
-    assert page.locator("#shown").text_content() == "class 0: 4,999 of 10,009 crops are above 0.6"
+    assert page.locator("#shown").text_content() == "4,999 of 10,009 crops are above 0.6"
     assert 0 < page.locator(".first-dropped").bounding_box()["y"] < page.viewport_size["height"]
     assert page.locator("*").count() < 1500
     page.get_by_label("Find a class").fill("1202")
@@ -276,14 +284,14 @@ def test_labels_in_a_crowd_hide_nothing_and_a_zoom_shows_more(opened):
     crowd = [(0, 0.9 - n / 100, [260 + 12 * n, 230, 270 + 12 * n, 245]) for n in range(10)]
     write_page({0: "person"}, [[*crowd, (0, 0.5, [560, 2, 640, 90])]], size=(640, 480), conf=0.1)
     page = opened()
-    for picture in (".card svg", "#stage svg"):
-        labels, boxes = (rectangles(page, f"{picture} .{kind} rect") for kind in ("label", "box"))
-        (whole,) = rectangles(page, picture)
-        assert 2 < len(labels) < 11 and not any(do_overlap(*pair) for pair in combinations(labels, 2))
-        assert not any(do_overlap(label, small) for label in labels for small in boxes[1:])
-        assert (labels[:, :2] > whole[:2] - 1).all() and (labels[:, 2:] < whole[2:] + 1).all()
-        page.locator(".card").dispatch_event("click")
-    for _ in range(3):
+    page.locator(".card").click()
+    labels, boxes, (whole,) = (
+        rectangles(page, f"#stage {part}") for part in (".label rect", ".outline", "svg")
+    )
+    assert 2 < len(labels) < 11 and not any(do_overlap(*pair) for pair in combinations(labels, 2))
+    assert not any(do_overlap(label, small) for label in labels for small in boxes[1:])
+    assert (labels[:, :2] > whole[:2] - 1).all() and (labels[:, 2:] < whole[2:] + 1).all()
+    for _ in range(4):
         page.keyboard.press("+")
     assert page.locator("#stage .label").count() == 10
 
@@ -305,19 +313,10 @@ def test_a_class_with_only_weak_scores_has_a_finer_slider_and_an_empty_one_is_di
     slider(page, "cell").fill("5")
     slider(page, "bus").fill("5")
     assert pasted(page)[2:] == ["--class-conf", "cell=0.005", "--class-conf", "bus=0.05"]
-    assert counts(page)["cell"] == 1 and page.locator(".empty .name").all_text_contents() == ["absent"]
+    assert counts(page)["cell"] == 1 and page.locator(".empty .chip").all_text_contents() == ["absent"]
     write_page(names, [[(1, 0.0035)]], conf=0.002)
     opened().locator("#conf").press("ArrowRight")
     assert pasted(page)[:2] == ["--conf", "0.003"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("run", "doubtful"), [({}, "a: 0.250"), ({"family": "owlvit"}, "a: 0.156")])
-def test_the_doubtful_crops_are_those_near_the_models_own_threshold(opened, run, doubtful):
-    write_page({0: "a"}, [[(0, score)] for score in (0.9, 0.25, 0.1555, 0.06)], conf=0.05, **run)
-    page = opened()
-    button(page, "Teach most").click()
-    assert captions(page)[1] == doubtful
 
 
 @pytest.mark.slow
@@ -328,4 +327,93 @@ def test_a_long_name_leaves_room_for_the_verdict(opened):
         write_mistakes(Path("out"), names, [Compared(frame, [], [detection(names, 0, 0.5)], [])], {})
     )
     button(page, "Wrong").click()
+    assert verdicts(page) == ["wrong 0.500"]
     assert page.locator(".caption").evaluate("caption => caption.scrollWidth <= caption.clientWidth")
+
+
+@pytest.mark.slow
+def test_closing_the_viewer_keeps_the_thresholds_and_the_place(opened):
+    write_page({0: "a", 1: "b"}, [[(0, 0.9), (1, 0.8)]] * 200, conf=0.1, class_conf={"b": 0.3})
+    page = opened()
+    page.locator("#conf").fill("50")
+    page.locator(".cell").first.click()
+    for _ in range(40):
+        page.keyboard.press("ArrowRight")
+    button(page, "Close").dblclick()
+    assert page.evaluate("document.activeElement.title") == "40.jpg"
+    page.keyboard.press("Enter")
+    page.go_back()
+    assert page.locator("#viewer").is_hidden() and page.get_by_title("40.jpg").is_visible()
+    button(page, "Use the default threshold for b").click()
+    assert pasted(page) == ["--conf", "0.5", "--class-conf", "b=0.5"]
+    button(page, "Copy flags").click()
+    assert button(page, "Copied").is_visible()
+
+
+@pytest.mark.slow
+def test_a_phone_shows_the_slider_with_its_cut_and_pinches(opened):
+    write_page({0: "a"}, [[(0, 0.2 + n / 200)] for n in range(100)], size=(640, 480))
+    page = opened()
+    page.set_viewport_size({"width": 390, "height": 760})
+    button(page, "a").click()
+    slider(page, "a").fill("40")
+    for part in (page.locator(".first-dropped"), slider(page, "a")):
+        assert 0 < part.bounding_box()["y"] < 740
+    page.locator(".first-dropped").click()
+    assert page.locator("#viewer-object").text_content().startswith("a: 0.40")
+    width = float(page.locator("#stage svg").get_attribute("viewBox").split()[2])
+    touch = page.context.new_cdp_session(page)
+    for kind, reach in (("touchStart", 40), ("touchMove", 60), ("touchMove", 80)):
+        points = [{"x": 195 + side * reach, "y": 230} for side in (-1, 1)]
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+    page.wait_for_function(
+        f"() => document.querySelector('#stage svg').viewBox.baseVal.width < {width * 0.55}"
+    )
+
+
+@pytest.mark.slow
+def test_whatever_a_videos_slider_counts_has_a_crop(opened):
+    names, source = {0: "a"}, Source(*["a.mp4"] * 3)
+    scores = {3: [0.3], 4: [0.2], 7: [0.8], 8: [0.8]}
+    records = [
+        Record(source, n, n / 30, 64, 48, [detection(names, 0, score) for score in scores.get(n, [])])
+        for n in range(29)
+    ]
+    with output_folder() as folder:
+        page_module.PageWriter(folder, Dataset(names, {})).finish(records)
+    page = opened()
+    button(page, "a").click()
+    assert counts(page)["a"] == 4 and verdicts(page) == ["0.800", "0.300"]
+
+
+@pytest.mark.slow
+def test_an_evaluations_mistakes_are_marked_and_follow_the_sliders(opened):
+    names, picture = {0: "a", 1: "b"}, Picture(np.zeros((480, 640, 3), np.uint8))
+    right, wrong, missed = (
+        detection(names, class_id, score, (left, 40, left + 80, 120))
+        for class_id, score, left in [(0, 0.9, 20), (0, 0.3, 220), (1, 1, 420)]
+    )
+    frames = [Frame(Source(name, name, name), picture) for name in ("gone.jpg", "0.jpg", "1.jpg")]
+    write_mistakes(Path("out"), names, [Compared(frames[0], [], [], [])], {})
+    compared = [Compared(frames[1], [right], [wrong], [missed]), Compared(frames[2], [right], [], [])]
+    page = opened(write_mistakes(Path("out"), names, compared, {"conf": 0.1}))
+    assert len(files_in("out/review/large")) == 2 and verdicts(page) == ["1 wrong · 1 missed", "No mistakes"]
+    tallies = page.locator(".class .count")
+    assert tallies.all_text_contents() == ["2 right · 1 wrong · 0 missed", "0 right · 0 wrong · 1 missed"]
+    button(page, "With mistakes").click()
+    page.locator(".card").click()
+    assert set(page.locator("#stage .label").all_text_contents()) == {"a 0.90", "a wrong 0.30", "b missed"}
+    page.keyboard.press("Escape")
+    button(page, "Wrong").click()
+    assert (captions(page), verdicts(page)) == (["a"], ["wrong 0.300"])
+    page.locator("#conf").fill("95")
+    assert captions(page) == [] and tallies.first.text_content() == "0 right · 0 wrong · 2 missed"
+    button(page, "Missed").click()
+    assert verdicts(page) == ["missed 0.900", "missed 0.900", "missed"]
+
+
+def test_an_evaluation_leaves_a_labelled_folders_page_alone():
+    pictures("a.jpg")
+    detect("a.jpg", *HTML)
+    with pytest.raises(ValueError, match="holds labels"):
+        write_mistakes(Path("out"), {0: "a"}, [], {})

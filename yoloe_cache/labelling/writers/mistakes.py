@@ -31,7 +31,7 @@ def write_mistakes(
         output = OutputFolder(journal)
         writer = PageWriter(output, Dataset(dict(names), provenance))
         shown = list(_with_pictures_written(writer, compared))
-        writer.write_page([one.record for one in shown], shown, is_evaluation=True)
+        writer.write_page([frame.record for frame in shown], shown, is_evaluation=True)
         output.remove_files(file for file in journal.files_of(None) if file.name not in output.written)
     return folder / "index.html"
 
@@ -43,4 +43,4 @@ def _with_pictures_written(writer: PageWriter, compared: Iterable[Compared]) -> 
         record = Record(frame.source, frame.number, frame.seconds, width, height, [*right, *wrong])
         writer.write_pictures(record._replace(detections=[*right, *wrong, *missed]), pixels)
         marks = ["right"] * len(right) + ["wrong"] * len(wrong)
-        yield Shown(record, marks, [(one, "missed") for one in missed])
+        yield Shown(record, marks, missed)

@@ -1,10 +1,10 @@
-"""The review page: one static file, whose sources are in review/, and the larger pictures that it may use."""
+"""The page, whose sources are in review/: as `serve` sends it, and as a file with its data and pictures."""
 
 import base64
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -14,8 +14,7 @@ import cv2
 import jinja2
 import numpy as np
 
-from yoloe_cache.families import FAMILIES, YOLOE
-from yoloe_cache.labelling.drawing import class_colour, text_colour
+from yoloe_cache.detection.drawing import class_colour, text_colour
 from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.labelling.writers.base import Writer
@@ -36,16 +35,21 @@ _THOUSANDTHS = (np.arange(1001) / 1000).astype(np.float32)
 
 
 class Shown(NamedTuple):
-    """A frame on the page. Its marks are "accepted" and "rejected", or "right", "wrong" and "missed"."""
+    """A frame on the page. Its marks are "accepted" for a person's objects, or "right" and "wrong"."""
 
     record: Record
     marks: list[str]  # For each of the record's detections. It is empty for one with no mark.
-    others: list[tuple[Detection, str]]  # Marked boxes that aren't among the labels, and have no score.
+    missed: Sequence[Detection] = ()
 
     @classmethod
     def of(cls, record: Record) -> Self:
-        marks = ["accepted" if one.is_judged else "" for one in record.detections]
-        return cls(record, marks, [(one, "rejected") for one in record.rejected])
+        marks = ["accepted" if record.is_persons(detection) else "" for detection in record.detections]
+        return cls(record, marks)
+
+
+def live_page() -> str:
+    """Return the page that gets its data from the server."""
+    return _template().render(is_live=True)
 
 
 class PageWriter(Writer):
@@ -73,11 +77,8 @@ class PageWriter(Writer):
     def write_page(
         self, counted: Iterable[Record], shown: Iterable[Shown], is_evaluation: bool = False
     ) -> None:
-        loader = jinja2.FileSystemLoader(Path(__file__).with_name("review"))
-        templates = jinja2.Environment(loader=loader, autoescape=True)
-        templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
         summary = self._summary(counted) | {"isEvaluation": is_evaluation}
-        page = templates.get_template("page.html").stream(frames=self._frames(shown), summary=summary)
+        page = _template().stream(frames=self._frames(shown), summary=summary)
         with self.folder.writing("index.html") as draft:
             page.dump(str(draft), "utf-8")
 
@@ -88,45 +89,41 @@ class PageWriter(Writer):
         for record in records:
             truncated += record.is_truncated
             has_video |= record.number is not None
-            for one, score in zip(record.detections, _scores(record), strict=True):
-                tallies[one.id][score] += 1
+            for detection, score in zip(record.detections, _scores(record), strict=True):
+                tallies[detection.id][score] += 1
         run = self.dataset.provenance
         own = run.get("class_conf") or {}
         return {
             "model": run.get("model"),
             "conf": run.get("conf", 0),
-            "modelConf": FAMILIES[run.get("family", YOLOE.name)].conf,
             "truncated": truncated,
             "hasVideo": has_video,
             "classes": [
                 {"id": id_, "name": name, "conf": own.get(name), "tally": list(tallies[id_].items())}
-                | _css_colours(id_)
+                | css_colours(id_)
                 for id_, name in self.dataset.names.items()
             ],
         }
 
     def _frames(self, shown: Iterable[Shown]) -> Iterator[dict[str, Any]]:
-        room, read_times = MAX_EMBEDDED_BYTES, self.folder.decision_times()
-        for record, marks, others in shown:
-            thumbnail = _url("thumbnails", record)
+        room = MAX_EMBEDDED_BYTES
+        for record, marks, missed in shown:
+            small = _url("thumbnails", record)
             if room > 0 and (data := self._thumbnail_as_base64(record)):
                 room -= len(data)
                 if room >= 0:
-                    thumbnail = f"data:image/jpeg;base64,{data}"
+                    small = f"data:image/jpeg;base64,{data}"
             yield {
                 "name": record.source.name,
-                "digest": record.digest,
-                "number": record.number,
                 "seconds": record.seconds,
                 "width": record.width,
                 "height": record.height,
-                "isCorrected": record.is_corrected,
-                "readTimes": read_times.get((record.digest, record.number), []),
-                "thumbnail": thumbnail,
+                "finished": record.is_corrected,
+                "thumbnail": small,
                 "large": _url("large", record),
                 "objects": [
                     *map(_row, record.detections, _scores(record), marks),
-                    *(_row(one, 0, mark) for one, mark in others),
+                    *(_row(detection, 0, "missed") for detection in missed),
                 ],
             }
 
@@ -154,37 +151,43 @@ class _FrameSampler:
         if not last or last[0] != record.source:
             self._best.clear()
         is_shown = last != self._last or record.is_corrected or bool(record.rejected)
-        for one, score in zip(record.detections, _scores(record), strict=True):
+        for detection, score in zip(record.detections, _scores(record), strict=True):
+            step = score if score <= MAX_WEAK_SCORE else 10 * math.ceil(score / 10)
             if score == CORRECTED_SCORE:
                 is_shown = True
-            elif (step := score if score <= MAX_WEAK_SCORE else 10 * math.ceil(score / 10)) > self._best[
-                one.id
-            ]:
-                is_shown, self._best[one.id] = True, step
+            elif step > self._best[detection.id]:
+                is_shown, self._best[detection.id] = True, step
         return is_shown
 
 
-def _css_colours(class_id: int) -> dict[str, str]:
+def _template() -> jinja2.Template:
+    loader = jinja2.FileSystemLoader(Path(__file__).with_name("review"))
+    templates = jinja2.Environment(loader=loader, autoescape=True)
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return templates.get_template("page.html")
+
+
+def css_colours(class_id: int) -> dict[str, str]:
     colour = class_colour(class_id)
     return {"colour": f"#{bytes(colour[::-1]).hex()}", "ink": f"#{bytes(text_colour(colour)).hex()}"}
 
 
-def _row(one: Detection, score: int, mark: str) -> list[Any]:
-    box = [round(side * 10) / 10 for side in one.box]  # Whole pixels would spoil a small box.
-    return [one.id, score, *box, mark] if mark else [one.id, score, *box]
+def _row(detection: Detection, score: int, mark: str) -> list[Any]:
+    box = [round(side * 10) / 10 for side in detection.box]  # Whole pixels would spoil a small box.
+    return [detection.id, score, *box, mark] if mark else [detection.id, score, *box]
 
 
 def _scores(record: Record) -> list[int]:
     """Round the scores up to thousandths, so that each exceeds the same slider positions as before."""
-    exact = np.array([one.confidence for one in record.detections], np.float32)
+    exact = np.array([detection.confidence for detection in record.detections], np.float32)
     scores = zip(record.detections, np.searchsorted(_THOUSANDTHS, exact).tolist(), strict=True)
-    return [CORRECTED_SCORE if record.is_corrected or one.is_judged else score for one, score in scores]
+    return [CORRECTED_SCORE if record.is_persons(detection) else score for detection, score in scores]
 
 
 def _large_side(record: Record) -> float:
     """Return the shortest long side at which the smallest object can still be judged."""
     side = max(record.width, record.height)
-    boxes = (one.box for one in record.detections)
+    boxes = (detection.box for detection in record.detections)
     smallest = min((max(right - left, bottom - top, 1) for left, top, right, bottom in boxes), default=side)
     return min(max(side * MIN_OBJECT_PIXELS / smallest, MIN_LARGE_PIXELS), MAX_LARGE_PIXELS / 2)
 

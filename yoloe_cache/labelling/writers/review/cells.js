@@ -1,106 +1,94 @@
 // What the grids hold: the rows of the class list, and the gallery's cards and crops.
 
-const MAX_CARD_LABELS = 12; // More would hide the thumbnail.
+const MAX_CARD_LABELS = 5; // More would hide the thumbnail.
 const SHARPEN_DELAY_MS = 250; // Crops that only pass by in a scroll load no large picture.
+const CAPTION_PIXELS = 30, BUTTON_PIXELS = 38;
+
+const isPhone = matchMedia("(max-width: 760px)");
 
 const classRows = {
-  width: Infinity,
-  height: 50,
+  width: () => Infinity,
+  height: () => folder.classRowHeight,
   create(label) {
-    const name = html("button", { className: "name", textContent: label.name, title: label.name });
-    const kept = html("span", { className: "count" }), value = html("output");
-    const slider = html("input", { type: "range", min: 0, max: 100, ariaLabel: label.name });
-    const title = `Use the default threshold for ${label.name}`;
-    const handBack = html("button", { className: "hand-back", textContent: "×", title, ariaLabel: title });
-    const element = html("div", { className: "threshold class" }, name, kept, slider, value, handBack);
-    element.style.setProperty("--class-colour", label.colour);
-    name.onclick = () => choose(MODES[view.mode].takesLabel ? view.mode : "crops", label);
-    slider.oninput = () => setThreshold(label, slider.valueAsNumber / label.steps);
-    handBack.onclick = () => setThreshold(label, null);
+    const name = classChip(label, { title: label.name, onclick: () => folder.chooseClass(label) });
+    const count = html("span", { className: "count note name" }), quality = html("span", { className: "quality note name" });
+    const slider = html("input", { type: "range", min: 0, max: 100, ariaLabel: label.name }), value = html("output");
+    const action = html("button", { className: "quiet", ...folder.classAction(label) });
+    const heading = html("div", { className: "row" }, name, action);
+    const element = html("div", { className: "threshold class" }, heading, count, slider, value, quality);
+    slider.oninput = () => folder.setThreshold(label, label.scale.valueAt(slider.valueAsNumber));
     function update() {
-      name.ariaPressed = view.label === label;
-      const passing = count(label, label.threshold) + label.gained, total = label.total + label.added;
-      // Beside an evaluation, "26 of 26" would read as a perfect score.
-      kept.textContent = summary.isEvaluation ? `${passing.toLocaleString("en")} found` : share(passing, total);
-      element.classList.toggle("empty", !total);
-      element.classList.toggle("own", thresholds.hasOwn(label.name));
-      showThreshold(slider, value, label.threshold, label.steps);
+      const about = folder.describeClass(label);
+      coloured(element, label);
+      coloured(name, label).ariaPressed = view.label === label;
+      setText(count, about.count);
+      setText(quality, about.quality ?? "");
+      Object.assign(quality, { hidden: about.quality === undefined, title: about.qualityMethod ?? "" });
+      action.hidden = about.hasAction === false;
+      element.classList.toggle("empty", Boolean(about.isEmpty));
+      element.classList.toggle("own", Boolean(about.hasOwnThreshold));
+      showThreshold(slider, value, label.threshold, label.scale);
     }
     return { element, update };
   },
 };
 
 const cards = {
-  width: 290,
-  height: 245,
+  width: () => isPhone.matches ? 170 : 250,
+  height: width => Math.round((width - 12) * 3 / 4) + 12 + CAPTION_PIXELS,
   create(frame) {
-    const confirm = cellButton("c", "", "Confirm: these boxes are all that is in the picture (C)");
-    const { element, picture, caption } = galleryCell(frame, frame, [confirm]);
-    element.classList.add("card");
-    picture.look(wholeView(frame), cards);
-    function update() {
-      const objects = frame.objects.filter(isInView);
-      caption.textContent = frameTitle(frame);
-      element.classList.toggle("corrected", frame.isConfirmed);
-      showConfirmation(confirm, frame);
-      picture.draw(objects, { hasLabels: objects.length <= MAX_CARD_LABELS });
+    const { element, picture, describe } = galleryCell(frame, frame, "card");
+    function update(index, width) {
+      const objects = frame.objects.filter(isInView), { text, state } = folder.describeFrame(frame, objects, true);
+      describe(frameTitle(frame), text, state);
+      picture.look(wholeView(frame), { width, height: width * 3 / 4 });
+      picture.draw(objects, { hasLabels: objects.length <= MAX_CARD_LABELS && !isPhone.matches });
     }
     return { element, update };
   },
 };
 
 const crops = {
-  width: 132,
-  height: summary.isEvaluation ? 168 : 184,
-  create(object) {
-    const buttons = [["a", "✓", "Accept"], ["r", "✗", "Reject"], ["l", "…", "Relabel"]]
-      .map(([key, sign, name]) => Object.assign(cellButton(key, sign, `${name} (${key.toUpperCase()})`), { ariaLabel: name }));
-    const { element, picture, caption } = galleryCell(object, object.frame, buttons);
-    element.classList.add("crop");
+  width: () => folder.cropButtons ? 170 : 150,
+  height: width => Math.round(width) + CAPTION_PIXELS + (folder.cropButtons ? BUTTON_PIXELS : 0),
+  create(item) {
+    const { element, picture, describe } = galleryCell(item, item.frame, "crop");
+    if (folder.cropButtons) element.append(html("div", { className: "row" }, ...folder.cropButtons()));
     setTimeout(() => element.isConnected && picture.sharpen(), SHARPEN_DELAY_MS);
-    picture.look(viewAround(object, 1.4), crops);
-    function update(index) {
-      const isFirstDropped = index === view.cut, name = object.label === view.label ? "" : `${object.label.name}: `;
-      element.dataset.state = stateOf(object);
-      element.classList.toggle("dropped", view.mode === "suggested" ? object.mark === "rejected" : !isDrawn(object));
+    function update(index, width) {
+      const object = folder.current(item), isFirstDropped = index === view.cut;
+      const name = object.label === view.label ? frameTitle(object.frame) : object.label.name;
+      describe(isFirstDropped ? "The cut" : name, verdictText(object), object.state);
       element.classList.toggle("first-dropped", isFirstDropped);
-      const start = html("span", { className: "name", textContent: (isFirstDropped ? "cut: " : "") + name });
-      caption.replaceChildren(start, verdictText(object));
-      caption.title = caption.textContent;
+      picture.look(viewAround(item, 1.4), { width, height: width });
       picture.draw([object], { hasLabels: false });
     }
     return { element, update };
   },
 };
 
-function galleryCell(item, frame, buttons) {
-  const picture = new Picture(frame), caption = html("span", { className: "caption" });
-  const properties = { className: "cell", title: frameTitle(frame), tabIndex: 0, role: "group" };
-  const element = html("div", properties, picture.element, caption, html("div", { className: "judging" }, ...buttons));
+function galleryCell(item, frame, kind) {
+  const picture = new Picture(frame);
+  const name = html("span", { className: "name" }), verdict = html("span", { className: "verdict" });
+  const caption = html("div", { className: "caption" }, name, verdict);
+  const element = html("div", { className: `cell ${kind}`, tabIndex: 0, role: "group" }, picture.element, caption);
   element.onclick = event => {
-    const { key } = event.target.dataset;
-    if (!key || !item.frame) ignoreSecondClick(event);
     gallery.focus(view.items.indexOf(item), { scroll: false });
-    key ? decide(key, item) : openViewer(item);
+    if (event.target.closest("[data-key]")) return;
+    ignoreSecondClick(event);
+    openViewer(item);
   };
-  return { element, picture, caption };
+  function describe(nameText, verdictText, state = "") {
+    setText(name, nameText);
+    setText(verdict, verdictText);
+    element.title = frame.error ?? frameTitle(frame);
+    element.dataset.state = state;
+  }
+  return { element, picture, describe };
 }
 
-// Tab passes these by, because the cell itself takes their keys.
-function cellButton(key, textContent, title) {
-  const button = html("button", { textContent, title, tabIndex: -1 });
-  button.dataset.key = key;
-  return button;
-}
-
-function showConfirmation(button, frame) {
-  button.textContent = frame.isConfirmed ? "Confirmed" : "Confirm";
-  button.ariaPressed = frame.isConfirmed;
-  button.disabled = frame.isCorrected && frame.isConfirmed; // It may stand for an edited label file.
-}
-
-function showThreshold(slider, output, threshold, steps) {
-  // Rounded down, so that from the run's 0.125 the next step is 0.13. The margin is for 0.29 * 100 < 29.
-  slider.value = Math.floor(threshold * steps + 1e-9);
-  slider.ariaValueText = output.value = threshold;
+// A scale has `valueAt(position)` and `positionOf(value)`, for positions from 0 to 100.
+function showThreshold(slider, output, threshold, scale) {
+  slider.value = scale.positionOf(threshold);
+  slider.ariaValueText = output.value = Number(threshold.toPrecision(3));
 }

@@ -16,15 +16,40 @@ function svg(tag, attributes = {}) {
   return element;
 }
 
+// Only a change is written, so that a screen reader doesn't repeat it and a selection stays.
+function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+function coloured(element, label) {
+  element.style.setProperty("--class-colour", label.colour);
+  element.style.setProperty("--class-ink", label.ink);
+  return element;
+}
+
+function classChip(label, properties = {}) {
+  return coloured(html("button", { className: "chip name", textContent: label.name, ...properties }), label);
+}
+
+function counted(number, word, plural = word) {
+  return `${number.toLocaleString("en")} ${number === 1 ? word : plural}`;
+}
+
 function share(part, whole) {
   return `${part.toLocaleString("en")} of ${whole.toLocaleString("en")}`;
 }
 
+function clamp(value, least, most) {
+  return Math.max(Math.min(value, most), least);
+}
+
 // The name of a key that is pressed as a command, such as "a", "PageDown" or "Shift+ArrowUp".
 function commandOf({ key, shiftKey, ctrlKey, metaKey, altKey, target }) {
-  if (altKey || target.matches("textarea, input[type=search]")) return null;
-  if (ctrlKey || metaKey) return key === "z" ? "u" : null;
-  return key.length === 1 ? key.toLowerCase() : shiftKey ? `Shift+${key}` : key;
+  if (!key || target.matches("textarea, input:not([type=range])") || target.closest("dialog")) return null;
+  if (ctrlKey || metaKey) return { z: shiftKey ? "y" : "u", y: "y" }[key.toLowerCase()] ?? null;
+  if (key.length === 1) return altKey ? null : key.toLowerCase();
+  if (target.matches("input") && key !== "Escape") return null; // A slider has its own use for the arrows.
+  return altKey ? `Alt+${key}` : shiftKey ? `Shift+${key}` : key;
 }
 
 // If a click changes what lies under the pointer, the second half of a double click must not land on that.

@@ -1,70 +1,54 @@
-// The frames and their objects, and which objects count.
-// An object's `found` is the class that the run gave it, and its `label` the one that it has now.
+// What the page shows, whether it was written to a file (written.js) or comes from the server (served.js).
+//
+// A frame has an `id`, a `name`, a `width` and `height`, the addresses `thumbnail` and `large`, and `objects`.
+// An object has its `frame`, a `label` for its class, a `box` (left, top, right, bottom), a `score` and a `state`:
+//   "suggested" by the model, or "dropped" by its threshold; "accepted" or "rejected" by a person;
+//   "right", "wrong" or "missed" in an evaluation.
 
-function readFrames(frames, labels) {
-  for (const frame of frames) {
-    frame.id = JSON.stringify([frame.digest, frame.number, frame.name]);
-    frame.isConfirmed = frame.isCorrected;
-    frame.objects = frame.objects.map(([id, score, left, top, right, bottom, mark]) =>
-      newObject(frame, labels.get(id), score, [left, top, right, bottom], mark));
-  }
-  return frames;
+function isDrawn({ state }) {
+  return state !== "dropped" && state !== "rejected";
 }
 
-// The mark is "accepted" or "rejected" by a person, or "right", "wrong" or "missed" in an evaluation.
-function newObject(frame, label, score, box, mark = "") {
-  const [x, y, right, bottom] = box, isConfirmed = frame.isCorrected && mark !== "rejected";
-  return {
-    frame, found: label, label, was: label.name, score, mark, isConfirmed,
-    box, x, y, width: right - x, height: bottom - y,
-  };
-}
-
-// It names a frame or an object across visits.
-function idOf(item) {
-  return item.frame ? `${item.frame.id} ${item.found.name} ${item.box}` : item.id;
-}
-
-function isKept(object) {
-  if (object.mark === "accepted" || object.mark === "rejected") return object.mark === "accepted";
-  return object.frame.isConfirmed ? object.isConfirmed : passes(object);
-}
-
-function passes({ score, found }) {
-  return exceeds(score, found.threshold);
-}
-
-function isWrong(object) {
-  return object.mark === "wrong" && passes(object);
-}
-
-// A missed object has a score of 0, and a right one is missed too once its threshold drops it.
-function isMissed(object) {
-  return (object.mark === "missed" || object.mark === "right") && !passes(object);
-}
-
-function isDrawn(object) {
-  return isKept(object) || isMissed(object);
-}
-
-function stateOf(object) {
-  if (isMissed(object)) return "missed";
-  if (object.mark === "wrong") return passes(object) ? "wrong" : "";
-  if (object.mark) return object.mark === "right" ? "" : object.mark;
-  if (!object.frame.isConfirmed) return "";
-  return !object.isConfirmed ? "left-out" : object.frame.isCorrected ? "corrected" : "confirmed";
+function isMistake({ state }) {
+  return state === "wrong" || state === "missed";
 }
 
 // Such as "0.912", "wrong 0.912" or "accepted".
-function verdictText(object) {
-  const hasScore = object.score > 0 && object.score < CORRECTED_SCORE;
-  const score = hasScore ? (object.score / 1000).toFixed(3) : "";
-  return `${stateOf(object).replace("-", " ")} ${score}`.trim() || "undecided";
+function verdictText({ state, score }, digits = 3) {
+  if (state === "accepted" || state === "rejected" || !score) return state;
+  const number = score.toFixed(score < 0.1 ? 3 : digits);
+  return isMistake({ state }) ? `${state} ${number}` : number;
 }
 
-function overlap(a, b) {
-  const width = Math.min(a[2], b[2]) - Math.max(a[0], b[0]), height = Math.min(a[3], b[3]) - Math.max(a[1], b[1]);
-  const area = ([left, top, right, bottom]) => (right - left) * (bottom - top);
-  if (width <= 0 || height <= 0) return Number(`${a}` === `${b}`);
-  return width * height / (area(a) + area(b) - width * height);
+// Such as "2 yours · 7 suggested". Counts of 0 are left out.
+function countsText(counts) {
+  return Object.entries(counts).filter(([, count]) => count).map(([word, count]) => counted(count, word)).join(" · ");
+}
+
+function countOf(objects, state) {
+  return objects.reduce((sum, object) => sum + (object.state === state), 0);
+}
+
+function frameTitle({ name, seconds }) {
+  if (seconds == null) return name;
+  return `${name} at ${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
+}
+
+function area([left, top, right, bottom]) {
+  return (right - left) * (bottom - top);
+}
+
+function intersects(a, b, margin = 0) {
+  return Math.min(a[2], b[2]) - Math.max(a[0], b[0]) > margin && Math.min(a[3], b[3]) - Math.max(a[1], b[1]) > margin;
+}
+
+function contains([left, top, right, bottom], { x, y }) {
+  return left <= x && x <= right && top <= y && y <= bottom;
+}
+
+// Among a frame's objects of now, the one that `object` has become. The server may have rounded its box.
+function successorOf(object) {
+  const same = object.frame.objects.filter(({ box }) => box.every((side, n) => Math.abs(side - object.box[n]) < 0.5));
+  const kept = same.find(({ state }) => state === "accepted");
+  return kept ?? same.find(({ label }) => label === object.label);
 }

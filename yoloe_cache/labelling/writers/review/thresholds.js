@@ -7,28 +7,17 @@ const MAX_WEAK_SCORE = 100;
 class Thresholds {
   #runConf;
   #runOwn;
-  #names;
   #conf = null;
   #own = new Map(); // Null for a class that was handed back to the default.
 
   constructor({ conf, classes }) {
     this.#runConf = conf;
-    this.#runOwn = new Map(classes.filter(one => one.conf !== null).map(one => [one.name, one.conf]));
-    this.#names = new Set(classes.map(one => one.name));
-  }
-
-  // Only what the person chose, so that it also suits the page of a later run.
-  get choices() {
-    return { conf: this.#conf, own: [...this.#own] };
-  }
-
-  set choices({ conf, own }) {
-    this.#conf = conf;
-    this.#own = new Map(own);
+    this.#runOwn = new Map(classes.filter(label => label.conf !== null).map(label => [label.name, label.conf]));
   }
 
   reset() {
-    this.choices = { conf: null, own: [] };
+    this.#conf = null;
+    this.#own.clear();
   }
 
   // The run kept nothing weaker than its own thresholds, so none goes below them.
@@ -55,21 +44,23 @@ class Thresholds {
 
   // Those of the run are always spelled out: they may be in a class file, which --conf doesn't override.
   get flags() {
-    const chosen = [...this.#own.keys()].filter(name => this.#names.has(name) && this.hasOwn(name));
+    const chosen = [...this.#own.keys()].filter(name => this.hasOwn(name));
     const names = [...new Set([...this.#runOwn.keys(), ...chosen])];
     const own = names.map(name => `--class-conf ${shellQuoted(`${name}=${this.of(name)}`)}`);
     return [`--conf ${this.conf}`, ...own].join(" ");
   }
 }
 
-// The steps of a slider from 0 to 1. It has 100, so where all scores are weak it ends at 0.1.
-function stepsFor(classes) {
+// A slider has 100 steps. Where all scores are weak, it ends at 0.1.
+function scaleFor(classes) {
   const scores = classes.flatMap(({ tally }) => tally.map(([score]) => score)).filter(score => score < CORRECTED_SCORE);
-  return scores.length && scores.every(score => score <= MAX_WEAK_SCORE) ? 1000 : 100;
+  const steps = scores.length && scores.every(score => score <= MAX_WEAK_SCORE) ? 1000 : 100;
+  // Rounded down, so that from the run's 0.125 the next step is 0.13. The margin is for 0.29 * 100 < 29.
+  return { valueAt: position => position / steps, positionOf: value => Math.floor(value * steps + 1e-9) };
 }
 
-function exceeds(score, threshold) {
-  return score / 1000 > threshold;
+function countAbove({ tally }, threshold) {
+  return tally.reduce((sum, [score, times]) => sum + (score / 1000 > threshold ? times : 0), 0);
 }
 
 function shellQuoted(text) {

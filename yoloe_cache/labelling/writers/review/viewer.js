@@ -1,182 +1,209 @@
-// One frame over the whole window, to zoom into and to judge.
+// One frame in place of the gallery, to zoom into and to choose boxes in. editing.js gives it a `tool`.
 
-const MIN_VIEW_PIXELS = 16;
+const MIN_VIEW_PIXELS = 16, PAN_PIXELS = 100;
 const MAX_CLICK_PIXELS = 5; // A pointer that moves further is dragging.
+const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 class Viewer {
-  #dialog = byId("viewer");
+  #element = byId("viewer");
   #stage = byId("stage");
   #pointers = new Map();
   #dragged = 0;
+  #gesture = null; // What the tool does with the drag that is under way.
   #items;
   #index;
   #picture;
-  #view;
-  #onChange;
+  #view; // Null for the whole picture.
   frame;
   chosen;
+  tool = null;
 
   actions = {
     "ArrowLeft": () => this.step(-1),
     "ArrowRight": () => this.step(1),
-    "ArrowUp": () => this.#chooseNext(-1),
-    "ArrowDown": () => this.#chooseNext(1),
-    "Shift+ArrowLeft": () => this.#move(-100, 0),
-    "Shift+ArrowRight": () => this.#move(100, 0),
-    "Shift+ArrowUp": () => this.#move(0, -100),
-    "Shift+ArrowDown": () => this.#move(0, 100),
+    "ArrowUp": () => this.chooseNext(-1),
+    "ArrowDown": () => this.chooseNext(1),
+    ...Object.fromEntries(Object.entries(ARROWS).map(([key, [right, down]]) =>
+      [`Shift+${key}`, () => this.#pan(right * PAN_PIXELS, down * PAN_PIXELS)])),
     "+": () => this.#zoom(1.5),
     "=": () => this.#zoom(1.5),
     "-": () => this.#zoom(1 / 1.5),
-    "0": () => this.#look(wholeView(this.frame)),
+    "0": () => this.#look(null),
     "b": () => this.#stage.classList.toggle("without-boxes"),
     "Escape": () => this.close(),
+    "Close": () => this.close(),
   };
 
-  // `onChange` is called when another item is shown, and on closing.
-  constructor(onChange) {
-    this.#onChange = onChange;
+  constructor() {
     this.#stage.addEventListener("wheel", event => {
       event.preventDefault();
-      this.#zoom(2 ** (-event.deltaY / 300), this.#inImage(event.clientX, event.clientY));
+      this.#zoom(2 ** (-event.deltaY / 300), this.#inImage(event));
     }, { passive: false });
-    this.#stage.onpointerdown = event => {
-      if (!this.#pointers.size) this.#dragged = 0;
-      this.#pointers.set(event.pointerId, event);
-      this.#stage.setPointerCapture(event.pointerId);
-    };
+    this.#stage.onpointerdown = event => this.#press(event);
     this.#stage.onpointermove = event => this.#follow(event);
-    this.#stage.onlostpointercapture = ({ pointerId }) => this.#pointers.delete(pointerId);
-    this.#stage.onclick = ({ clientX, clientY }) => {
-      if (this.#dragged <= MAX_CLICK_PIXELS) this.#chooseAt(this.#inImage(clientX, clientY));
-    };
-    this.#dialog.oncancel = event => {
-      event.preventDefault();
-      this.close();
-    };
-    addEventListener("resize", () => this.isOpen && this.#look(this.#view));
-    addEventListener("popstate", () => this.isOpen && this.close());
+    this.#stage.onpointerup = this.#stage.onpointercancel = event => this.#release(event);
+    this.#stage.oncontextmenu = event => event.preventDefault();
+    new ResizeObserver(() => this.isOpen && this.draw()).observe(this.#stage);
   }
 
   get isOpen() {
-    return this.#dialog.open;
+    return !this.#element.hidden;
+  }
+
+  get isPressed() {
+    return this.#pointers.size > 0;
   }
 
   get item() {
     return this.#items[this.#index];
   }
 
+  get neighbours() {
+    return this.#items.slice(Math.max(this.#index - 1, 0), this.#index + 2);
+  }
+
+  get view() {
+    return this.#view ?? wholeView(this.frame);
+  }
+
+  // The size of a screen pixel in the picture.
+  get pixel() {
+    return this.#picture.pixel;
+  }
+
   // The items are frames, or objects to zoom in on.
   open(items, index) {
     this.#items = items;
-    if (!history.state?.hasViewer) history.pushState({ hasViewer: true }, ""); // So that Back closes it.
-    if (!this.isOpen) this.#dialog.showModal();
+    if (!history.state?.viewed) history.pushState(null, ""); // So that Back closes it.
+    this.#element.hidden = false;
+    document.body.classList.add("viewing");
+    this.#element.focus();
     this.#show(index);
   }
 
   close() {
-    this.#dialog.close();
-    this.#onChange();
+    this.tool?.leave();
+    this.#element.hidden = true;
+    document.body.classList.remove("viewing");
+    gallery.focus(view.items.indexOf(this.item));
+    rememberPlace();
   }
 
   step(count) {
     this.#show(this.#index + count);
   }
 
-  goTo(item) {
-    if (item !== this.item) this.#show(this.#items.indexOf(item));
-  }
-
-  // Whether the whole picture is on screen, with every box that is kept and no other.
-  get showsWhatIsKept() {
-    const { x, y, width, height } = this.#view, { frame, chosen } = this;
-    const isWhole = x <= 0 && y <= 0 && x + width >= frame.width && y + height >= frame.height;
-    const hasExtraBox = chosen && !isKept(chosen) && chosen.mark !== "rejected";
-    return isWhole && !hasExtraBox && !this.#stage.classList.contains("without-boxes");
-  }
-
-  showWhatIsKept() {
-    this.chosen = null;
+  // Tells whether anything was out of sight.
+  revealAll() {
+    const wasHidden = this.#view !== null || this.#stage.classList.contains("without-boxes");
     this.#stage.classList.remove("without-boxes");
-    this.#look(wholeView(this.frame));
-    this.draw();
+    this.#look(null);
+    return wasHidden;
   }
 
   draw() {
-    const { frame, chosen } = this;
-    this.#picture.draw(this.#boxes(), { hasLabels: true, chosen });
-    byId("viewer-title").textContent = `${frameTitle(frame)} (${this.#index + 1} of ${this.#items.length})`;
-    byId("viewer-object").textContent = chosen ? `${chosen.label.name}: ${verdictText(chosen)}` : "Click a box";
-    for (const button of byId("viewer-judging").querySelectorAll("button")) button.disabled = !chosen;
-    showConfirmation(byId("viewer-confirm"), frame);
-    byId("viewer-hint").hidden = true;
+    const { frame, chosen } = this, objects = this.#objects();
+    this.#picture.look(this.view, this.#picture.element.getBoundingClientRect());
+    this.#picture.draw(objects, { hasLabels: true, chosen, handles: this.tool?.handles() });
+    setText(byId("viewer-title"), `${frameTitle(frame)} (${share(this.#index + 1, this.#items.length)})`);
+    const about = chosen ? `${chosen.label.name}: ${verdictText(chosen)}` : folder.describeFrame(frame, objects).text;
+    setText(byId("viewer-object"), frame.error ?? about);
+    this.tool?.update();
   }
 
-  #boxes() {
-    return this.frame.objects.filter(one => isDrawn(one) || one === this.chosen);
+  choose(object) {
+    this.tool?.leave();
+    this.chosen = object ?? null;
+    this.draw();
+  }
+
+  chooseNext(step) {
+    const objects = this.#objects(), index = objects.indexOf(this.chosen);
+    this.choose(objects.at(index < 0 ? Math.min(step, 0) : (index + step) % objects.length));
+  }
+
+  #objects() {
+    const objects = this.tool?.objects() ?? this.frame.objects.filter(isDrawn);
+    return this.chosen && !objects.includes(this.chosen) ? [...objects, this.chosen] : objects;
   }
 
   #show(index) {
     const item = this.#items[index];
     if (!item) return;
+    this.tool?.leave();
     this.#index = index;
     this.frame = item.frame ?? item;
-    this.chosen = item.frame ? item : null;
+    this.chosen = item.frame ? folder.current(item) : null;
     this.#picture = new Picture(this.frame);
     this.#picture.sharpen();
     this.#stage.replaceChildren(this.#picture.element);
     const close = this.chosen && viewAround(this.chosen, 4), { width, height } = this.frame;
-    this.#look(close && close.width < Math.min(width, height) ? close : wholeView(this.frame));
-    this.draw();
-    this.#onChange();
+    this.#look(close && close.width < Math.min(width, height) ? close : null);
+    folder.onViewChanged?.();
+    rememberPlace();
   }
 
-  #chooseNext(step) {
-    const boxes = this.#boxes(), index = boxes.indexOf(this.chosen);
-    this.chosen = boxes.at(index < 0 ? Math.min(step, 0) : (index + step) % boxes.length) ?? null;
-    this.draw();
-  }
-
-  // The smallest box first, and with each further click the next one that lies there too.
-  #chooseAt({ x, y }) {
-    const hit = this.#boxes().filter(({ box }) => box[0] <= x && x <= box[2] && box[1] <= y && y <= box[3]);
-    hit.sort((a, b) => a.width * a.height - b.width * b.height);
-    this.chosen = hit[(hit.indexOf(this.chosen) + 1) % hit.length] ?? null;
-    this.draw();
+  #press(event) {
+    this.#element.focus();
+    this.#gesture?.cancel(); // A second finger makes it a pinch.
+    if (!this.isPressed) this.#dragged = 0;
+    const isForTool = !this.isPressed && event.button === 0 && !event.shiftKey;
+    this.#gesture = isForTool ? this.tool?.begin(this.#inImage(event), event.pointerType) : null;
+    this.#pointers.set(event.pointerId, event);
+    this.#stage.setPointerCapture(event.pointerId);
   }
 
   // One pointer drags. With two, the picture is stretched about the one that rests.
   #follow(event) {
     const last = this.#pointers.get(event.pointerId);
-    if (!last) return;
-    const other = [...this.#pointers.values()].find(one => one !== last);
+    if (!last) return void (this.#stage.style.cursor = this.tool?.cursorAt(this.#inImage(event)) ?? "");
+    const other = [...this.#pointers.values()].find(pointer => pointer !== last);
     const distance = (a, b) => Math.hypot(a.clientX - b.clientX, a.clientY - b.clientY);
     this.#pointers.set(event.pointerId, event);
     this.#dragged += distance(event, last);
-    if (!other) {
-      this.#move(last.clientX - event.clientX, last.clientY - event.clientY);
+    if (this.#gesture) {
+      if (this.#dragged > MAX_CLICK_PIXELS) this.#gesture.move(this.#inImage(event));
+    } else if (!other) {
+      if (this.#view) this.#pan(last.clientX - event.clientX, last.clientY - event.clientY);
     } else if (distance(last, other)) {
-      this.#zoom(distance(event, other) / distance(last, other), this.#inImage(other.clientX, other.clientY));
+      this.#zoom(distance(event, other) / distance(last, other), this.#inImage(other));
     }
   }
 
-  #inImage(x, y) {
-    return new DOMPoint(x, y).matrixTransform(this.#picture.element.getScreenCTM().inverse());
+  #release(event) {
+    if (!this.#pointers.delete(event.pointerId)) return;
+    const gesture = this.#gesture;
+    this.#gesture = null;
+    if (event.type === "pointercancel") gesture?.cancel();
+    else if (this.isPressed) this.#dragged = Infinity;
+    else if (this.#dragged <= MAX_CLICK_PIXELS || gesture?.end() === false) this.#chooseAt(this.#inImage(event));
+    folder.onViewChanged?.();
+  }
+
+  // The smallest box first, and with each further click the next one that lies there too, and then none.
+  #chooseAt(point) {
+    const hit = this.#objects().filter(({ box }) => contains(box, point));
+    hit.sort((a, b) => isDrawn(b) - isDrawn(a) || area(a.box) - area(b.box));
+    this.choose(hit[hit.indexOf(this.chosen) + 1]);
+  }
+
+  #inImage({ clientX, clientY }) {
+    return new DOMPoint(clientX, clientY).matrixTransform(this.#picture.element.getScreenCTM().inverse());
   }
 
   #look(view) {
     this.#view = view;
-    this.#picture.look(view, this.#stage.getBoundingClientRect());
+    this.draw();
   }
 
-  #move(right, down) {
-    const { x, y } = this.#view, { pixel } = this.#picture;
-    this.#look({ ...this.#view, x: x + right * pixel, y: y + down * pixel });
+  #pan(right, down) {
+    const { view, pixel } = this;
+    this.#look({ ...view, x: view.x + right * pixel, y: view.y + down * pixel });
   }
 
   #zoom(factor, fixedPoint) {
-    const { x, y, width, height } = this.#view, side = Math.max(width, height) / factor;
-    if (side > Math.max(this.frame.width, this.frame.height)) return this.#look(wholeView(this.frame));
+    const { x, y, width, height } = this.view, side = Math.max(width, height) / factor;
+    if (side >= Math.max(this.frame.width, this.frame.height)) return this.#look(null);
     if (side < MIN_VIEW_PIXELS) return;
     const fixed = fixedPoint ?? { x: x + width / 2, y: y + height / 2 };
     this.#look({
