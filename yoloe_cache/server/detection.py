@@ -138,6 +138,8 @@ class _Api:
             status, message = error.status_code, error.detail
         except NoClassesError:
             status, message = 400, "This server has no classes. Name some, as in ?classes=person,dog."
+        except msgspec.ValidationError as error:
+            status, message = 400, f"{error}. The fields are {', '.join(Options.__struct_fields__)}."
         except ValueError as error:
             status, message = 400, str(error)
         finally:
@@ -158,7 +160,7 @@ class _Api:
         found = self._found(call.image, vocabulary, settings)
         thresholds = self._detector.settings(**settings).rules(vocabulary).conf
         own = dict(zip(vocabulary.labels, np.broadcast_to(thresholds, len(vocabulary.labels)), strict=True))
-        predictions = [
+        predictions: list[dict[str, Any]] = [
             {"label": tidy(row["name"]), "confidence": score}
             | dict(zip(("x_min", "y_min", "x_max", "y_max"), map(round, row["box"]), strict=True))
             for row in found.to_rows()
@@ -203,9 +205,9 @@ async def _read(request: Request) -> Call:
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         async with request.form(max_files=1, max_fields=32) as form:
             for name, value in form.multi_items():
-                if isinstance(value, str):
+                if isinstance(value, str) and name != "image":
                     pairs.append((name, value))
-                elif name == "image":
+                elif not isinstance(value, str) and name == "image":
                     image, file_name = await value.read(), value.filename
     else:  # Whatever its type, since curl calls any body a URL-encoded form.
         image = await request.body()

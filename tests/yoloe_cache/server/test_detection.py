@@ -103,7 +103,7 @@ def test_bad_requests_get_their_cause_and_names_are_never_paths(detector):
         refusals = [
             (detect(client, b""), 400, "Send the picture"),
             (client.post("/v1/detect", files={"photo": JPEG}), 400, "named image"),
-            (client.post("/v1/detect", files={"image": (None, str(PICTURE))}), 400, "image"),
+            (client.post("/v1/detect", files={"image": (None, str(PICTURE))}), 400, "named image"),
             (client.post("/v1/detect", content=b"no form", headers=broken), 400, ""),
             (detect(client, os.fsencode(PICTURE)), 415, "not a JPEG"),
             (detect(client, tiff), 415, "not a JPEG"),
