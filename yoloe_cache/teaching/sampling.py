@@ -6,6 +6,7 @@ from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
+from blake3 import blake3
 from numpy.typing import NDArray
 
 from yoloe_cache.detection.detector import Detector, View
@@ -19,6 +20,7 @@ from yoloe_cache.teaching.truth import Truth
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 MAX_PICTURES = 1_000
+MAX_UNJUDGED = 64  # Of those.
 MAX_ANCHORS = 200_000  # In all: 100 MB with 11s.
 USUAL_ANCHORS = 40_000  # In all, beside those on labelled boxes.
 PER_PICTURE = 100, 2_000  # The least and the most of that number that a picture gets.
@@ -78,7 +80,15 @@ class Sample:
         )
 
 
-def limited(truths: Sequence[Truth]) -> list[Truth]:
+def chosen_pictures(truths: Sequence[Truth]) -> list[Truth]:
+    """Choose judged pictures, and then some others. An edit leaves the choice of those nearly as it was."""
+    judged = _limited([truth for truth in truths if truth.is_judged])
+    others = [truth for truth in truths if not truth.is_judged] if judged else []
+    others.sort(key=lambda truth: blake3(truth.group.encode(errors="replace")).digest())
+    return judged + others[: min(MAX_UNJUDGED, MAX_PICTURES - len(judged))]
+
+
+def _limited(truths: Sequence[Truth]) -> list[Truth]:
     """Draw at most `MAX_PICTURES`. The classes take turns, so that a rare one keeps all of its own."""
     by_class: dict[str | None, list[int]] = defaultdict(list)
     for number in np.random.default_rng(0).permutation(len(truths)).tolist():

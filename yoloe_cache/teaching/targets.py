@@ -15,6 +15,7 @@ ABSENT = 0.15  # Of an anchor in a finished picture, or on another class's objec
 UNJUDGED = 0.003  # Of an anchor that nobody has judged. Its target is its former score.
 TRUSTED = 0.5  # More for such an anchor, if it is near the threshold of a text that seems to work.
 
+MAX_LOPSIDED = 9  # Objects for each known mistake, beyond which `UNJUDGED` grows no further.
 FEW_OBJECTS = 20  # With so many, `ABSENT` counts half.
 # F1 is best where a find is right less than half the time, so a wrong anchor's threshold is that much higher.
 LENIENCE = 1.0
@@ -72,13 +73,17 @@ class ClassTargets:
             self.rivals[self._good] = self._of_object(np.maximum, rivals[None, self._good])[0]
 
         is_rejected = is_own & (pairs.kinds == REJECTED) & pairs.is_good
-        self.trust = self._trust(on_object, is_rejected)
+        self.trust, mistakes = self._trust(on_object, is_rejected)
         weights = self._judged_weights(is_rejected, ~is_own & (pairs.kinds == OBJECT) & pairs.is_good)
         self._is_unjudged = (weights == 0) & (self.objects < 0)
         # Judged boxes say nothing of the rest, which a fit is free to claim unless it is held in place.
-        # Finished pictures do that better, so the hold fades as they come.
-        hold = UNJUDGED + TRUSTED * self.trust * sigmoid(former[self._is_unjudged] + NEAR)
-        weights[self._is_unjudged] = hold / (1 + self.is_finished.sum() / 2)
+        # Each object pulls the fit further, so the hold is firmer while no known mistakes pull back.
+        lopsided = np.clip(self.counts.sum() / (1 + mistakes), 1, MAX_LOPSIDED)
+        hold = UNJUDGED * np.sqrt(lopsided) + TRUSTED * self.trust * sigmoid(former[self._is_unjudged] + NEAR)
+        # Untouched pictures spread the hold, but don't add to it. It fades as finished ones take its place.
+        is_judged = np.array([truth.is_judged for truth in sample.truths])[~self.is_finished]
+        share = max(is_judged.sum(), 1) / max(len(is_judged), 1)
+        weights[self._is_unjudged] = hold * share / (1 + self.is_finished.sum() / 2)
         weights[self._is_ignored] = 0
         self._weights, self._targets = weights, np.where(self._is_unjudged, sigmoid(former), 0)
         self.thresholds = np.where(self._is_unjudged, 0, np.where(self.objects >= 0, self.rivals, LENIENCE))
@@ -121,7 +126,8 @@ class ClassTargets:
         )
         return int((self._is_unjudged & ~is_known)[found].sum())
 
-    def _trust(self, on_object: NDArray[np.bool_], is_rejected: NDArray[np.bool_]) -> float:
+    def _trust(self, on_object: NDArray[np.bool_], is_rejected: NDArray[np.bool_]) -> tuple[float, int]:
+        """Return the trust, and the number of boxes that are known to be wrong."""
         pairs, objects = self.sample.pairs, self.counts.sum() + 1
         was_found = self.former[pairs.anchors] > 0
         right, wrong, rejections = (
@@ -132,10 +138,14 @@ class ClassTargets:
         false_alarms = (self.is_finished[self.sample.pictures[finds]] & (self.objects[finds] < 0)).sum()
         activity = len(finds) / (len(finds) + 1 + objects / 5)
         precision = (right + 1) / (right + wrong + false_alarms + 1)
-        nearly_found = len(np.unique(pairs.boxes[on_object & (self.former[pairs.anchors] > -2 * NEAR)]))
-        recall = (nearly_found + 0.2) / (self.counts.sum() + 0.2)
-        evidence = min(rejections + false_alarms, objects)
-        return float(activity * (precision * recall) ** 2 / (1 + (evidence / 5) ** 2))
+        boxes, owners = np.unique(pairs.boxes[on_object], return_inverse=True)
+        best = np.full(len(boxes), -np.inf)
+        np.maximum.at(best, owners, self.former[pairs.anchors[on_object]])
+        # In a geometric mean, an object that the text is blind to counts however many others it finds.
+        nearness = np.exp(-np.logaddexp(0, -best - 2 * NEAR).sum() / max(len(best), 1))
+        mistakes = int(rejections + false_alarms)
+        trust = activity * (precision * nearness) ** 2 / (1 + (min(mistakes, objects) / 5) ** 2)
+        return float(trust), mistakes
 
     def _judged_weights(self, is_rejected: NDArray[np.bool_], on_other: NDArray[np.bool_]) -> Matrix:
         """Weigh the anchors that are known to be wrong, so that many of them don't drown a few objects."""

@@ -7,7 +7,7 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from cache_core import Budget
 from yoloe_cache.detection.detector import Detector, check_is_detector
 from yoloe_cache.detection.image_cache import ImageCache
+from yoloe_cache.media.pictures import Picture, UnreadableImageError
 from yoloe_cache.messages import quoted
 from yoloe_cache.teaching import sampling
 from yoloe_cache.teaching.evaluation import sized_vocabulary
@@ -27,7 +28,7 @@ from yoloe_cache.teaching.taught import ORIGINAL, Lesson, Taught, TooFewExamples
 from yoloe_cache.teaching.truth import Truth, pictures_of, read_truth
 from yoloe_cache.teaching.validation import ClassFit
 from yoloe_cache.vocabulary.embedder import AnyClasses
-from yoloe_cache.vocabulary.vocabulary import unit_rows
+from yoloe_cache.vocabulary.vocabulary import Vocabulary, unit_rows
 
 MIN_TO_MERGE = 3  # With fewer objects, one row finds less than a class's several prompts do.
 PROMPTS_AT_ONCE = 64  # That are scored on the whole sample, which bounds the memory.
@@ -45,7 +46,7 @@ def teach(
     """Fit each class that has labels to them, so that `conf` is its right threshold.
 
     A class stays as it is if it has no labels, or if nothing beats it on held-out finished pictures. One that
-    has several prompts or a `conf` of its own always becomes one row, which is all that stock can use.
+    has a `conf` of its own, or several prompts and three objects, becomes one row, as stock needs.
 
     Args:
         detector: With `cache_images`, pictures that it has seen skip the network.
@@ -62,12 +63,13 @@ def teach(
         teacher, name = Teacher(detector, original, **settings), None
         if isinstance(dataset, str | os.PathLike):
             name = Path(dataset).absolute().name  # The NPZ will be passed on, so it gets no folder's path.
-            dataset = read_truth(dataset, teacher.original.names, split, read=detector.read)
+            dataset = read_truth(
+                dataset, teacher.original.names, split, read=detector.read, with_unjudged=True
+            )
         teacher.update(dataset)
         if not teacher.labelled:
             raise TooFewExamplesError(
-                f"Too few examples of {quoted(teacher.original.labels)}. A class needs one drawn or judged "
-                f"box, or {MIN_TO_MERGE} objects if it has several prompts."
+                f"Too few examples of {quoted(teacher.original.labels)}. Draw or judge at least one box."
             )
         teacher.fit_all()
     taught = teacher.taught(name)
@@ -104,11 +106,11 @@ class Teacher:
         self._floor = _logit(self._settings.conf)
         self._pictures: dict[str, sampling.SampledPicture] = {}  # By all that is known of each.
         self._sample: sampling.Sample | None = None
-        self._rows: dict[str, Matrix] = {}
+        self._prompts = {label: _rows_of(self.original, label) for label in self.original.labels}
+        self._rows: dict[str, Matrix] = {}  # That take the place of a class's prompts.
         self._lessons: dict[str, Lesson] = {}
-        self._firing: dict[
-            str, tuple[NDArray[np.intp], Matrix]
-        ] = {}  # Each class's anchors and their logits.
+        self._objects = Counter[str]()
+        self._firing: dict[str, tuple[NDArray[np.intp], Matrix]] = {}  # Each class's anchors and logits.
         self.labelled: list[str] = []
 
     def start_from(self, taught: Taught) -> None:
@@ -116,11 +118,14 @@ class Teacher:
         for label in taught.lessons.keys() & self.original.labels:
             self._lessons[label] = taught.lessons[label]
             if self._lessons[label].method != ORIGINAL:
-                self._use(label, taught.embeddings[taught.prompt_names.index(label)])
+                self._use(label, _rows_of(taught, label))
 
     def update(self, truths: Sequence[Truth]) -> None:
-        """Take all that is known now. Only the pictures whose labels changed are read."""
-        wanted = {repr(truth): truth for truth in sampling.limited([*filter(_is_judged, truths)])}
+        """Take all that is known now. Only the pictures whose labels changed are read.
+
+        Give the unjudged pictures too. They show what the text finds, and so what there is to lose.
+        """
+        wanted = {repr(truth): truth for truth in sampling.chosen_pictures(truths)}
         guides, pictures = [self.original, *([self._vocabulary()] if self._rows else [])], {}
         for key, truth in wanted.items():
             # A picture that was sampled as one of a few has more than its share when there are many.
@@ -128,18 +133,18 @@ class Teacher:
             if known and len(known.anchors.boxes) <= 2 * sampling.quota(truth, len(wanted)):
                 pictures[key] = known
         changed = [truth for key, truth in wanted.items() if key not in pictures]
-        for truth, picture in pictures_of(changed, self._detector.read):
+        for truth, picture in self._read(changed):
             count = sampling.quota(truth, len(wanted))
             sampled = sampling.sample_picture(self._detector, truth, picture, count, guides, self._given)
             pictures[repr(truth)] = sampled
-        self._pictures, self._sample, self._firing = {key: pictures[key] for key in wanted}, None, {}
+        self._pictures = {key: pictures[key] for key in wanted if key in pictures}
+        self._sample, self._firing = None, {}
         if wanted:
             self._sample = sampling.Sample(
                 [*self._pictures.values()], self._detector.model.backbone.projections
             )
         names = {box.name for truth in wanted.values() for box in (*truth.objects, *truth.rejected)}
-        objects = Counter(box.name for truth in wanted.values() for box in truth.objects)
-        names -= {name for name in _repeated(self.original.prompt_names) if objects[name] < MIN_TO_MERGE}
+        self._objects = Counter(box.name for truth in wanted.values() for box in truth.objects)
         self.labelled = [label for label in self.original.labels if label in names]
         for label in self._lessons.keys() - names:
             self.fit(label)
@@ -152,14 +157,16 @@ class Teacher:
             self._use(label, None)
             self._lessons.pop(label, None)
             return None
-        row, self._lessons[label] = self._class_fit(label).best()
-        self._use(label, row)
+        class_fit, others = self._class_fit(label)
+        row, self._lessons[label] = class_fit.best()
+        self._use(label, None if row is None else np.vstack([row, others]))
         return self._lessons[label]
 
     def fit_all(self) -> None:
         """Fit every labelled class twice. The first fits show which anchors the sample has to hold."""
         for label in self.labelled:
-            self._use(label, self._class_fit(label).draft())
+            class_fit, others = self._class_fit(label)
+            self._use(label, np.vstack([class_fit.draft(), others]))
         truths = [picture.truth for picture in self._pictures.values()]
         self._pictures = {}
         self.update(truths)
@@ -168,7 +175,8 @@ class Teacher:
 
     def taught(self, dataset: str | None = None) -> Taught:
         """Return the classes as they stand, with a record of their teaching that names the `dataset`."""
-        taught, truths = self._vocabulary(), [picture.truth for picture in self._pictures.values()]
+        taught = self._vocabulary()
+        truths = [picture.truth for picture in self._pictures.values() if picture.truth.is_judged]
         taught.lessons = dict(self._lessons)
         facts = sorted(repr(truth._replace(path="")) for truth in truths)
         imgsz, tile = self._settings.imgsz, self._settings.tile
@@ -186,34 +194,46 @@ class Teacher:
         records = [*self.original.taught_from, *([record] if self._rows else [])]
         return taught.made_with(self._detector.model.head.fingerprint, records)
 
-    def _use(self, label: str, row: Matrix | None) -> None:
+    def _read(self, truths: Sequence[Truth]) -> Iterator[tuple[Truth, Picture]]:
+        yield from pictures_of([truth for truth in truths if truth.is_judged], self._detector.read)
+        for truth in truths:
+            if not truth.is_judged:
+                with suppress(OSError, UnreadableImageError):  # Nobody's work is lost without it.
+                    yield from pictures_of([truth], self._detector.read)
+
+    def _use(self, label: str, rows: Matrix | None) -> None:
         self._firing.pop(label, None)
         self._rows.pop(label, None)
-        if row is not None:
-            self._rows[label] = row
+        if rows is not None:
+            self._rows[label] = rows
 
     def _vocabulary(self) -> Taught:
         """Put the fitted rows in the place of their labels' prompts. A label's further prompts come last."""
-        original, firsts, others = self.original, {}, []
-        for name, row in zip(original.prompt_names, original.embeddings, strict=True):
-            if name not in firsts:
-                firsts[name] = self._rows.get(name, row)
-            elif name not in self._rows:
-                others.append((name, row))
-        names, rows = zip(*firsts.items(), *others, strict=True)
-        thresholds = {label: conf for label, conf in original.thresholds.items() if label not in self._rows}
-        return Taught(names, np.stack(rows), True, original.ids.tolist(), thresholds)
+        original, rows = self.original, self._prompts | self._rows
+        further = [label for label, own in rows.items() for _ in own[1:]]
+        embeddings = np.vstack([*(own[:1] for own in rows.values()), *(own[1:] for own in rows.values())])
+        folded = {label for label, own in self._rows.items() if len(own) == 1}
+        thresholds = {label: conf for label, conf in original.thresholds.items() if label not in folded}
+        return Taught([*rows, *further], embeddings, True, original.ids.tolist(), thresholds)
 
-    def _class_fit(self, label: str) -> ClassFit:
+    def _class_fit(self, label: str) -> tuple[ClassFit, Matrix]:
+        """Return the fit of a class, and those of its prompts that stay beside the fitted row."""
         assert self._sample is not None
-        number = self.original.labels.index(label)
-        prompts = unit_rows(self.original.embeddings[self.original.label_of_prompt == number])
-        former = self._sample.design.logits(prompts).max(0)
-        former -= _logit(self.original.thresholds.get(label, self._settings.conf))
+        number, prompts = self.original.labels.index(label), unit_rows(self._prompts[label])
+        logits, pairs = self._sample.design.logits(prompts), self._sample.pairs
+        is_fitted = np.ones(len(prompts), bool)
+        if self._objects[label] < MIN_TO_MERGE:  # Only the prompt that is nearest to the labels learns.
+            nearest = logits[:, pairs.anchors[pairs.ids == number]].sum(1).argmax()
+            is_fitted = np.arange(len(prompts)) == nearest
+        own_floor = _logit(self.original.thresholds.get(label, self._settings.conf))
+        former = logits[is_fitted].max(0) - own_floor
         rivals, has_nms = self._rivals(label, self._sample), not self._detector.model.backbone.without_nms
         targets = ClassTargets(self._sample, label, number, former, rivals, self._settings, has_nms)
+        start = unit_rows(prompts[is_fitted].mean(0, keepdims=True))
+        if not is_fitted.all():  # The class keeps its `conf` for the others' sake.
+            return ClassFit(targets, start, own_floor, must_change=False), prompts[~is_fitted]
         must_change = len(prompts) > 1 or label in self.original.thresholds
-        return ClassFit(targets, unit_rows(prompts.mean(0, keepdims=True)), self._floor, must_change)
+        return ClassFit(targets, start, self._floor, must_change), prompts[:0]
 
     def _rivals(self, label: str, sample: sampling.Sample) -> Matrix:
         """Return by how much the best of the other classes exceeds the threshold at each anchor."""
@@ -235,8 +255,8 @@ class Teacher:
         return best
 
 
-def _is_judged(truth: Truth) -> bool:
-    return truth.is_complete or bool(truth.objects or truth.rejected)
+def _rows_of(classes: Vocabulary, label: str) -> Matrix:
+    return classes.embeddings[classes.label_of_prompt == classes.labels.index(label)]
 
 
 def _logit(score: float) -> float:

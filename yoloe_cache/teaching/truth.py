@@ -12,7 +12,7 @@ from typing import NamedTuple
 from blake3 import blake3
 
 from cache_core.files import user_path
-from yoloe_cache.labelling.project import judged_frames
+from yoloe_cache.labelling.project import Project, judged_frames
 from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.media.kinds import WHOLE
 from yoloe_cache.media.own_files import FORMER_RECORD, JOURNAL, OwnFiles
@@ -42,6 +42,10 @@ class Truth(NamedTuple):
     checked_classes: Sequence[str] | None = None  # If given, it is complete only for these.
     difficult: Sequence[Detection] = ()  # VOC's. A detection that matches one is neither required nor wrong.
 
+    @property
+    def is_judged(self) -> bool:
+        return self.is_complete or bool(self.objects or self.rejected)
+
     def is_complete_for(self, name: str) -> bool:
         return self.is_complete and (self.checked_classes is None or name in self.checked_classes)
 
@@ -53,11 +57,13 @@ def read_truth(
     *,
     default_split: str = "train",
     read: Reader = Picture,
+    with_unjudged: bool = False,
 ) -> list[Truth]:
     """Read a data set's labels of the classes in `names`, which are paired with its own by name.
 
     `split` is "train", "val", "test" or "all". Without it, `default_split` is read if there is one, and
     otherwise everything. `Detector.read`, as `read`, knows a seen picture's size without decoding it.
+    `with_unjudged` adds the photos of a --save-dir that nobody has touched.
     """
     path, wanted = user_path(dataset).absolute(), Split(split, default_split)
     if not path.exists():
@@ -66,7 +72,11 @@ def read_truth(
     is_save_dir = any((path / name).is_file() for name in (JOURNAL, FORMER_RECORD))
     if save_dir := path if is_save_dir else own.output_folder_of(str(path)):
         wanted.among(())
-        return _renamed(list(_judged(save_dir)), (), names)
+        truths = _renamed(list(_judged(save_dir)), (), names)
+        if with_unjudged:
+            with Project(save_dir) as project:
+                truths += unjudged_truths(project, truths)
+        return truths
     listing = _list(path, wanted)
     if not listing.items:
         raise ValueError(f"{os.fspath(dataset)} has no labelled pictures. A data set is {KINDS}.")
@@ -157,6 +167,13 @@ def judged_truth(frame: Record) -> Truth:
     path, objects, rejected = frame.source.path, list(frame.detections), list(frame.rejected)
     group = frame.digest or path
     return Truth(path, frame.number, group, objects, rejected, frame.is_corrected, [], frame.checked_classes)
+
+
+def unjudged_truths(project: Project, judged: Iterable[Truth]) -> list[Truth]:
+    """Return a truth that says nothing for each of a project's other photos."""
+    known = {truth.path for truth in judged}
+    photos = (source for source in project.sources() if not source.is_video and source.path not in known)
+    return [Truth(photo.path, None, photo.name, [], [], False, []) for photo in photos]
 
 
 def _renamed(truths: list[Truth], declared: Iterable[str], names: Mapping[int, str]) -> list[Truth]:

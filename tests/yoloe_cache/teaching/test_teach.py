@@ -11,10 +11,11 @@ from click.testing import CliRunner
 from tests.support.processes import run_python
 from tests.support.seeded import stock_yoloe
 from training.marks import TASKS, Task, marked_scenes, write_task
-from yoloe_cache import Detector, bundled, load_prompt_embeddings, teach
+from yoloe_cache import Detector, bundled, label, load_prompt_embeddings, teach
 from yoloe_cache.cli import main
 from yoloe_cache.detection.detections import Detections
-from yoloe_cache.labelling.records import Detection
+from yoloe_cache.labelling.project import Project
+from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.media.boxes import overlaps
 from yoloe_cache.teaching import sampling
 from yoloe_cache.teaching.fitting import minimize
@@ -181,10 +182,44 @@ def test_a_class_needs_one_label_and_a_single_video_gives_no_score(toy):
     truths = truths_of(scenes(WARM, 8, 1))
     with pytest.raises(TooFewExamplesError, match="Too few examples of 'part'"):
         teach(toy, [truth._replace(objects=[]) for truth in truths], CLASSES)
-    with pytest.raises(TooFewExamplesError, match="3 objects if it has several prompts"):
-        teach(toy, drawn_boxes(truths, 2), {"part": ["red circle", "blue circle"]})
     lesson = teach(toy, [truth._replace(group="video") for truth in truths * 20], CLASSES).lessons["part"]
     assert (lesson.method, lesson.after.f1) == ("fit", None)
+
+
+@pytest.mark.filterwarnings("ignore:.*too few labels")
+def test_one_box_teaches_the_nearest_of_several_prompts_and_the_rest_stay(toy):
+    classes = toy.vocabulary(Classes({"part": ["blue square", "red triangle"]}, [0], {"part": 0.4}))
+    pictures = [
+        (image, toy.detect(image, ["red triangle"]).boxes.tolist()) for image, _ in scenes(WARM, 4, 1)
+    ]
+    taught = teach(toy, drawn_boxes(truths_of(pictures), 1), classes)
+    assert (taught.prompt_names, taught.thresholds) == (("part", "part"), {"part": 0.4})
+    assert taught.embeddings[1] == pytest.approx(classes.embeddings[0], abs=1e-6)
+    assert not np.allclose(taught.embeddings[0], classes.embeddings[1])
+    missed = drawn_boxes(truths_of(scenes(WARM, 4, 1)), 1)[0]
+    for candidate, is_found in ((classes, False), (teach(toy, [missed], classes), True)):
+        boxes = toy.detect(missed.path, candidate).boxes
+        assert (overlaps(boxes, missed.objects[0].box) > 0.5).any() == is_found
+
+    teacher = Teacher(toy, classes)
+    teacher.start_from(taught)
+    assert np.array_equal(teacher.taught().embeddings, taught.embeddings)
+
+
+def test_a_save_dirs_untouched_photos_are_read_but_not_counted_and_may_be_lost(toy):
+    truths = truths_of(scenes(WARM, 12, 1))
+    label(toy, [truth.path for truth in truths], CLASSES, save_dir="out", formats=["yolo"])
+    drawn = drawn_boxes(truths, 1)[0]
+    with Project("out") as project:
+        source = next(source for source in project.sources() if source.name == drawn.path)
+        height, width = toy.read(drawn.path).shape
+        project.add(Record(source, None, None, width, height, []), "part", drawn.objects[0].box)
+    gone, damaged = [Path(truth.path) for truth in truths if truth.path != drawn.path][:2]
+    gone.unlink()
+    damaged.write_text("no picture")
+    taught = teach(toy, "out", CLASSES)
+    assert taught.taught_from[0]["pictures"] == 1
+    assert taught.lessons["part"].new_finds > teach(toy, [drawn], CLASSES).lessons["part"].new_finds
 
 
 def test_rejections_alone_silence_what_was_rejected(toy):
@@ -229,7 +264,7 @@ def test_the_sample_is_bounded_and_a_rare_class_stays_in_it(monkeypatch):
     monkeypatch.setattr(sampling, "MAX_PICTURES", 4)
     truths = truths_of(scenes(WARM, 12, 1))
     truths[5] = truths[5]._replace(objects=[Detection("rare", 1, 1, [0, 0, 50, 50])] * 100)
-    drawn = sampling.limited(truths)
+    drawn = sampling.chosen_pictures(truths)
     assert len(drawn) == 4 and truths[5] in drawn
     assert 1_000 * sampling.quota(truths[5], 1_000) == sampling.MAX_ANCHORS
 
