@@ -99,9 +99,10 @@ def test_the_whole_job(server, restart, new_tab):
     expect(page.locator(".card .name").nth(1)).to_have_text(f"1{ODD}.jpg")
     add_class(page, "red circle")
     expect(page.locator("#gallery .box")).to_have_count(PICTURES)
-    slider(page, "red circle").fill("100")
+    slider(page, "red circle").press("End")
     expect(page.locator("#gallery .box")).to_have_count(0)
-    slider(page, "red circle").fill("50")
+    slider(page, "red circle").fill("33")
+    expect(page.locator(".class output")).to_have_text("0.25")
     expect(page.locator("#gallery .box")).to_have_count(PICTURES)
 
     # Draw, resize and move a box of a class that the model doesn't know, and undo and redo that.

@@ -12,7 +12,7 @@ const classRows = {
   create(label) {
     const name = classChip(label, { title: label.name, onclick: () => folder.chooseClass(label) });
     const count = html("span", { className: "count note name" }), quality = html("span", { className: "quality note name" });
-    const slider = html("input", { type: "range", min: 0, max: 100, ariaLabel: label.name }), value = html("output");
+    const slider = html("input", { type: "range", min: 0, max: label.scale.last, ariaLabel: label.name }), value = html("output");
     const action = html("button", { className: "quiet", ...folder.classAction(label) });
     const heading = html("div", { className: "row" }, name, action);
     const element = html("div", { className: "threshold class" }, heading, count, slider, value, quality);
@@ -38,9 +38,15 @@ const cards = {
   height: width => Math.round((width - 12) * 3 / 4) + 12 + CAPTION_PIXELS,
   create(frame) {
     const { element, picture, describe } = galleryCell(frame, frame, "card");
+    let drawn;
     function update(index, width) {
       const objects = frame.objects.filter(isInView), { text, state } = folder.describeFrame(frame, objects, true);
       describe(frameTitle(frame), text, state);
+      // While the network goes through a folder, updates come ten times a second, and most change nothing here.
+      const boxes = objects.map(({ label, box, score, state }) => [label.name, label.colour, box, score, state]);
+      const wanted = JSON.stringify([width, frame.width, boxes]);
+      if (wanted === drawn) return;
+      drawn = wanted;
       picture.look(wholeView(frame), { width, height: width * 3 / 4 });
       picture.draw(objects, { hasLabels: objects.length <= MAX_CARD_LABELS && !isPhone.matches });
     }
@@ -87,7 +93,7 @@ function galleryCell(item, frame, kind) {
   return { element, picture, describe };
 }
 
-// A scale has `valueAt(position)` and `positionOf(value)`, for positions from 0 to 100.
+// A scale has `valueAt(position)` and `positionOf(value)`, for positions from 0 to `last`.
 function showThreshold(slider, output, threshold, scale) {
   slider.value = scale.positionOf(threshold);
   slider.ariaValueText = output.value = Number(threshold.toPrecision(3));

@@ -4,10 +4,11 @@ const RETRY_MS = 1000, MESSAGE_MS = 6000, RELIST_MS = 1000;
 const TEACHING_CROPS = 24, SUREST_CROPS = 60, MAX_PICTURES_AT_ONCE = 200;
 const THUMBNAIL_PIXELS = devicePixelRatio > 1 && !isPhone.matches ? 640 : 320;
 
-// Finer at its low end, where the scores of a class that the model hardly knows lie.
-const SQUARE_SCALE = {
-  valueAt: position => Math.max(Number(((position / 100) ** 2).toPrecision(3)), position / 1000, 0.001),
-  positionOf: value => Math.round(Math.min(Math.sqrt(value) * 100, value * 1000)),
+// Thousandths up to 0.01, where the scores of a class that the model hardly knows lie, and then hundredths.
+const THRESHOLD_SCALE = {
+  last: 108,
+  valueAt: position => position < 9 ? (position + 1) / 1000 : (position - 8) / 100,
+  positionOf: value => Math.round(value < 0.01 ? value * 1000 - 1 : value * 100 + 8),
 };
 
 class ServerGone extends Error {}
@@ -139,7 +140,7 @@ class ServedFolder {
     if (earlier?.run !== state.run || earlier.version !== state.version) this.#epoch++;
     const known = new Map(this.labels.map(label => [label.name, label]));
     this.labels = state.classes.map(told => {
-      const label = Object.assign(known.get(told.name) ?? { scale: SQUARE_SCALE }, told);
+      const label = Object.assign(known.get(told.name) ?? { scale: THRESHOLD_SCALE }, told);
       return Object.assign(label, { threshold: label.wantedThreshold ?? told.conf });
     });
     if (view.label && !this.labels.includes(view.label)) showAllClasses();

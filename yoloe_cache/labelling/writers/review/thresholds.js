@@ -56,7 +56,7 @@ function scaleFor(classes) {
   const scores = classes.flatMap(({ tally }) => tally.map(([score]) => score)).filter(score => score < CORRECTED_SCORE);
   const steps = scores.length && scores.every(score => score <= MAX_WEAK_SCORE) ? 1000 : 100;
   // Rounded down, so that from the run's 0.125 the next step is 0.13. The margin is for 0.29 * 100 < 29.
-  return { valueAt: position => position / steps, positionOf: value => Math.floor(value * steps + 1e-9) };
+  return { last: 100, valueAt: position => position / steps, positionOf: value => Math.floor(value * steps + 1e-9) };
 }
 
 function countAbove({ tally }, threshold) {
