@@ -256,7 +256,7 @@ class Teacher:
 
 
 def _rows_of(classes: Vocabulary, label: str) -> Matrix:
-    return classes.embeddings[classes.label_of_prompt == classes.labels.index(label)]
+    return classes.embeddings.compress(classes.label_of_prompt == classes.labels.index(label), 0)
 
 
 def _logit(score: float) -> float:
