@@ -68,6 +68,6 @@ def _fields(lesson: "Lesson") -> dict[str, Any]:
 def _say_what_is_unknown(lessons: Mapping[str, "Lesson"]) -> None:
     if unscored := [label for label, lesson in lessons.items() if lesson.after.f1 is None]:
         names = printable(quoted(unscored))
-        click.echo(f"Too few pictures are finished to score {names}. Judged crops can't do that.", err=True)
+        click.echo(f"Too few pictures are finished to score {names}. Finish more of them.", err=True)
     if new_finds := sum(lesson.new_finds for lesson in lessons.values()):
         click.echo(f"New finds that nobody has judged: {new_finds:,}. Judge those next.", err=True)

@@ -26,7 +26,7 @@ class Lesson(NamedTuple):
         after: Each picture is scored with an embedding that was made without it.
         proposed: The share of the objects for which the network has a box. No embedding finds the rest.
         objects: How many were labelled, drawn or accepted.
-        new_finds: Boxes in partly judged pictures that only the taught class finds, and nobody has judged.
+        new_finds: Boxes in unfinished pictures that only the taught class finds, and nobody has judged.
     """
 
     method: str
