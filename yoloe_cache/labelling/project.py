@@ -89,11 +89,10 @@ class Project:
         return self._judge(shown, [detection._replace(name=name)], [detection] * (name != detection.name))
 
     def move(self, shown: Record, detection: Detection, box: Sequence[float]) -> int:
-        """Move or resize a box. A place that is left far behind counts as rejected."""
+        """Move or resize a box. A place that the model's box leaves far behind counts as rejected."""
         moved = detection._replace(box=_checked(box, shown), polygon=None)
-        return self._judge(
-            shown, [moved], [detection] * (iou(moved, detection) < SAME_OBJECT_IOU), [detection]
-        )
+        was_wrong = not shown.is_persons(detection) and iou(moved, detection) < SAME_OBJECT_IOU
+        return self._judge(shown, [moved], [detection] * was_wrong, [detection])
 
     def delete(self, shown: Record, detection: Detection) -> int:
         """Take back a person's object, which says nothing against the model's boxes. Reject one of those."""

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,7 +30,7 @@ from yoloe_cache.server.exporting import Export
 from yoloe_cache.server.scanning import Photo, Query, Scanner
 from yoloe_cache.teaching.taught import ORIGINAL, Lesson, Taught
 from yoloe_cache.teaching.teacher import Teacher
-from yoloe_cache.teaching.truth import Truth, judged_truth
+from yoloe_cache.teaching.truth import Truth, judged_truth, unjudged_truths
 from yoloe_cache.vocabulary.prompts import Classes
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
@@ -309,7 +310,7 @@ class Session:
 
     def _teach(self) -> None:
         """Fit after each change. Edits that come meanwhile are learnt together in the next round."""
-        while True:
+        for turn in count():
             with self.lock:
                 self.lock.wait_for(lambda: self._is_closed or self._is_outdated, WATCH_SECONDS)
                 if self._is_closed:
@@ -321,7 +322,7 @@ class Session:
                 teacher, classes, self._is_outdated = self._teacher, self.classes.classes, False
             try:
                 with self.engine.urgent():
-                    fitted_to, problem = self._fit(teacher, classes) if teacher else {}, None
+                    fitted_to, problem = self._fit(teacher, classes, not turn) if teacher else {}, None
             except Exception as error:  # Labelling goes on with the classes as they were.
                 fitted_to, problem = {}, f"Teaching failed: {error}"
             with self.lock:
@@ -331,11 +332,15 @@ class Session:
                 self.is_teaching = self._is_outdated
                 self.lock.notify_all()
 
-    def _fit(self, teacher: Teacher, classes: Classes) -> dict[str, object]:
+    def _fit(self, teacher: Teacher, classes: Classes, is_start: bool) -> dict[str, object]:
         """Fit the classes whose labels or rivals have changed, and return what each now rests on."""
         truths = [judged_truth(frame) for frame in self._project.judged_frames(reads_files=False)]
         self.truths = {truth.path: truth for truth in truths if truth.frame is None}
-        teacher.update(truths)
+        unjudged = unjudged_truths(self._project, truths) if truths else []
+        if not is_start:  # A person is waiting, so the network isn't run for photos that only give context.
+            scanned = {path for path, photo in self.by_path.items() if photo.scan}
+            unjudged = [truth for truth in unjudged if truth.path in scanned]
+        teacher.update(truths + unjudged)
         facts: dict[str, object] = {
             name: (classes.prompts, classes.thresholds.get(name), [*_said_of(name, truths)])
             for name in teacher.labelled

@@ -116,6 +116,12 @@ def test_edits_and_their_undoing_outlive_a_kill(server):
         assert [judged(again.call("POST", "redo")["picture"]) for _ in steps] == [*map(judged, history[1:])]
 
 
+def test_moving_ones_own_box_rejects_nothing(server):
+    picture = server.edit(server.pictures()[0], "add", box=BOX, **{"class": RED})
+    moved = server.edit(picture, "move", target=boxes(picture, "accepted")[0], box=[1, 1, 9, 9])
+    assert judged(moved) == [(RED, "accepted", [1, 1, 9, 9])]
+
+
 def test_tabs_that_edit_at_once_lose_nothing(server):
     stale = server.pictures()[0]
     drawn = [[4.0 + 15 * n, 4.0, 16.0 + 15 * n, 16.0] for n in range(12)]
