@@ -16,7 +16,7 @@ import psutil
 from benchmarks.measure import duration, process, workplace
 from tests.support.serving import Served, serving
 
-MANY, SCREEN, IMAGE_BUDGET = 10_000, 24, "1GB"
+MANY, SCREEN, FINISHED, IMAGE_BUDGET = 10_000, 24, 30, "1GB"
 TYPED = "bus", "tie", "dog", "bicycle", "traffic light"
 
 
@@ -68,6 +68,16 @@ def corrected(server: Served, number: int) -> tuple[float, float]:
     return saved, time.perf_counter() - start
 
 
+def after_finishing(server: Served) -> None:
+    """With finished photos, each fit is also cross-validated."""
+    for picture in server.pictures(limit=SCREEN + FINISHED)[SCREEN:]:
+        drawn = {"class": "person", "box": [100, 100, 300, 400]}
+        server.edit(picture, "finish", seen=[drawn])  # The text's finds would leave nothing to learn.
+    server.settled()
+    titles = [f"A correction after {FINISHED} finished photos: {stage}" for stage in ("saved", "on screen")]
+    show(titles, [corrected(server, number) for number in range(10, 20)])
+
+
 def show(titles: list[str], rounds: list[tuple[float, float]]) -> None:
     for title, seconds in zip(titles, zip(*rounds, strict=True), strict=False):
         print(
@@ -95,6 +105,7 @@ def measure(seen: int) -> None:
             ["A correction: saved", "A correction: learnt, and on screen"],
             [corrected(server, n) for n in range(10)],
         )
+        after_finishing(server)
     with serve("many", f"--image-budget={IMAGE_BUDGET}") as server:
         server.pictures(limit=SCREEN)
         for scanned in (350, 600):  # The cache holds 300.
