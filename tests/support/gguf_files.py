@@ -8,11 +8,19 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-ARCHITECTURES = {"llama": "llama", "sliding": "gemma3", "recurrent": "mamba", "hybrid": "lfm2"}
-CONTEXT, WINDOW = 4096, 16
+ARCHITECTURES = {
+    "llama": "llama",
+    "sliding": "gemma3",
+    "sinks": "gpt-oss",
+    "recurrent": "mamba",
+    "hybrid": "lfm2",
+    "sliding hybrid": "lfm2",
+    "delta": "qwen35",
+}
+CONTEXT, WINDOW = 4096, 48
 WIDTH, HIDDEN, LAYERS, HEADS, KV_HEADS = 64, 128, 2, 2, 1
 HEAD = WIDTH // HEADS
-CONVOLUTION, STATE, RANK = 4, 8, 4
+CONVOLUTION, STATE, RANK, EXPERTS = 4, 8, 4, 4
 
 CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 MERGES = ["Ġ t", "h e", "Ġt he", "i n", "e r", "Ġ a", "o n", "r e", "a t", "e n", "o r", "e s", "Ġ s"]
@@ -37,7 +45,7 @@ CHAT_TEMPLATE = r"""
 """.strip()
 
 
-def write_tiny(path, kind="llama", seed=0, added=()):
+def write_tiny(path, kind="llama", seed=0, added=(), template=CHAT_TEMPLATE, add_bos=False, window=WINDOW):
     """Write a seeded model that reads any text, at about a token a byte, and return its path.
 
     Its likely tokens are printable ASCII, so it goes on until a limit, a grammar or a bias stops it.
@@ -47,16 +55,18 @@ def write_tiny(path, kind="llama", seed=0, added=()):
     letters = gguf.vocab.bytes_to_unicode()
     merged = [merge.replace(" ", "") for merge in MERGES]
     tokens = [*CONTROL_TOKENS, *(letters[byte] for byte in range(256)), *merged, *added]
-    _add_tokenizer(writer, tokens, MERGES, CONTROL_TOKENS, CHAT_TEMPLATE, added)
+    _add_tokenizer(writer, tokens, MERGES, CONTROL_TOKENS, template, added, add_bos)
     writer.add_context_length(CONTEXT)
     writer.add_embedding_length(WIDTH)
     writer.add_block_count(LAYERS)
     writer.add_layer_norm_rms_eps(1e-5)
-    layers = _add_layers(writer, kind)
+    if kind in ("sliding", "sinks", "sliding hybrid"):
+        writer.add_sliding_window(window)
+    layers = _add_layers(writer, ARCHITECTURES[kind])
 
     chance = np.random.default_rng(seed)
     shapes = {f"blk.{i}.{name}": shape for i, layer in enumerate(layers) for name, shape in layer.items()}
-    shapes["token_embd_norm.weight" if kind == "hybrid" else "output_norm.weight"] = (WIDTH,)
+    shapes["token_embd_norm.weight" if "hybrid" in kind else "output_norm.weight"] = (WIDTH,)
     shapes["token_embd.weight"] = shapes["output.weight"] = (len(tokens), WIDTH)
     weights = {name: _seeded(chance, name, shape) for name, shape in shapes.items()}
     printable = {*merged, *(letters[byte] for byte in range(32, 127))}
@@ -64,9 +74,9 @@ def write_tiny(path, kind="llama", seed=0, added=()):
     return _finish(writer, weights, path)
 
 
-def _add_layers(writer, kind):
+def _add_layers(writer, architecture):
     """Describe the layers in the file's header, and return the shapes of each layer's weights."""
-    if kind == "recurrent":
+    if architecture == "mamba":
         writer.add_feed_forward_length(0)
         writer.add_head_count(0)
         writer.add_ssm_conv_kernel(CONVOLUTION)
@@ -86,20 +96,60 @@ def _add_layers(writer, kind):
 
     writer.add_feed_forward_length(HIDDEN)
     writer.add_head_count(HEADS)
-    writer.add_head_count_kv([0, KV_HEADS] if kind == "hybrid" else KV_HEADS)
+    writer.add_head_count_kv([0, KV_HEADS] if architecture == "lfm2" else KV_HEADS)
     up, square, kv = (HIDDEN, WIDTH), (WIDTH, WIDTH), (KV_HEADS * HEAD, WIDTH)
     common = _weights(attn_norm=(WIDTH,), ffn_norm=(WIDTH,), ffn_gate=up, ffn_up=up, ffn_down=up[::-1])
     attention = common | _weights(attn_q=square, attn_k=kv, attn_v=kv, attn_output=square)
-    if kind == "llama":
+    if architecture == "llama":
         return [attention] * LAYERS
+    if architecture == "gpt-oss":
+        return [_add_experts_and_sinks(writer, attention)] * LAYERS
     attention |= _weights(attn_q_norm=(HEAD,), attn_k_norm=(HEAD,))
-    if kind == "sliding":
-        writer.add_sliding_window(WINDOW)
+    if architecture == "qwen35":
+        return _add_delta_net(writer, common, attention)
+    if architecture == "gemma3":
         writer.add_sliding_window_pattern(2)  # The first layer slides, and the second sees everything.
         return [attention | _weights(post_attention_norm=(WIDTH,), post_ffw_norm=(WIDTH,))] * LAYERS
     writer.add_shortconv_l_cache(CONVOLUTION)
     convolution = {"conv": (WIDTH, CONVOLUTION), "in_proj": (3 * WIDTH, WIDTH), "out_proj": square}
     return [common | {f"shortconv.{name}.weight": shape for name, shape in convolution.items()}, attention]
+
+
+def _add_experts_and_sinks(writer, attention):
+    writer.add_expert_count(EXPERTS)
+    writer.add_expert_used_count(2)
+    writer.add_expert_feed_forward_length(WIDTH)
+    layer = {name: shape for name, shape in attention.items() if name.startswith("attn")}
+    layer |= _weights(ffn_gate_inp=(EXPERTS, WIDTH))
+    layer |= {f"ffn_{part}_exps.weight": (EXPERTS, WIDTH, WIDTH) for part in ("gate", "up", "down")}
+    biases = {name.replace("weight", "bias"): shape[:-1] for name, shape in layer.items() if len(shape) > 1}
+    return layer | biases | _weights(post_attention_norm=(WIDTH,), attn_sinks=(HEADS,))
+
+
+def _add_delta_net(writer, common, attention):
+    heads = HIDDEN // HEAD
+    writer.add_rope_dimension_count(16)
+    writer.add_rope_dimension_sections([3, 3, 2, 0])
+    writer.add_ssm_conv_kernel(CONVOLUTION)
+    writer.add_ssm_inner_size(HIDDEN)
+    writer.add_ssm_state_size(HEAD)
+    writer.add_ssm_time_step_rank(heads)
+    writer.add_ssm_group_count(heads // 2)
+    writer.add_full_attention_interval(2)
+    delta = dict.fromkeys(["ssm_dt.bias", "ssm_a"], (heads,)) | _weights(
+        attn_qkv=(2 * HIDDEN, WIDTH),
+        attn_gate=(HIDDEN, WIDTH),
+        ssm_conv1d=(2 * HIDDEN, CONVOLUTION),
+        ssm_alpha=(heads, WIDTH),
+        ssm_beta=(heads, WIDTH),
+        ssm_norm=(HEAD,),
+        ssm_out=(WIDTH, HIDDEN),
+    )
+    layers = common | delta, attention | _weights(attn_q=(2 * WIDTH, WIDTH))  # Each query has a gate.
+    return [
+        {name.replace("ffn_norm", "post_attention_norm"): shape for name, shape in layer.items()}
+        for layer in layers
+    ]
 
 
 def _weights(**shapes):
@@ -160,7 +210,7 @@ def write_q8(source, path):
     return Path(path)
 
 
-def _add_tokenizer(writer, tokens, merges, controls, template, added=()):
+def _add_tokenizer(writer, tokens, merges, controls, template, added=(), add_bos=False):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
@@ -169,7 +219,7 @@ def _add_tokenizer(writer, tokens, merges, controls, template, added=()):
     writer.add_token_merges(merges)
     writer.add_bos_token_id(tokens.index("<|im_start|>"))
     writer.add_eos_token_id(tokens.index("<|im_end|>"))
-    writer.add_add_bos_token(False)
+    writer.add_add_bos_token(add_bos)
     writer.add_chat_template(template)
 
 

@@ -30,7 +30,7 @@ SETTERS = (
 REPLACERS: dict[str, Callable[..., int | None]] = {
     "llama_memory_clear": lambda *_: 0,
     "llama_memory_seq_rm": lambda sequence, start, *_: start if sequence <= MAIN else None,
-    "llama_memory_seq_cp": lambda _, target, start, *__: start if target == MAIN else None,
+    "llama_memory_seq_cp": lambda _, target, *__: 0 if target == MAIN else None,  # It replaces a whole state.
     "llama_memory_seq_keep": lambda sequence, *_: None if sequence == MAIN else 0,
     "llama_state_set_data": lambda *_: 0,
     "llama_state_load_file": lambda *_: 0,

@@ -17,7 +17,7 @@ from cache_core.digests import Digests, file_state
 from cache_core.stores.locations import Location
 from text_cache.local.llama import changes, context, upstream
 from text_cache.local.llama.fingerprint import MappedFiles, fingerprint, weight_files
-from text_cache.local.llama.reuse import Reuse, StateCodec, resident_tokens
+from text_cache.local.llama.reuse import Reuse, SnapshotReuse, StateCodec, resident_tokens
 from text_cache.local.llama.support import known_obstacle, try_reuse
 from text_cache.local.runs import RUN_TOKENS, PrefixMatch, Run, Tokens, shared_length
 from text_cache.local.storage import DAY, kv_location, open_kv_cache
@@ -124,6 +124,8 @@ class CachedLlama(upstream.AdjustableLlama):
         request = Request(np.array(tokens, np.int32), _checked(salt))
         usage = self._begin(request, resets)
         try:
+            if request.path is not None and not isinstance(self._reuse, str):
+                self._reuse.advance(self, request.prompt, request.path)
             report(usage)
             sent = None
             while True:
@@ -204,7 +206,8 @@ class CachedLlama(upstream.AdjustableLlama):
         self.reset()
         if isinstance(layout, str):
             return layout
-        return Reuse(self.cache, fingerprint(self, files, digests), layout)
+        reuse = SnapshotReuse if layout.snapshot_bytes else Reuse
+        return reuse(self.cache, fingerprint(self, files, digests), layout)
 
     def _begin(self, request: Request, resets: bool) -> Usage:
         """Make the context ready for a request, and count it."""
@@ -220,10 +223,13 @@ class CachedLlama(upstream.AdjustableLlama):
         self._evaluated = len(self._known_tokens())
         if reason := self._reason_to_bypass(prompt, resets):
             return count_bypass(self.cache, reason, len(prompt))
-        if self.n_tokens > self._evaluated:
-            context.truncate(self, self._evaluated)
-        self._evaluated = 0  # In case restoring is interrupted.
-        usage, path = self._reuse.restore(self, prompt, request.salt)
+        try:
+            if self.n_tokens > self._evaluated:
+                context.truncate(self, self._evaluated)
+            usage, path = self._reuse.restore(self, prompt, request.salt)
+        except BaseException:  # Nothing may go on from half of what it needs.
+            self.reset()
+            raise
         if not usage.cached_tokens:
             self.reset()
         self._evaluated, request.path = self.n_tokens, path

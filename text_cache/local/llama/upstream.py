@@ -1,7 +1,7 @@
 """Every use of llama-cpp-python's private parts. A test fails when one of them moves."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from llama_cpp import Llama
 
@@ -54,6 +54,11 @@ def complete(llama: Llama, generate: Callable[..., Any], *args: Any, **options: 
     inner: Any = CallView(llama, generate=generate, cache=None)
     outer: Any = CallView(llama, _create_completion=Llama._create_completion.__get__(inner))
     return Llama.create_completion(outer, *args, **options)
+
+
+def architecture(llama: Llama) -> str | None:
+    """Name the model's architecture, even before `Llama` has read its `metadata`."""
+    return cast(str | None, llama._model.metadata().get("general.architecture"))
 
 
 def keeps_all_logits(llama: Llama) -> bool:

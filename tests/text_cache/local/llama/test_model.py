@@ -75,7 +75,7 @@ def assert_reuses(llm, prompt, length, oracle, source):
 def test_a_miss_and_resident_hits_equal_stock_and_restore_nothing(cached, stock, llama_cpp, monkeypatch):
     llm, oracle = cached(), stock()
     assert isinstance(llm, llama_cpp.Llama)
-    monkeypatch.delattr(llama_cpp, "llama_state_seq_set_data")
+    monkeypatch.delattr(llama_cpp, "llama_state_seq_set_data_ext")
     for prompt, length in (PROMPT, 0), (PROMPT, 149), (PROMPT[:70] + OTHER, 70), ([7], 0), ([7], 0):
         logits, usage = ask(llm, prompt)
         assert usage.cached_tokens == length
@@ -125,10 +125,10 @@ def test_interleaved_conversations_equal_each_alone(cached, stock):
 
 
 def test_only_runs_that_are_not_resident_are_restored(cached, stock, llama_cpp, monkeypatch):
-    llm, loads, load = cached(), [], llama_cpp.llama_state_seq_set_data
+    llm, loads, load = cached(), [], llama_cpp.llama_state_seq_set_data_ext
     answer(llm, PROMPT)
     answer(llm, PROMPT[:100] + OTHER)
-    monkeypatch.setattr(llama_cpp, "llama_state_seq_set_data", lambda *args: loads.append(1) or load(*args))
+    monkeypatch.setattr(llama_cpp, load.__name__, lambda *args: loads.append(1) or load(*args))
     assert_reuses(llm, PROMPT, 149, stock(), PROMPT)
     assert len(loads) == 2
 
@@ -151,7 +151,7 @@ def test_salts_separate_stored_and_resident_kv(cached, gguf_files, kind, monkeyp
     monkeypatch.setattr(llm, "eval", lambda tokens: lengths.append(len(tokens)) or evaluate(tokens))
     for salt in "ann", "bob", None, "", "ann":
         llm(PROMPT, max_tokens=1, salt=salt)
-    assert lengths == [150] * 4 + [1 if kind == "llama" else 150]
+    assert lengths == ([150] if kind == "llama" else [149, 1]) * 4 + [1]
 
 
 def test_a_stream_keeps_its_salt_until_it_is_read(cached):
@@ -368,9 +368,8 @@ def test_flash_attention_is_stocks_behind_a_long_prompt_too(cached, stock):
 @pytest.mark.parametrize(
     "kind, options, reason",
     [
-        ("sliding", {}, "sliding window"),
-        ("recurrent", {}, "recurrent model"),
-        ("hybrid", {}, "hybrid model"),
+        ("sliding", {"swa_full": False}, "sliding window"),
+        ("sliding", {"kv_overrides": {"gemma3.attention.sliding_window": 16}}, "sliding window"),
         ("llama", {"embedding": True}, "embeddings"),
         ("llama", {"logits_all": True}, "logits_all"),
         ("llama", {"logits_all": True, "draft_model": lambda ids: ids[-2:]}, "draft model"),

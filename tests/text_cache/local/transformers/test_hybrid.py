@@ -141,6 +141,14 @@ def test_of_a_prompt_over_the_budget_the_start_is_kept():
         assert [checked_prefill(lm, joined(SYSTEM, tokens(200, seed=1))) for _ in range(2)] == [0, 71]
 
 
+def test_every_salt_resumes_from_a_shared_snapshot_and_from_no_other():
+    lm = hybrid()
+    lm.prefill(SYSTEM, salt="all")
+    lm._engine.prefixes.shared_root = lm._engine.session("all").root
+    prompt = joined(SYSTEM, tokens(20, seed=1))
+    assert [checked_prefill(lm, prompt, salt=salt) for salt in ("ann", "bob", "ann")] == [71, 71, 90]
+
+
 def test_threads_share_snapshots():
     lm = hybrid()
     lm.prefill(SYSTEM)

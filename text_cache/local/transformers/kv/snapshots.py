@@ -1,24 +1,13 @@
-"""Reuse on models with recurrent layers, which can resume only where their state was saved.
+"""Reuse on models with recurrent layers, which resume from snapshots."""
 
-Runs hold the tokens and any attention layers' KV, as for other models. A snapshot is one more entry, with no
-tokens, under a hash of all the tokens that it sums up.
-"""
-
-import warnings
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from cache_core import make_key
-from text_cache.local.runs import Keys, Prefixes, Run, Tokens, chain_bytes, run_bytes
+from text_cache.local.runs import Payload, Prefixes, Tokens
+from text_cache.local.snapshots import MIN_STOP_GAP, Snapshots, stops
+from text_cache.local.transformers import upstream
 from text_cache.local.transformers.kv.reuse import Reuse
 from text_cache.local.transformers.kv.support import Forward
-
-# A stop costs a pass of the model and a whole state, which saving fewer tokens doesn't repay. It also keeps
-# the first pass longer than the models' convolutions.
-MIN_STOP_GAP = 8
-MAX_MESSAGE_STOPS = 8
 
 
 class SnapshotReuse(Reuse):
@@ -26,7 +15,7 @@ class SnapshotReuse(Reuse):
 
     @classmethod
     def cached_length(cls, prefixes: Prefixes, root: str, tokens: Tokens) -> int:
-        return _latest_snapshot(prefixes, root, tokens, super().cached_length(prefixes, root, tokens))[0]
+        return Snapshots(prefixes, root).latest(tokens, super().cached_length(prefixes, root, tokens)).length
 
     @property
     def has_new_prompt(self) -> bool:
@@ -38,17 +27,14 @@ class SnapshotReuse(Reuse):
 
     def advance(self, forward: Forward, end_tokens: list[int]) -> None:
         """Compute up to each place that a later prompt may resume from, and keep the state there."""
-        tokens, batch = self._batch.rows[0], self._batch.repeated(self.workspace.rows)
-        ends = [
-            int(end) for end in np.flatnonzero(np.isin(tokens[:-1], end_tokens)) + 1 if end > self.covered
-        ]
-        ends[1 : 1 - MAX_MESSAGE_STOPS] = []  # The first is often a system message, which others share.
-        # Where this prompt parts from an earlier one, a third is likely to. Asking again needs the last stop.
-        for stop in sorted({*ends, min(self._paths[0].length, len(tokens) - 1), len(tokens) - 1}):
-            if stop - self.covered >= MIN_STOP_GAP:
-                with torch.no_grad():
-                    forward(batch, self.covered, stop, cache=self.cache)
-                self.covered, self._taken[stop] = stop, self._layers.states.read(self.cache)
+        batch, states = self._batch.repeated(self.workspace.rows), self._layers.states
+        size = sum(
+            state[0].nbytes for layer in states._filled.values() for state in upstream.states_of(layer)
+        )
+        for stop in stops(self._batch.rows[0], self.covered, self._paths[0].length, end_tokens, size):
+            with torch.no_grad():
+                forward(batch, self.covered, stop, cache=self.cache)
+            self.covered, self._taken[stop] = stop, states.read(self.cache)
 
     def store(self, sequences: Tensor | None = None, end_tokens: list[int] | None = None) -> None:
         tokens = self._tokens_in(0, sequences, end_tokens)
@@ -58,8 +44,7 @@ class SnapshotReuse(Reuse):
         self._store_taken(tokens)
 
     def renew(self) -> None:
-        if length := self._reused[0]:
-            self._prefixes.cache.touch([_snapshot_keys(self._root, self._batch.rows[0]).at(length - 1)])
+        self._snapshots.touch(self._resumed)
         super().renew()
 
     def store_before_answer(self) -> None:
@@ -67,57 +52,19 @@ class SnapshotReuse(Reuse):
         self._store_taken(self._batch.rows[0])
 
     def _store_taken(self, tokens: Tokens) -> None:
-        cache, keys, kept = self._prefixes.cache, _snapshot_keys(self._root, tokens), self._that_fit()
-        self._prefixes.touch(self._paths[0])
-        cache.touch([keys.at(n - 1) for n in (self._reused[0], *sorted(self._stored & {*kept})) if n])
-        # Before the runs, so that they are evicted before the runs that they need.
-        cache.put_many(
-            {keys.at(n - 1): Run(tokens[:0], self._taken[n]) for n in kept if n not in self._stored}
-        )
-        self._stored.update(kept)
-        self._store_row(0, tokens[: max(kept, default=self._reused[0])])
+        token_bytes = self.workspace.layout.token_bytes
+        length = self._snapshots.store(tokens, self._taken, token_bytes, self._paths[0], self._resumed)
+        self._taken = {}
+        self._store_row(0, tokens[:length])
 
     def _resume(self, matched: int) -> int:
-        self._taken: dict[int, tuple[Tensor, ...]] = {}
-        self._stored: set[int] = set()
-        length, self._snapshot, from_store = _latest_snapshot(
-            self._prefixes, self._root, self._batch.rows[0], matched
-        )
-        self._paths[0].from_store |= from_store
-        return length
+        self._taken: dict[int, Payload] = {}
+        self._snapshots = Snapshots(self._prefixes, self._root)
+        self._resumed = self._snapshots.latest(self._batch.rows[0], matched)
+        self._paths[0].from_store |= self._resumed.from_store
+        return self._resumed.length
 
     def _load(self) -> None:
         super()._load()
-        if self._snapshot:
-            self._layers.states.restore(self.cache, self._snapshot, self.workspace.rows, self.covered)
-
-    def _that_fit(self) -> list[int]:
-        """Choose the latest snapshots that fit the budget beside the runs that lead to them."""
-        if not self._taken:
-            return []
-        size = run_bytes(0, [state.nbytes for state in next(iter(self._taken.values()))])
-        capacity, token_bytes = self._prefixes.cache.capacity, self.workspace.layout.token_bytes
-        lengths = [n for n in sorted(self._taken) if chain_bytes(n, token_bytes) + size <= capacity]
-        if len(lengths) < len(self._taken):
-            warnings.warn("A prompt's KV and state exceed the cache's budget.", stacklevel=1)
-        while lengths and chain_bytes(lengths[-1], token_bytes) + len(lengths) * size > capacity:
-            del lengths[0]
-        return lengths
-
-
-def _snapshot_keys(root: str, tokens: Tokens) -> Keys:
-    return Keys(make_key(root, "state"), tokens)
-
-
-def _latest_snapshot(
-    prefixes: Prefixes, root: str, tokens: Tokens, matched: int
-) -> tuple[int, tuple[Tensor, ...], bool]:
-    """Find the last snapshot within `matched` tokens: its length, states, and whether it was read."""
-    keys, width = _snapshot_keys(root, tokens), MIN_STOP_GAP
-    while matched > 0:  # Backwards in growing steps, so that few snapshots are fetched in vain.
-        wanted = {keys.at(length - 1): length for length in range(matched, max(matched - width, 0), -1)}
-        found, fetched = prefixes.cache.peek_many(wanted)
-        if latest := next(iter(found), None):
-            return wanted[latest], found[latest].tensors, latest in fetched
-        matched, width = matched - width, 4 * width
-    return 0, (), False
+        if self._resumed.length:
+            self._layers.states.restore(self.cache, self._resumed.state, self.workspace.rows, self.covered)
