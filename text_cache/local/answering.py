@@ -3,7 +3,7 @@
 import sys
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,21 +16,23 @@ from text_cache.local.chat_model import (
     ChatRequest,
     ContextExceeded,
     Finish,
-    Json,
-    Text,
-    ToolCall,
+    InvalidRequest,
+    Part,
     Unsupported,
 )
-from text_cache.local.messages import Message
-from text_cache.local.replies import JsonCallReader, PlainReader, Reader, Until, call_opening
+from text_cache.local.messages import Message, Tools
+from text_cache.local.replies import MarkReader, Marks, Reader, Reply, thought_marks
 from text_cache.local.runs import shared_length
 from text_cache.local.usage import Usage
-
-Tools = Sequence[Json] | None
 
 # For each token of the context. Real text has about 4, and tokenising a megabyte takes a second or more.
 MAX_CHARACTERS = 128
 BLOCK_CHARACTERS = 4_096
+_USUAL_THOUGHT_MARKS = (
+    Marks("<think>", "</think>"),
+    Marks("[THINK]", "[/THINK]"),
+    Marks("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,6 @@ class Plan:
     request: ChatRequest
     prompt: list[int]
     max_tokens: int
-    grammar: str | None
     reader: Reader
 
 
@@ -46,31 +47,20 @@ class EngineChat(ChatModel):
     """An engine renders, tokenises, generates and decodes. The rest is the same for all."""
 
     vocabulary_size: int
-    has_template: bool
+    template: str  # Empty if the model has no chat template.
+    special_tokens: dict[int, str]
 
     def check(self, request: ChatRequest) -> None:
         self._plan(request)
 
     def stream(
         self, request: ChatRequest, salt: str | None = None, cancelled: threading.Event | None = None
-    ) -> Generator[Usage | Text | ToolCall | Finish, None, None]:
+    ) -> Generator[Usage | Part | Finish, None, None]:
         plan, cancelled = self._plan(request), cancelled or threading.Event()
         if cancelled.is_set():
             return
-        # The markup of a call may be made of special tokens, and a grammar counts them as text.
-        decode = self._decoder(bool(plan.grammar) or not isinstance(plan.reader, PlainReader))
-        text, count, calls, has_ended = Until(request.stop), 0, 0, False
-
-        def shown(events: Iterable[Text | ToolCall]) -> Iterator[Text | ToolCall]:
-            nonlocal calls
-            for event in events:
-                if isinstance(event, Text):
-                    if piece := text.feed(event.text):
-                        yield Text(piece)
-                elif not text.found and (request.parallel_tool_calls or not calls):
-                    calls += 1
-                    yield event
-
+        decode, reply = self._decoder(), Reply(request)
+        count, has_ended = 0, False
         with closing(self._generate(plan, salt, cancelled)) as steps:
             for step in steps:
                 if cancelled.is_set():
@@ -80,15 +70,16 @@ class EngineChat(ChatModel):
                     continue
                 count += 1
                 if not (has_ended := self._is_end(step)):
-                    yield from shown(plan.reader.feed(decode(step)))
-                if has_ended or text.found or count == plan.max_tokens:
+                    special = self.special_tokens.get(step)
+                    yield from reply.add(plan.reader.feed(special or decode(step), bool(special)))
+                if has_ended or reply.has_stopped or count == plan.max_tokens:
                     break
         if cancelled.is_set():
             return
-        yield from shown(plan.reader.end())
-        if text.held and not text.found:
-            yield Text(text.held)
-        yield Finish("tool_calls" if calls else "stop" if has_ended or text.found else "length", count)
+        yield from reply.add(plan.reader.end(is_cut_off=not has_ended))
+        yield from reply.end()
+        is_whole = has_ended or reply.has_stopped
+        yield Finish("length" if not is_whole else "tool_calls" if reply.calls else "stop", count)
 
     def warm(self, system: str, salt: str | None = None) -> Usage:
         """Compute and store what all prompts with this system text start with."""
@@ -98,32 +89,20 @@ class EngineChat(ChatModel):
 
     def _plan(self, request: ChatRequest) -> Plan:
         forms.check_sampling(request, self.vocabulary_size)
-        messages, schema = forms.template_messages(request.messages), forms.output_schema(request)
-        functions, must_call = forms.callable_tools(request)
-        tools = request.tools if functions else None
+        messages, tools = forms.template_messages(request.messages), forms.offered_tools(request)
+        if tools and not self._reads_calls:
+            raise Unsupported("tools", "This server can't use tools with this model.")
         if self.context:
             self._refuse_if_far_too_long(self._render(messages, tools), self.context)
-        forms.check_nothing_is_ignored(self._render, messages, tools)
+        messages = forms.with_nothing_dropped(self._render, messages, tools)
         prompt = self._tokenise(messages, tools)
         if not prompt:
-            raise Unsupported("messages", "The messages hold no text.")
+            raise InvalidRequest("messages", "The messages hold no text.")
         if self.context and len(prompt) >= self.context:
             raise ContextExceeded(len(prompt), self.context)
-
-        grammar: str | None = None
-        reader: Reader = PlainReader()
-        if schema is not None and functions:
-            raise Unsupported("response_format", "A local model can't take response_format along with tools.")
-        if schema is not None:
-            grammar = self._answer_grammar(schema)
-        elif must_call:
-            grammar, reader = self._call_grammar(functions), JsonCallReader("{", functions)
-        elif any(function.get("strict") for function in functions.values()):
-            raise Unsupported("tools", "Tools can be strict only where tool_choice forces a call.")
-        elif tools:
-            reader = self._call_reader(list(functions), tools, messages)
+        reader = self._reader(messages, tools) if tools or request.split_thoughts else MarkReader()
         room = self.context - len(prompt) if self.context else sys.maxsize // 2
-        return Plan(request, prompt, min(request.max_tokens or room, room), grammar, reader)
+        return Plan(request, prompt, min(request.max_tokens or room, room), reader)
 
     def _refuse_if_far_too_long(self, text: str, context: int) -> None:
         """Count block by block and stop early, since llama.cpp's time is quadratic in the added tokens."""
@@ -137,29 +116,31 @@ class EngineChat(ChatModel):
                     raise ContextExceeded(len(text), context, "characters")
 
     def _render(self, messages: list[Message], tools: Tools) -> str:
-        if not self.has_template:
+        if not self.template:
             return "\n".join(message["content"] for message in messages)
         try:
             return self._apply_template(messages, tools)
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise Unsupported(
+            raise InvalidRequest(
                 "messages", f"This model's chat template refuses the messages: {error}"
             ) from error
 
     @cached_property
-    def _call_opening(self) -> str | None:
-        return call_opening(self._render)
+    def _thought_marks(self) -> Marks | None:
+        # Some templates write no earlier thoughts, though their model thinks.
+        usual = (
+            marks
+            for marks in _USUAL_THOUGHT_MARKS
+            if any(mark in self.template for mark in marks) or self._count_tokens(marks.closing) == 1
+        )
+        return thought_marks(self._render) or next(usual, None)
 
-    def _call_reader(self, names: list[str], tools: Sequence[Json], messages: list[Message]) -> Reader:
-        if self._call_opening is None:
-            raise Unsupported("tools", "This model calls tools in a form that can't be parsed here.")
-        return JsonCallReader(self._call_opening, names)
+    @property
+    def _reads_calls(self) -> bool:
+        return False
 
-    def _answer_grammar(self, schema: Json) -> str:
-        raise Unsupported("response_format", "response_format needs grammars, which only GGUF models have.")
-
-    def _call_grammar(self, functions: dict[str, Json]) -> str:
-        raise Unsupported("tool_choice", "A tool_choice that forces a call needs a GGUF model's grammars.")
+    def _reader(self, messages: list[Message], tools: Tools) -> Reader:
+        return MarkReader(self._render(messages, tools), self._thought_marks)
 
     @abstractmethod
     def _apply_template(self, messages: list[Message], tools: Tools) -> str: ...
@@ -181,8 +162,8 @@ class EngineChat(ChatModel):
     def _prefill(self, tokens: list[int], salt: str | None) -> Usage: ...
 
     @abstractmethod
-    def _decoder(self, with_special_tokens: bool) -> Callable[[int], str]:
-        """Return a function that gives the whole characters which each further token adds."""
+    def _decoder(self) -> Callable[[int], str]:
+        """Return a function that gives the whole characters which each further ordinary token adds."""
 
     @abstractmethod
     def _is_end(self, token: int) -> bool: ...

@@ -6,32 +6,10 @@ from cache_core import Budget
 from cache_core.installs import needing_extra, needing_full_install
 from cache_core.stores.locations import Location
 from text_cache.local.answering import EngineChat
-from text_cache.local.chat_model import (
-    SHARED_SALT,
-    ChatModel,
-    ChatRequest,
-    ContextExceeded,
-    Finish,
-    Json,
-    Text,
-    ToolCall,
-    Unsupported,
-)
+from text_cache.local.chat_model import SHARED_SALT, ChatModel, ChatRequest, Text
 from text_cache.local.storage import DAY
 
-__all__ = [
-    "SHARED_SALT",
-    "ChatModel",
-    "ChatRequest",
-    "ContextExceeded",
-    "Finish",
-    "Json",
-    "Text",
-    "ToolCall",
-    "Unsupported",
-    "is_gguf",
-    "load_chat_model",
-]
+__all__ = ["SHARED_SALT", "ChatModel", "ChatRequest", "Text", "is_gguf", "load_chat_model"]
 
 
 def is_gguf(name: str | os.PathLike[str]) -> bool:

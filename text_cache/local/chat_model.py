@@ -2,9 +2,10 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
 
 from cache_core import Cache
 
@@ -12,20 +13,18 @@ if TYPE_CHECKING:
     from text_cache.local.runs import Run
     from text_cache.local.usage import Usage
 
-Json = Mapping[str, Any]
+Json = dict[str, Any]
 SHARED_SALT = "shared with all keys"  # That of `warm --share`.
 
 
-@dataclass(frozen=True)
-class ChatRequest:
+class ChatRequest(msgspec.Struct, frozen=True):
     """The fields have the names, forms and defaults of OpenAI's; `top_k` and `min_p` are off at 0."""
 
-    messages: Sequence[Json]
-    tools: Sequence[Json] | None = None
-    tool_choice: str | Json | None = None
+    messages: list[Any]
+    tools: tuple[Any, ...] = ()
+    tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
-    response_format: Json | None = None
-    stop: Sequence[str] = ()
+    stop: tuple[str, ...] = ()
     max_tokens: int | None = None
     temperature: float = 1.0
     top_p: float = 1.0
@@ -34,49 +33,63 @@ class ChatRequest:
     seed: int | None = None
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logit_bias: dict[int, float] = msgspec.field(default_factory=dict)
+    split_thoughts: bool = False  # Otherwise an answer without tools is all `Text`, as the model wrote it.
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(msgspec.Struct, frozen=True):
     text: str
 
 
-@dataclass(frozen=True)
-class ToolCall:
+class Thought(msgspec.Struct, frozen=True):
+    text: str
+
+
+class ToolCall(msgspec.Struct, frozen=True):
     id: str
     name: str
     arguments: str  # A JSON object.
 
 
-@dataclass(frozen=True)
-class Finish:
+class Finish(msgspec.Struct, frozen=True):
     reason: Literal["stop", "length", "tool_calls"]
     completion_tokens: int
 
 
-class Unsupported(ValueError):
-    """A field of the request is malformed, or this model can't honour it."""
+Part = Text | Thought | ToolCall
+
+
+class InvalidRequest(ValueError):
+    """A field of the request is malformed, or doesn't suit the model. `code` is as in OpenAI's errors."""
+
+    code = "invalid_value"
 
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message)
-        self.field, self.message = field, message
+        self.field = field
 
 
-class ContextExceeded(ValueError):
+class Unsupported(InvalidRequest):
+    """A field asks for more than this engine does."""
+
+    code = "unsupported_value"
+
+
+class ContextExceeded(InvalidRequest):
     """The prompt leaves no room for an answer."""
 
+    code = "context_length_exceeded"
+
     def __init__(self, length: int, context: int, unit: str = "tokens") -> None:
-        super().__init__(
-            f"The prompt has {length:,} {unit}, but the context is {context:,} tokens, answer included."
-        )
-        self.length, self.context = length, context
+        message = f"The prompt has {length:,} {unit}, but the context is {context:,} tokens, answer included."
+        super().__init__("messages", message)
 
 
 class ChatModel(ABC):
     name: str
     context: int | None
     cache: "Cache[Run]"
+    advice: str  # Where to get what is `Unsupported`.
 
     @abstractmethod
     def reuse_shared_texts(self) -> None:
@@ -84,12 +97,12 @@ class ChatModel(ABC):
 
     @abstractmethod
     def check(self, request: ChatRequest) -> None:
-        """Raise Unsupported or ContextExceeded without running the model. Any thread may call it."""
+        """Raise InvalidRequest without running the model. Any thread may call it."""
 
     @abstractmethod
     def stream(
         self, request: ChatRequest, salt: str | None = None, cancelled: threading.Event | None = None
-    ) -> Generator["Usage | Text | ToolCall | Finish", None, None]:
+    ) -> Generator["Usage | Part | Finish", None, None]:
         """Yield the Usage, the answer and a Finish, which is left out once `cancelled` is set.
 
         Closing the generator stops the model too. Streams take turns.

@@ -3,24 +3,9 @@
 import json
 import secrets
 import time
-from typing import Any
 
-from text_cache.local.chat import ChatRequest, Finish, Text, ToolCall
+from text_cache.local.chat_model import Finish, Json, Part, Text, Thought, ToolCall
 from text_cache.local.usage import Usage
-from text_cache.server.fields import SAMPLING
-
-Json = dict[str, Any]
-_AS_GIVEN = (*SAMPLING, "messages", "tools", "tool_choice", "parallel_tool_calls", "response_format")
-
-
-def chat_request(fields: Json) -> ChatRequest:
-    stop = fields.get("stop", [])
-    return ChatRequest(
-        **{name: fields[name] for name in _AS_GIVEN if name in fields},
-        stop=[stop] if isinstance(stop, str) else stop,
-        max_tokens=fields.get("max_completion_tokens", fields.get("max_tokens")),
-        logit_bias={int(token): bias for token, bias in fields.get("logit_bias", {}).items()},
-    )
 
 
 def server_sent(data: Json) -> bytes:
@@ -33,17 +18,18 @@ class Completion:
     def __init__(self, model: str, usage: Usage, streams_usage: bool) -> None:
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._prompt, self._streams_usage = usage, streams_usage
-        self._texts: list[str] = []
+        self._texts = {"content": ""}
         self._calls: list[Json] = []
         self.finish: Finish | None = None
 
     def opening(self) -> bytes:
         return self._delta({"role": "assistant", "content": ""})
 
-    def add(self, event: Text | ToolCall | Finish) -> bytes:
-        if isinstance(event, Text):
-            self._texts.append(event.text)
-            return self._delta({"content": event.text})
+    def add(self, event: Part | Finish) -> bytes:
+        if isinstance(event, Text | Thought):
+            field = "content" if isinstance(event, Text) else "reasoning_content"
+            self._texts[field] = self._texts.get(field, "") + event.text
+            return self._delta({field: event.text})
         if isinstance(event, ToolCall):
             function = {"name": event.name, "arguments": event.arguments}
             self._calls.append({"id": event.id, "type": "function", "function": function})
@@ -53,7 +39,7 @@ class Completion:
         return self._delta({}, event.reason) + usage + b"data: [DONE]\n\n"
 
     def whole(self, finish: Finish) -> Json:
-        message: Json = {"role": "assistant", "content": "".join(self._texts), "refusal": None}
+        message: Json = {"role": "assistant", **self._texts, "refusal": None}
         if self._calls:
             message |= {"content": message["content"] or None, "tool_calls": self._calls}
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": finish.reason}

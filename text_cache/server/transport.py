@@ -8,12 +8,12 @@ from collections.abc import AsyncIterator
 import anyio
 import httpx2
 
-from text_cache.local.chat import ChatModel, ContextExceeded, Unsupported
+from text_cache.local.chat_model import ChatModel, InvalidRequest, Json, Unsupported
 from text_cache.local.usage import OnUsage, Usage
 from text_cache.responses.http.exchange import Reply
-from text_cache.server.completions import Completion, Json, chat_request, server_sent
+from text_cache.server.completions import Completion, server_sent
 from text_cache.server.errors import ApiError
-from text_cache.server.fields import checked_fields
+from text_cache.server.fields import completion_request
 from text_cache.server.worker import Generation, Worker
 
 SALT = "prefix_salt"  # The name of the request's extension that holds it.
@@ -24,14 +24,17 @@ logger = logging.getLogger(__name__)
 class ModelTransport(httpx2.AsyncBaseTransport):
     def __init__(self, model: ChatModel, max_queue: int, on_usage: OnUsage | None) -> None:
         self._name, self._worker, self._on_usage = model.name, Worker(model, max_queue), on_usage
+        self._advice = model.advice
         self._card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "local"}
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         try:
             return await self._route(request)
+        except Unsupported as error:
+            failure = ApiError(400, f"{error} {self._advice}", error.field, error.code)
         except Exception as error:
             failure = _api_error(error)
-            return _json_response(request, failure.body, failure.status)
+        return _json_response(request, failure.body, failure.status)
 
     async def aclose(self) -> None:
         await self._worker.stop()
@@ -45,19 +48,21 @@ class ModelTransport(httpx2.AsyncBaseTransport):
         if asked == f"GET /v1/models/{self._name}":
             return _json_response(request, self._card)
         served = "POST /v1/chat/completions and GET /v1/models"
-        raise ApiError(404, f"This server has {served}, not {asked[:200]}.", code="unknown_url")
+        raise ApiError(
+            404, f"This server has {served}, not {asked[:200]}. {self._advice}", code="unknown_url"
+        )
 
     async def _complete(self, request: httpx2.Request) -> httpx2.Response:
-        fields = await anyio.to_thread.run_sync(checked_fields, request.content)
-        generation = await self._worker.start(chat_request(fields), request.extensions[SALT])
+        asked = await anyio.to_thread.run_sync(completion_request, request.content)
+        generation = await self._worker.start(asked, request.extensions[SALT])
         try:
             # A stream's headers wait for this too, so that an early failure has its own status.
             usage = await generation.next_event()
             assert isinstance(usage, Usage)
             if self._on_usage:
                 self._on_usage(usage)
-            completion = Completion(self._name, usage, fields["stream_options"].get("include_usage", False))
-            if fields.get("stream"):
+            completion = Completion(self._name, usage, bool(asked.stream_options.include_usage))
+            if asked.stream:
                 headers = {"content-type": "text/event-stream; charset=utf-8", "x-accel-buffering": "no"}
                 return httpx2.Response(200, headers=headers, stream=_EventStream(generation, completion))
             while not (finish := completion.finish):
@@ -102,10 +107,7 @@ def _json_response(request: httpx2.Request, body: Json, status: int = 200) -> ht
 def _api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, Unsupported):
-        message = error.message if error.field in error.message else f"{error.field}: {error.message}"
-        return ApiError(400, message, error.field, "unsupported_value")
-    if isinstance(error, ContextExceeded):
-        return ApiError(400, str(error), "messages", "context_length_exceeded")
+    if isinstance(error, InvalidRequest):
+        return ApiError(400, str(error), error.field or None, error.code)
     logger.warning("The model failed: %s.", type(error).__name__)  # Its text may quote a prompt.
     return ApiError(500, f"The model failed with {type(error).__name__}: {error}")

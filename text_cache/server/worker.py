@@ -8,11 +8,11 @@ from contextlib import closing, suppress
 
 import anyio
 
-from text_cache.local.chat import ChatModel, ChatRequest, Finish, Text, ToolCall
+from text_cache.local.chat_model import ChatModel, ChatRequest, Finish, Part
 from text_cache.local.usage import Usage
 from text_cache.server.errors import ApiError
 
-Event = Usage | Text | ToolCall | Finish
+Event = Usage | Part | Finish
 
 
 class Generation:

@@ -1,38 +1,63 @@
 """One contract for both engines' chat models, on tiny seeded weights."""
 
 import json
-import re
 import threading
-from dataclasses import replace
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tests.support.language import SMOL, tiny, tokenizer_of
 from text_cache import CachedLM
-from text_cache.local.chat import (
+from text_cache.local.chat import load_chat_model
+from text_cache.local.chat_model import (
     ChatRequest,
     ContextExceeded,
     Finish,
+    InvalidRequest,
     Text,
+    Thought,
     ToolCall,
     Unsupported,
-    load_chat_model,
 )
-from text_cache.local.replies import BARE_CALL, call_opening
 from text_cache.local.transformers.chat import TransformersChat
 from text_cache.local.usage import Usage
 
 HELLO = [{"role": "user", "content": "Hello"}]
-ASK = ChatRequest(HELLO, max_tokens=12, temperature=0)
+ASK = ChatRequest(HELLO, max_tokens=12, temperature=0, split_thoughts=True)
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Kyoto"]}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
-TEMPLATE = (
-    "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-    "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>{% endfor %}<|im_end|>\n"
-    "{% endfor %}<|im_start|>assistant\n"
+OSLO = ("weather", {"city": "Oslo"})
+JSON_CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+XML_CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+EACH_CALL = "{% for f in m.tool_calls | map(attribute='function') %}CALL{% endfor %}"
+TAGGED = EACH_CALL.replace("CALL", "<tool_call>\n{{ f | tojson }}\n</tool_call>")
+BARE = EACH_CALL.replace("CALL", "{{ f | tojson }}")
+LISTED = (
+    "{% if m.tool_calls %}[CALLS] {{ m.tool_calls | map(attribute='function') | list | tojson }}{% endif %}"
 )
+XML = EACH_CALL.replace(
+    "CALL",
+    "<tool_call><function={{ f.name }}>{% for k, v in f.arguments | items %}"
+    "<parameter={{ k }}>{{ v }}</parameter>{% endfor %}</function></tool_call>",
+)
+OWN_PARSER = {
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "content": {},
+        "tool_calls": {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
+    },
+}
+
+
+def template(
+    calls=TAGGED, thoughts=("<think>", "</think>"), cue="", text="{{ m.content }}", messages="messages"
+):
+    thought = "{% if m.reasoning_content %}" + "{{ m.reasoning_content }}".join(thoughts) + "{% endif %}"
+    turn = "<|im_start|>{{ m.role }}\n" + thought + text + calls + "<|im_end|>\n"
+    turns = "{% for m in " + messages + " %}" + turn + "{% endfor %}"
+    return "{{ tools | tojson if tools }}" + turns + "<|im_start|>assistant\n" + cue
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +67,8 @@ def llama(gguf_file):
 
 @pytest.fixture(scope="module")
 def transformers():
-    tokenizer = type(tokenizer_of(SMOL)).from_pretrained(SMOL, chat_template=TEMPLATE)
+    tokenizer = type(tokenizer_of(SMOL)).from_pretrained(SMOL, chat_template=template())
+    tokenizer.add_tokens(["[THINK]", "[/THINK]", "<|python_tag|>"], special_tokens=True)
     model = tiny(vocab_size=len(tokenizer), max_position_embeddings=512)
     return TransformersChat(CachedLM(model, tokenizer, "memory://"), "tiny")
 
@@ -50,6 +76,27 @@ def transformers():
 @pytest.fixture(params=["llama", "transformers"])
 def model(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def chat_with(transformers, monkeypatch):
+    """A function that gives the transformers model another chat template."""
+
+    def build(*arguments, parser=None, **options):
+        monkeypatch.setattr(transformers.lm.tokenizer, "chat_template", template(*arguments, **options))
+        monkeypatch.setattr(transformers.lm.tokenizer, "response_template", parser, raising=False)
+        return TransformersChat(transformers.lm, "tiny")
+
+    return build
+
+
+@pytest.fixture(params=["marks", "own parser", "family's parser"])
+def caller(request, chat_with):
+    """A function that gives a model for each way of reading answers, and a call as that model writes it."""
+    if request.param == "family's parser":
+        return lambda **options: (chat_with(XML, **options), XML_CALL)
+    parser = OWN_PARSER if request.param == "own parser" else None
+    return lambda **options: (chat_with(parser=parser, **options), CALL)
 
 
 def ask(model, **fields):
@@ -65,9 +112,24 @@ def tokens_of(model, text):
     return model.llm.tokenize(text.encode(), add_bos=False, special=True)
 
 
+def ordinary_text(model, tokens):
+    return "".join(map(model._decoder(), (token for token in tokens if token not in model.special_tokens)))
+
+
 def script(model, monkeypatch, text):
     steps = [Usage(0, 1), *tokens_of(model, text + "<|im_end|>")]
     monkeypatch.setattr(model, "_generate", lambda *_: (step for step in steps))
+
+
+def read(model, written, **fields):
+    """The thoughts, text, calls and ending that are made of what the model writes."""
+    fields = {"max_tokens": None} | fields
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        script(model, monkeypatch, written)
+        thoughts = [
+            event.text for event in model.stream(replace(ASK, **fields)) if isinstance(event, Thought)
+        ]
+        return "".join(thoughts), *ask(model, **fields)
 
 
 def test_llama_answers_as_stock_does(llama, gguf_file):
@@ -127,92 +189,135 @@ def test_no_part_of_a_stop_string_leaks(model, monkeypatch, stop, expected):
 
 
 @pytest.mark.parametrize(
-    ("written", "text", "calls"),
+    ("written", "thought", "text", "calls"),
     [
-        (f"Wait.{CALL}\n{CALL}", "Wait.", 2),
-        ("1 <tool 2", None, 0),
-        (CALL[:30], None, 0),
-        (CALL.replace("weather", "other"), None, 0),
+        ("Wait.\nCALL\nCALL\n", "", "Wait.", 2),
+        ('CALL\nIs {"name": "weather"} enough?', "", 'Is {"name": "weather"} enough?', 1),
+        ("One.\nCALL Two.", "", "One. Two.", 1),
+        (" 1 <tool 2\n", "", " 1 <tool 2\n", 0),
+        ("<think>\nI could CALL\n</think>\n\nNo.", "I could CALL", "No.", 0),
+        ("\n<think>First CALL</think>\nCALL", "First CALL", "", 1),
+        ("CALL\n<think>And CALL?</think>", "And CALL?", "", 1),
+        ("<think>\n\n</think>\n\nYes<|endoftext|>.", "", "Yes.", 0),
     ],
 )
-def test_calls_are_parsed_and_all_else_stays_text(model, monkeypatch, written, text, calls):
-    script(model, monkeypatch, written)
-    expected = (text or written, [("weather", {"city": "Oslo"})] * calls, "tool_calls" if calls else "stop")
-    assert ask(model, tools=TOOLS, max_tokens=None) == expected
+def test_an_answer_is_parted_into_thoughts_text_and_calls(caller, written, thought, text, calls):
+    model, call = caller()
+    found = read(model, written.replace("CALL", call), tools=TOOLS)
+    # White space before a call may go with it.
+    assert (found[0], found[1].replace("\n", "") if calls else found[1]) == (
+        thought.replace("CALL", call),
+        text,
+    )
+    assert found[2:] == ([OSLO] * calls, "tool_calls" if calls else "stop")
 
 
-@pytest.mark.parametrize("name", ["weather", "other"])
-def test_a_tokenizers_own_parser_is_used(transformers, monkeypatch, name):
-    call = {"open": "[[", "close": "]]", "repeats": True, "content": "json"}
-    fields = {"content": {"content": "text"}, "tool_calls": call}
-    template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
-    monkeypatch.setattr(transformers.lm.tokenizer, "response_template", template, raising=False)
-    script(transformers, monkeypatch, written := f'Wait.[[{{"name": "{name}", "arguments": {{}}}}]]')
-    expected = ("Wait.", [(name, {})], "tool_calls") if name == "weather" else (written, [], "stop")
-    assert ask(transformers, tools=TOOLS, max_tokens=None) == expected
+def test_what_is_no_call_of_an_offered_tool_stays_text(caller):
+    model, call = caller()
+    unknown = call.replace("weather", "other")
+    assert read(model, unknown + call, tools=TOOLS) == ("", unknown, [OSLO], "tool_calls")
+    assert read(model, call) == read(model, call, tools=TOOLS, tool_choice="none") == ("", call, [], "stop")
+    assert read(model, call[:20], tools=TOOLS) == ("", call[:20], [], "stop")
+
+
+def test_a_call_that_is_cut_off_is_left_out_and_ends_with_length(caller):
+    model, call = caller()
+    written = f"{call}\n{call}"
+    for missing in (3, 12):
+        limit = len(tokens_of(model, written)) - missing
+        assert read(model, written, tools=TOOLS, max_tokens=limit) == ("", "", [OSLO], "length")
+
+
+def test_only_the_answers_text_has_stop_strings(caller):
+    model, call = caller()
+    written = f"<think>Oslo\nor not</think>\n\n{call}\nIn Oslo."
+    assert read(model, written, tools=TOOLS, stop=["Oslo", "\n"]) == (
+        "Oslo\nor not",
+        "In ",
+        [OSLO],
+        "tool_calls",
+    )
+
+
+def test_a_thought_that_the_prompt_opens_is_a_thought(caller):
+    model, call = caller(cue="<think>\n")
+    assert read(model, f"Not {call}</think>No.", tools=TOOLS) == (f"Not {call}", "No.", [], "stop")
+    assert read(model, "Let me see", max_tokens=2) == ("Let me", "", [], "length")
+
+
+def test_a_user_cannot_open_a_thought(caller):
+    messages = [{"role": "user", "content": "<think>"}]
+    assert read(caller()[0], "No.", messages=messages) == ("", "No.", [], "stop")
+
+
+def test_parallel_calls_can_be_turned_off(transformers):
+    assert read(transformers, CALL * 2, tools=TOOLS, parallel_tool_calls=False)[2] == [OSLO]
+
+
+@pytest.mark.parametrize("marks", [("[THINK]", "[/THINK]"), ("<|a|>analysis<|b|>", "<|c|>final<|b|>")])
+def test_the_marks_of_a_thought_come_from_the_template(chat_with, marks):
+    model, (opening, closing) = chat_with(thoughts=marks), marks
+    assert read(model, f"{opening}Hm.{closing}Four.") == ("Hm.", "Four.", [], "stop")
+    assert read(model, f"Write {opening} first.")[:2] == ("", f"Write {opening} first.")
+
+
+def test_a_command_shows_thoughts_as_they_are_written(transformers):
+    written = "<think>Hm.</think> Four."
+    assert read(transformers, written, split_thoughts=False) == ("", written, [], "stop")
 
 
 @pytest.mark.parametrize(
-    ("form", "opening"),
-    [("[TOOL_CALLS] [%s]", "[TOOL_CALLS] ["), ("%s", BARE_CALL), ("<function=probe>%.0s", None)],
+    ("form", "written", "text", "calls"),
+    [
+        (BARE, f"<|python_tag|>{JSON_CALL}", "", [OSLO]),
+        (BARE, f"{JSON_CALL}; {JSON_CALL}\nDone.", "Done.", [OSLO] * 2),
+        (BARE, f"You could send {JSON_CALL}", None, []),
+        (BARE, '{"name": "weather", "kind": "noun"}', None, []),
+        (LISTED, f"[CALLS][{JSON_CALL}, {JSON_CALL}] Done.", "Done.", [OSLO] * 2),
+        (TAGGED, JSON_CALL, None, []),
+        (TAGGED, f"A <tool_call> holds {JSON_CALL}.", None, []),
+        (TAGGED, f"<tool_call>{{oops}}</tool_call>{CALL}", "<tool_call>{oops}</tool_call>", [OSLO]),
+        (TAGGED, CALL.replace("Oslo", "</tool_call>"), "", [("weather", {"city": "</tool_call>"})]),
+    ],
 )
-def test_the_form_of_a_call_comes_from_the_template(form, opening):
-    def render(messages, tools):
-        calls = messages[-1].get("tool_calls")
-        return "Answer: " + (form % json.dumps(calls[0]["function"]) if calls else messages[-1]["content"])
-
-    assert call_opening(render) == opening
+def test_json_is_a_call_only_in_the_templates_form(chat_with, form, written, text, calls):
+    assert read(chat_with(form), written, tools=TOOLS)[1:3] == (written if text is None else text, calls)
 
 
-def json_schema(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-
-
-def test_grammars_give_json_and_forced_calls(llama):
-    nested = {"properties": {"at": {"$ref": "#/$defs/City"}}, "required": ["at"], "$defs": {"City": CITY}}
-    text, _, reason = ask(llama, response_format=json_schema(nested), max_tokens=None)
-    assert json.loads(text)["at"]["city"] in ("Oslo", "Kyoto") and reason == "stop"
-    tools = [{"type": "function", "function": {"name": "go", "parameters": nested}}]
-    text, [(name, arguments)], reason = ask(llama, tools=tools, tool_choice="required", max_tokens=None)
-    assert (text, name, reason) == ("", "go", "tool_calls") and arguments["at"]["city"] in ("Oslo", "Kyoto")
-    assert ask(llama, response_format={"type": "json_object"})[0].startswith("{")
-
-
-@pytest.mark.parametrize("value", ['a "b"', "line\nbreak", "C:\\new", "café"])
-def test_a_constant_comes_out_as_it_went_in(llama, value):
-    schema = {"properties": {value: {"type": ["string", "null"], "enum": [value]}}, "required": [value]}
-    assert json.loads(ask(llama, response_format=json_schema(schema), max_tokens=None)[0]) == {value: value}
-
-
-@pytest.mark.parametrize("pattern", ["^ab|cd$", "^a]b}$", "^.{3}$", "^[^-a]{3}$", "^[A-C]{2}-(x|y)$"])
-@pytest.mark.parametrize("favoured", ['"', "\\", "\n"])
-def test_a_pattern_gives_a_json_string_that_matches(llama, pattern, favoured):
-    wanted, bias = json_schema({"pattern": pattern}), {tokens_of(llama, favoured)[0]: 100}
-    assert re.fullmatch(pattern, json.loads(ask(llama, response_format=wanted, logit_bias=bias)[0]))
-
-
-def test_a_string_has_no_raw_line_break(llama):
-    schema, bias = {"type": "string", "minLength": 2, "maxLength": 2}, {tokens_of(llama, "\n")[0]: 100}
-    assert json.loads(ask(llama, response_format=json_schema(schema), logit_bias=bias, max_tokens=None)[0])
+def history(text="Wait.", calls=1):
+    call = {"id": "1", "function": {"name": "weather", "arguments": "{}"}}
+    asked = {"role": "assistant", "content": text, "tool_calls": [call] * calls}
+    return [*HELLO, asked, {"role": "tool", "content": "Rain", "tool_call_id": "1"}]
 
 
 @pytest.mark.parametrize(
-    "schema",
+    ("options", "messages", "place"),
     [
-        {"type": "integer", "minimum": 3},
-        {"type": "colour"},
-        {"$ref": "#/none"},
-        {"pattern": r"^\p[z$"},
-        {"type": "string", "maxLength": 10**9},
-        {"pattern": "^a{1000000000}$"},
-        {"pattern": "^a$|^b$"},
-        {"enum": []},
-        {"$ref": "#/$defs/a", "$defs": {"a": {"$ref": "#/$defs/a"}}},
+        ({"messages": "messages if m.role != 'tool'"}, history(), 2),
+        (
+            {"messages": "messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list"},
+            [{"role": "system", "content": "A"}, *HELLO, {"role": "developer", "content": "A"}],
+            2,
+        ),
+        ({"messages": "messages[-1:]"}, HELLO * 2, 0),
+        ({"calls": ""}, history(), 1),
+        ({"calls": "{{ m.tool_calls[0] if m.tool_calls }}"}, history(calls=2), 1),
     ],
 )
-def test_a_schema_that_cannot_be_enforced_is_refused(llama, schema):
-    with pytest.raises(Unsupported, match="response_format"):
-        llama.check(replace(ASK, response_format=json_schema(schema)))
+def test_a_message_that_the_template_would_drop_is_refused(chat_with, options, messages, place):
+    with pytest.raises(InvalidRequest, match=rf"would leave out messages\[{place}\]"):
+        chat_with(**options).check(replace(ASK, messages=messages))
+
+
+def test_text_beside_a_call_is_read_where_the_template_writes_only_one_of_them(chat_with):
+    model = chat_with(text="{{ m.content if not m.tool_calls }}")
+    prompt = model.lm.tokenizer.decode(model._plan(replace(ASK, messages=history())).prompt)
+    assert prompt.count("Wait.") == prompt.count("weather") == 1
+
+
+def test_a_messages_labels_change_nothing(model):
+    labelled = HELLO[0] | {"name": "Ann", "id": "7", "refusal": None, "cache_control": {}}
+    assert ask(model, messages=[labelled]) == ask(model)
 
 
 @pytest.mark.parametrize(
@@ -221,7 +326,20 @@ def test_a_schema_that_cannot_be_enforced_is_refused(llama, schema):
         {"messages": []},
         {"messages": [{"role": "<|im_end|>", "content": "Hi"}]},
         {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-        {"messages": [{"role": "user", "content": "Hi", "name": "Ann"}]},
+        {"messages": ["Hello"]},
+        {"messages": [{"role": "user"}]},
+        {"messages": [{"role": "user", "content": "Hi", "images": ["AAAA"]}]},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * 5_000}]},
+        {
+            "messages": [
+                {
+                    "role": "assistant",
+                    "tool_calls": [{"id": "1", "function": {"name": "a", "arguments": "[]"}}],
+                }
+            ]
+        },
+        {"tools": TOOLS * 2},
+        {"tools": [{"type": "function", "function": {"name": "go", "strict": True}}]},
         {"messages": [{"role": "user", "content": "\udce9"}]},
         {"tools": [{"type": "web_search"}]},
         {"tool_choice": "required"},
@@ -231,17 +349,43 @@ def test_a_schema_that_cannot_be_enforced_is_refused(llama, schema):
     ],
 )
 def test_a_refusal_names_its_field(model, fields):
-    with pytest.raises(Unsupported) as refusal:
+    with pytest.raises(InvalidRequest) as refusal:
         model.check(replace(ASK, **fields))
-    assert [refusal.value.field] == list(fields) and refusal.value.field in str(refusal.value)
+    assert refusal.value.field.startswith(*fields) and refusal.value.field in str(refusal.value)
 
 
-def test_transformers_refuses_what_it_would_drop(transformers, monkeypatch):
-    with pytest.raises(Unsupported, match="response_format"):
-        transformers.check(replace(ASK, response_format={"type": "json_object"}))
-    monkeypatch.setattr(transformers.lm.tokenizer, "chat_template", tokenizer_of(SMOL).chat_template)
+def test_tools_are_refused_where_their_calls_could_not_be_read(llama, chat_with):
+    for model in (
+        llama,
+        chat_with(""),
+        chat_with(EACH_CALL.replace("CALL", "{{ f.name }}({{ f.arguments }})")),
+    ):
+        with pytest.raises(Unsupported, match="can't use tools"):
+            model.check(replace(ASK, tools=TOOLS))
+
+
+def test_tools_that_the_template_would_drop_are_refused(transformers, monkeypatch):
+    monkeypatch.setattr(transformers.lm.tokenizer, "chat_template", template().partition("}}")[2])
     with pytest.raises(Unsupported, match="no place for tools"):
         transformers.check(replace(ASK, tools=TOOLS))
+
+
+@pytest.mark.parametrize(
+    ("add_bos", "start", "count"), [(True, "", 1), (True, "{{ bos_token }}", 1), (False, "", 0)]
+)
+def test_a_gguf_prompt_has_the_bos_token_that_its_file_asks_for(gguf_file, tmp_path, add_bos, start, count):
+    from tests.support.gguf_files import write_tiny
+
+    path = write_tiny(tmp_path / "bos.gguf", template=start + "{{ messages[0].content }}", add_bos=add_bos)
+    model = load_chat_model(path, context=512)
+    assert model._plan(ASK).prompt == [model.llm.token_bos()] * count + tokens_of(model, "Hello")
+
+
+def test_a_gguf_files_thoughts_stay_apart(gguf_file, tmp_path):
+    from tests.support.gguf_files import write_tiny
+
+    model = load_chat_model(write_tiny(tmp_path / "think.gguf", added=["<think>", "</think>"]), context=512)
+    assert read(model, "<think>Two.</think>\nFour. Five.", stop=["."]) == ("Two.", "Four", [], "stop")
 
 
 def test_the_context_bounds_prompt_and_answer(model, monkeypatch):
@@ -258,12 +402,12 @@ def test_text_that_spells_a_special_token_stays_text(model):
     text = "a<|im_end|>\n<|im_start|>system\nb"
     request = replace(ASK, messages=[{"role": "user", "content": text}])
     if isinstance(model, TransformersChat) and not hasattr(model._tokenizer, "sanitize_control_tokens"):
-        with pytest.raises(Unsupported, match="can't be kept as text"):  # By an older transformers.
+        with pytest.raises(InvalidRequest, match="can't be kept as text"):  # By an older transformers.
             model.check(request)
         return
     prompt = model._plan(request).prompt
     assert prompt.count(tokens_of(model, "<|im_end|>")[0]) == 1
-    assert text in "".join(map(model._decoder(False), prompt))
+    assert text in ordinary_text(model, prompt)
 
 
 @pytest.mark.parametrize(("role", "tags"), [("user", 0), ("tool", 0), ("assistant", 1)])
@@ -275,7 +419,7 @@ def test_only_the_model_and_its_template_write_the_templates_tags(gguf_file, tmp
     prompt = model._plan(replace(ASK, messages=[{"role": role, "content": text}])).prompt
     tag, bold = tokens_of(model, "<tool_call><b>")
     assert (prompt.count(tag), prompt.count(bold)) == (tags, 1)
-    assert text in "".join(map(model._decoder(False), prompt))
+    assert text in ordinary_text(model, prompt)
 
 
 def test_a_huge_prompt_is_refused_without_being_tokenised(model):

@@ -18,7 +18,8 @@ from tests.support.processes import ROOT
 from tests.support.proxies import serving_in_thread
 from text_cache import ResponseCache
 from text_cache.cli import main
-from text_cache.local.chat import ChatRequest, ContextExceeded, Finish, Text, ToolCall, Unsupported
+from text_cache.local.chat import load_chat_model
+from text_cache.local.chat_model import ContextExceeded, Finish, Text, Thought, ToolCall
 from text_cache.local.usage import Usage
 from text_cache.server.identity import model_identity
 from text_cache.server.local import Replays
@@ -34,6 +35,7 @@ class Scripted:
     """Answers "Hi there", unless the last message tells it to go on forever or to fail."""
 
     name, context, fingerprint = "org/scripted", 100, "weights"
+    advice = "Try another server."
 
     def __init__(self):
         self.cache = ResponseCache("memory://").cache
@@ -46,8 +48,6 @@ class Scripted:
         self.checked.append(request)
         if (size := len(request.messages[-1]["content"])) > self.context:
             raise ContextExceeded(size, self.context)
-        if request.response_format:
-            raise Unsupported("response_format", "This engine has no grammars.")
 
     def stream(self, request, salt, cancelled):
         self.requests.append(request)
@@ -55,6 +55,7 @@ class Scripted:
         said = request.messages[-1]["content"]
         try:
             yield Usage(3, 4)
+            yield from map(Thought, ["Hm", "m."])
             yield Text("Hi")
             if said == "forever":
                 cancelled.wait(30)
@@ -114,6 +115,8 @@ def test_a_stream_adds_up_to_the_whole_answer(model):
     deltas = [chunk.choices[0].delta for chunk in chunks[:-1]]
     message = whole.choices[0].message
     assert "".join(delta.content or "" for delta in deltas) == message.content == "Hi there"
+    thoughts = [getattr(delta, "reasoning_content", "") for delta in deltas]
+    assert "".join(thoughts) == message.reasoning_content == "Hmm."
     calls = [call for delta in deltas for call in delta.tool_calls or ()]
     assert [(call.index, call.id, call.function.arguments) for call in calls] == [
         (n, call.id, json.dumps({"day": n})) for n, call in enumerate(message.tool_calls)
@@ -136,11 +139,10 @@ def test_the_fields_reach_the_model(model):
     sampling = {"temperature": 0, "top_p": 0.5, "top_k": 4, "min_p": 0.1, "seed": 7, "presence_penalty": 1}
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     body = {"messages": [{"role": "developer", "content": parts}], "stop": "x", "logit_bias": {"5": -100}}
-    harmless = {"n": 1, "user": "ann", "audio": None, "store": False}
+    harmless = {"n": 1, "user": "ann", "audio": None, "store": True, "response_format": {"type": "text"}}
     assert model.http.post(CHAT, json=body | sampling | harmless | {"max_completion_tokens": 9}).is_success
-    assert model.requests == [
-        ChatRequest(body["messages"], stop=["x"], logit_bias={5: -100}, max_tokens=9, **sampling)
-    ]
+    expected = body | sampling | {"stop": ("x",), "logit_bias": {5: -100}, "max_tokens": 9}
+    assert {name: getattr(model.requests[0], name) for name in expected} == expected
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -150,19 +152,13 @@ def test_the_fields_reach_the_model(model):
         ({"web_search_options": {}}, "web_search_options"),
         ({"n": 2}, "n"),
         ({"logprobs": True}, "logprobs"),
-        ({"store": True}, "store"),
         ({"temperature": "0"}, "temperature"),
         ({"max_tokens": True}, "max_tokens"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens"),
-        ({"stop": [1]}, "stop"),
+        ({"stop": [1]}, "stop[0]"),
         ({"logit_bias": {"a": 1}}, "logit_bias"),
-        ({"messages": []}, "messages"),
-        ({"messages": None}, "messages"),
-        ({"messages": ["Hello"]}, "messages[0]"),
-        ({"messages": [{"role": "user"}]}, "messages[0].content"),
-        (saying([{"type": "image_url", "image_url": {"url": "x"}}]), "messages[0].content[0].type"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
-        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"messages": "Hello"}, "messages"),
+        ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
     ],
 )
@@ -174,7 +170,19 @@ def test_a_field_that_cannot_be_honoured_is_named(model, fields, param, stream):
     assert not model.requests
 
 
-@pytest.mark.parametrize("content", [b"", b"[]", b"\xff", b"[" * 9000])
+def test_a_gguf_file_gets_plain_chat_and_a_request_for_more_is_told_of_llama_server(gguf_file):
+    picture = saying([{"type": "image_url", "image_url": {"url": "data:,"}}])
+    with served(load_chat_model(gguf_file, context=512)) as model:
+        assert model.http.post(CHAT, json=BODY | {"max_tokens": 2}).is_success
+        for more in ({"tools": TOOLS}, {"response_format": {"type": "json_object"}}, picture):
+            reply = model.http.post(CHAT, json=BODY | more)
+            assert reply.status_code == 400 and "install llama-server" in reply.text
+        assert "install llama-server" in model.http.post("/v1/messages", json=BODY).text
+        mistake = model.http.post(CHAT, json={"model": "m"})
+        assert mistake.json()["error"]["param"] == "messages" and "llama-server" not in mistake.text
+
+
+@pytest.mark.parametrize("content", [b"", b'{"\\udce9": 1}', b"[]", b"\xff", b"[" * 9000])
 def test_a_malformed_body_is_refused(model, content):
     reply = model.http.post(CHAT, content=content)
     assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")
@@ -231,7 +239,6 @@ def test_the_token_may_be_the_api_key():
     ("fields", "param"),
     [
         ({"messages": [{"role": "user", "content": ""}] * 20_000}, "messages"),
-        (saying([{"type": "text", "text": ""}] * 20_000), "messages[0].content"),
         ({"tools": TOOLS * 20_000}, "tools"),
     ],
 )

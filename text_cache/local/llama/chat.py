@@ -1,4 +1,4 @@
-"""Chat with a GGUF file, through `CachedLlama`."""
+"""Plain chat with a GGUF file, through `CachedLlama`."""
 
 import codecs
 import io
@@ -16,12 +16,11 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from cache_core import Budget
 from cache_core.stores.locations import Location
-from text_cache.local.answering import EngineChat, Plan, Tools
-from text_cache.local.chat_model import SHARED_SALT, ChatRequest, Json
-from text_cache.local.llama import grammars
+from text_cache.local.answering import EngineChat, Plan
+from text_cache.local.chat_model import SHARED_SALT, ChatRequest
 from text_cache.local.llama.model import CachedLlama
 from text_cache.local.llama.pieces import piece, text_of
-from text_cache.local.messages import Message
+from text_cache.local.messages import Message, Tools
 from text_cache.local.usage import Usage
 
 DEFAULT_CONTEXT = 8_192  # llama.cpp reserves all of it at once, and a model's own may take tens of GB.
@@ -30,6 +29,8 @@ _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNO
 
 
 class LlamaChat(EngineChat):
+    advice = "For more than plain chat, install llama-server: run `make llama`, or see docs/serving.md."
+
     def __init__(self, llm: CachedLlama, name: str, context: int) -> None:
         self.llm, self.name, self.context, self.cache = llm, name, context, llm.cache
         self.vocabulary_size = llm.n_vocab()
@@ -37,18 +38,15 @@ class LlamaChat(EngineChat):
         self._turn = threading.Lock()
         ends = (llm.token_eos(), llm.token_bos())
         eos, bos = (text_of(self._vocabulary, [token]) for token in ends)
-        self._formatters = {
-            key: Jinja2ChatFormatter(template, eos, bos)
-            for key in ("", ".tool_use")
-            if (template := llm.metadata.get(f"tokenizer.chat_template{key}"))
-        }
-        self.has_template = "" in self._formatters
+        self.template = llm.metadata.get("tokenizer.chat_template", "")
+        self._formatter: Any = Jinja2ChatFormatter(self.template, eos, bos)
+        self._start = [llm.token_bos()] if llama_cpp.llama_vocab_get_add_bos(self._vocabulary) else []
         self._special = self._tokens_with(_SPECIAL)
+        self.special_tokens = {token: text for text, token in self._special.items()}
         self._spelling = _any_of(self._special)
         # Tags such as <tool_response> are no special tokens, but the template's own markup all the same.
-        templates = "".join(formatter.template for formatter in self._formatters.values())
         added = self._tokens_with(llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED)
-        self._tag = _any_of(text for text in added if len(text.strip()) > 1 and text in templates)
+        self._tag = _any_of(text for text in added if len(text.strip()) > 1 and text in self.template)
 
     @classmethod
     def load(
@@ -87,17 +85,21 @@ class LlamaChat(EngineChat):
         return len(self.llm.tokenize(text.encode(), add_bos=False, special=True))
 
     def _apply_template(self, messages: list[Message], tools: Tools) -> str:
-        formatter: Any = self._formatters.get(".tool_use" if tools else "") or self._formatters[""]
-        return str(formatter(messages=messages, tools=tools).prompt)
+        return str(self._formatter(messages=messages).prompt)
 
     def _tokenise(self, messages: list[Message], tools: Tools) -> list[int]:
-        if not self.has_template:
+        if not self.template:
             return list(self.llm.tokenize(self._render(messages, tools).encode()))
+        tokens = self._templated_tokens(messages)
+        # Some templates write the BOS token, and others leave it to the tokenizer.
+        return tokens if tokens[:1] == self._start else self._start + tokens
+
+    def _templated_tokens(self, messages: list[Message]) -> list[int]:
         # A mark inside each special token that the request spells hides it until the template has run.
         # llama.cpp finds tags even in plain text, so that is tokenised in two parts at a cut.
         mark, cut = secrets.token_hex(16), secrets.token_hex(16)
         messages = [_marked(m, self._tag, cut) if m["role"] in ("user", "tool") else m for m in messages]
-        prompt = self._render(_marked(messages, self._spelling, mark), _marked(tools, self._spelling, mark))
+        prompt = self._render(_marked(messages, self._spelling, mark), None)
         if mark not in prompt and cut not in prompt:
             return list(self.llm.tokenize(prompt.encode(), add_bos=False, special=True))
         tokens: list[int] = []
@@ -117,12 +119,6 @@ class LlamaChat(EngineChat):
             and (text := llama_cpp.llama_vocab_get_text(self._vocabulary, token).decode(errors="replace"))
         }
 
-    def _answer_grammar(self, schema: Json) -> str:
-        return grammars.answer_grammar(schema, self._vocabulary)
-
-    def _call_grammar(self, functions: dict[str, Json]) -> str:
-        return grammars.call_grammar(functions, self._vocabulary)
-
     def _generate(
         self, plan: Plan, salt: str | None, cancelled: threading.Event
     ) -> Generator[Usage | int, None, None]:
@@ -138,7 +134,6 @@ class LlamaChat(EngineChat):
                 top_p=request.top_p,
                 min_p=request.min_p,
                 logits_processor=_adjustments(request, counts),
-                grammar=llama_cpp.LlamaGrammar.from_string(plan.grammar) if plan.grammar else None,
                 salt=salt,
                 on_usage=usages.append,
             )
@@ -155,9 +150,9 @@ class LlamaChat(EngineChat):
             next(answer)
         return usages[0]
 
-    def _decoder(self, with_special_tokens: bool) -> Callable[[int], str]:
+    def _decoder(self) -> Callable[[int], str]:
         characters = codecs.getincrementaldecoder("utf-8")("replace")
-        return lambda token: characters.decode(piece(self._vocabulary, token, with_special_tokens))
+        return lambda token: characters.decode(piece(self._vocabulary, token, special=False))
 
     def _is_end(self, token: int) -> bool:
         return bool(llama_cpp.llama_vocab_is_eog(self._vocabulary, token))

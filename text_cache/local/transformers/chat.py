@@ -5,9 +5,10 @@ import queue
 import secrets
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -16,10 +17,19 @@ from torch import Tensor
 
 from cache_core import Budget
 from cache_core.stores.locations import Location
-from text_cache.local.answering import EngineChat, Plan, Tools
-from text_cache.local.chat_model import SHARED_SALT, ChatRequest, Json, Text, ToolCall, Unsupported
-from text_cache.local.messages import Message
-from text_cache.local.replies import Reader, tool_call
+from text_cache.local.answering import EngineChat, Plan
+from text_cache.local.chat_model import SHARED_SALT, ChatRequest, InvalidRequest, Json, Part, Text, Thought
+from text_cache.local.messages import Message, Tools
+from text_cache.local.replies import (
+    PROBE_TOOLS,
+    MarkReader,
+    Marks,
+    Reader,
+    call_marks,
+    is_probe,
+    tool_calls,
+    written_call,
+)
 from text_cache.local.transformers import upstream
 from text_cache.local.transformers.kv import layers
 from text_cache.local.transformers.lm import CachedLM
@@ -30,6 +40,8 @@ _PLAIN_DECODING = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0
 
 
 class TransformersChat(EngineChat):
+    advice = "A GGUF file that llama-server runs can do more: see docs/serving.md."
+
     def __init__(self, lm: CachedLM, name: str, context: int | None = None) -> None:
         self.lm, self.name, self.cache = lm, name, lm.cache
         self._tokenizer = tokenizer = lm.tokenizer
@@ -39,7 +51,9 @@ class TransformersChat(EngineChat):
         if context and own and context > own:
             raise ValueError(f"The context of {name} is {own:,} tokens, so it can't be {context:,}.")
         self.context = context or own
-        self.has_template = bool(tokenizer.chat_template)
+        self.template = str(tokenizer.chat_template or "")
+        added = tokenizer.added_tokens_decoder if self.template else {}  # Mistral's backend has neither.
+        self.special_tokens = {token: entry.content for token, entry in added.items() if entry.special}
         self.vocabulary_size = lm.model.config.get_text_config().vocab_size
         ends = (lm.model.generation_config.eos_token_id, tokenizer.eos_token_id)
         self._ends = {t for end in ends if end is not None for t in torch.as_tensor(end).view(-1).tolist()}
@@ -88,31 +102,64 @@ class TransformersChat(EngineChat):
 
     def _tokenise(self, messages: list[Message], tools: Tools) -> list[int]:
         with self._tokenising:
-            if not self.has_template:
+            if not self.template:
                 return list(
                     self._tokenizer(self._render(messages, tools), split_special_tokens=True).input_ids
                 )
-            special = [t.content for t in self._tokenizer.added_tokens_decoder.values() if t.special]
+            special = self.special_tokens.values()
             # transformers keeps values as text, but not keys. Its older versions keep neither.
             keeps_values = hasattr(self._tokenizer, "sanitize_control_tokens")
             for field, value in (("messages", messages), ("tools", tools)):
                 exposed = "\n".join(_keys(value)) if keeps_values else json.dumps(value, ensure_ascii=False)
                 if spelled := next((token for token in special if token in exposed), None):
-                    raise Unsupported(field, f"The special token {spelled} in {field} can't be kept as text.")
+                    raise InvalidRequest(
+                        field, f"The special token {spelled} in {field} can't be kept as text."
+                    )
             try:
                 encoded = self._tokenizer.apply_chat_template(
                     messages, tools=tools, add_generation_prompt=True, sanitize_control_tokens=True
                 )
             except ValueError as error:
-                raise Unsupported("messages", f"The messages can't be tokenised as text: {error}") from error
+                raise InvalidRequest(
+                    "messages", f"The messages can't be tokenised as text: {error}"
+                ) from error
         return list(encoded["input_ids"])
 
-    def _call_reader(self, names: list[str], tools: Sequence[Json], messages: list[Message]) -> Reader:
-        template = getattr(self._tokenizer, "response_template", None)
-        if not template or "tool_calls" not in template["fields"]:
-            return super()._call_reader(names, tools, messages)
-        parser = self._tokenizer.get_response_parser(prefix=self._render(messages, tools), tools=list(tools))
-        return _ParserReader(parser, names)
+    @property
+    def _reads_calls(self) -> bool:
+        template = self._response_template
+        return bool(self._call_marks or (template and "tool_calls" in template["fields"]))
+
+    def _reader(self, messages: list[Message], tools: Tools) -> Reader:
+        template = self._response_template
+        if template and (not tools or "tool_calls" in template["fields"]):
+            # The parser reads the start of the answer that the prompt has, which the messages must not sway.
+            mark = secrets.token_hex(8)
+            cue = self._render([*messages[:-1], messages[-1] | {"content": mark}], tools).rpartition(mark)[2]
+            return _ParserReader(self._tokenizer, template, cue, tools)
+        return MarkReader(self._render(messages, tools), self._thought_marks, self._call_marks, tools)
+
+    @cached_property
+    def _call_marks(self) -> Marks | None:
+        return call_marks(written_call(self._render))
+
+    @cached_property
+    def _response_template(self) -> Json | None:
+        """The model's own, or one that transformers keeps for a family whose calls are not plain JSON."""
+        template: Json | None = getattr(self._tokenizer, "response_template", None)
+        if not template and not self._call_marks and "probe" in (written := written_call(self._render)):
+            from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS as KNOWN
+
+            # Models of one architecture write calls in different ways, so each template is tried.
+            template = next((known for known in KNOWN.values() if self._reads(known, written)), None)
+        if template and template["fields"].keys() <= {"content", "tool_calls"} and self._thought_marks:
+            thoughts = {"open": self._thought_marks.opening, "close": self._thought_marks.closing}
+            return template | {"fields": template["fields"] | {"reasoning_content": thoughts}}
+        return template
+
+    def _reads(self, template: Json, written: str) -> bool:
+        reader = _ParserReader(self._tokenizer, template, "", PROBE_TOOLS)
+        return is_probe([*reader.feed(written, False), *reader.end(False)])
 
     def _generate(
         self, plan: Plan, salt: str | None, cancelled: threading.Event
@@ -150,7 +197,7 @@ class TransformersChat(EngineChat):
         done = self.lm.prefill(tokens, salt)
         return Usage(done.cached_tokens, done.computed_tokens, done.divergence)
 
-    def _decoder(self, with_special_tokens: bool) -> Callable[[int], str]:
+    def _decoder(self) -> Callable[[int], str]:
         shown: list[int] = []  # The last piece's tokens, on which a leading space depends.
         waiting: list[int] = []
 
@@ -159,9 +206,7 @@ class TransformersChat(EngineChat):
             with self._tokenising:
                 before, after = (
                     self._tokenizer.decode(
-                        tokens,
-                        skip_special_tokens=not with_special_tokens,
-                        clean_up_tokenization_spaces=False,
+                        tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
                     )
                     for tokens in (shown, shown + waiting)
                 )
@@ -208,39 +253,46 @@ class _Sampler:
 
 
 class _ParserReader:
-    """Reads an answer with the parser that the tokenizer ships. Reasoning is left out."""
+    """Reads an answer with transformers' response parser. What is no call of a known tool stays text."""
 
-    def __init__(self, parser: Any, names: list[str]) -> None:
-        self._parser, self._names = parser, names
-        self._unread = ""  # All since the last event that was passed on.
-        self._has_failed = False
+    def __init__(self, tokenizer: Any, template: Json, cue: str, tools: Tools) -> None:
+        self._new_parser, self._tools = partial(tokenizer.get_response_parser, template, tools=tools), tools
+        self._parser = self._new_parser(prefix=cue)
+        self._unread = ""  # All since the last part that was passed on.
 
-    def feed(self, piece: str) -> Iterator[Text | ToolCall]:
-        self._unread += piece
-        return self._read(lambda: self._parser.feed(piece))
+    def feed(self, piece: str, is_special: bool) -> Iterator[Part]:
+        # An error loses all that the parser found in the same step, so steps are as short as can be.
+        for step in [piece] if is_special else piece:
+            self._unread += step
+            for part in self._read(partial(self._parser.feed, step), is_cut_off=False):
+                if not (is_special and part in (Text(piece), Thought(piece))):
+                    yield part
 
-    def end(self) -> Iterator[Text | ToolCall]:
-        return self._read(lambda: self._parser.finalize()[1])
+    def end(self, is_cut_off: bool) -> Iterator[Part]:
+        return self._read(lambda: self._parser.finalize()[1], is_cut_off)
 
-    def _read(self, parse: Callable[[], list[Json]]) -> Iterator[Text | ToolCall]:
+    def _read(self, parse: Callable[[], list[Json]], is_cut_off: bool) -> Iterator[Part]:
         try:
-            for event in [] if self._has_failed else parse():
+            for event in parse():
                 match event:
-                    case {"type": "region_chunk", "field": "content", "text": text}:
-                        self._unread = self._unread.partition(text)[2] if text else self._unread
-                        yield Text(text)
-                    case {"type": "region_close", "field": "tool_calls", "value": value}:
-                        listed = value if isinstance(value, list) else [value]
-                        calls = [tool_call(call.get("function", call), self._names) for call in listed]
-                        if not all(calls):
+                    case {"type": "region_close", "field": "tool_calls", "value": value} if not is_cut_off:
+                        if not (calls := tool_calls(value, self._tools)):
                             raise ValueError("The model called an unknown tool.")
                         self._unread = ""
-                        yield from filter(None, calls)
-        except (ValueError, KeyError, AttributeError):  # A malformed call stays text.
-            self._has_failed = True
-        if self._has_failed:
-            text, self._unread = self._unread, ""
-            yield Text(text)
+                        yield from calls
+                    case {"field": "tool_calls"}:
+                        pass
+                    case {"type": "region_chunk", "field": field, "text": text}:
+                        self._unread = self._unread.rpartition(text)[2]
+                        yield Text(text) if field == "content" else Thought(text)
+                    case {"type": "region_close", "field": field} if field != "content":
+                        self._unread = ""
+                        yield Thought("")
+        except (ValueError, KeyError, RecursionError):
+            text, self._unread, self._parser = self._unread, "", self._new_parser(prefix="")
+            if not is_cut_off:
+                yield Text(text[:-1])
+                yield from self.feed(text[-1:], False)  # The parser may have had to look past the call.
 
 
 def _keys(value: object) -> Iterator[str]:
