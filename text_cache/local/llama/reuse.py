@@ -116,6 +116,9 @@ class Reuse:
 class SnapshotReuse(Reuse):
     """For a model with recurrent layers. It holds the current request's snapshots until they are stored."""
 
+    _resumed = START
+    _taken: dict[int, Payload]
+
     def advance(self, llama: Llama, prompt: Tokens, path: PrefixMatch) -> None:
         vocabulary, start = llama_cpp.llama_model_get_vocab(llama.model), llama.n_tokens
         ends = [
@@ -139,9 +142,8 @@ class SnapshotReuse(Reuse):
             self._taken[llama.n_tokens] = (context.snapshot(llama),)
 
     def _resume(self, llama: Llama, prompt: Tokens, root: str, path: PrefixMatch) -> tuple[int, bool]:
-        self._taken: dict[int, Payload] = {}
-        self._resumed, snapshots = START, Snapshots(self._prefixes, root)
-        resident = _reusable(llama, prompt)
+        self._taken, self._resumed = {}, START
+        snapshots, resident = Snapshots(self._prefixes, root), _reusable(llama, prompt)
         cached = resident if resident == llama.n_tokens and context.has_current_state(llama) else 0
         limit = min(path.length, len(prompt) - 1)
         while limit > cached and (snapshot := snapshots.latest(prompt, limit)).length > cached:

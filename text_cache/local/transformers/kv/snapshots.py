@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from text_cache.local.runs import Payload, Prefixes, Tokens
-from text_cache.local.snapshots import MIN_STOP_GAP, Snapshots, stops
+from text_cache.local.snapshots import MIN_STOP_GAP, Snapshot, Snapshots, stops
 from text_cache.local.transformers import upstream
 from text_cache.local.transformers.kv.reuse import Reuse
 from text_cache.local.transformers.kv.support import Forward
@@ -12,6 +12,10 @@ from text_cache.local.transformers.kv.support import Forward
 
 class SnapshotReuse(Reuse):
     """Resumes one prompt from a recurrent state. Call `advance` before the model computes the rest."""
+
+    _snapshots: Snapshots
+    _resumed: Snapshot
+    _taken: dict[int, Payload]  # By length, until they are stored.
 
     @classmethod
     def cached_length(cls, prefixes: Prefixes, root: str, tokens: Tokens) -> int:
@@ -58,8 +62,7 @@ class SnapshotReuse(Reuse):
         self._store_row(0, tokens[:length])
 
     def _resume(self, matched: int) -> int:
-        self._taken: dict[int, Payload] = {}
-        self._snapshots = Snapshots(self._prefixes, self._root)
+        self._snapshots, self._taken = Snapshots(self._prefixes, self._root), {}
         self._resumed = self._snapshots.latest(self._batch.rows[0], matched)
         self._paths[0].from_store |= self._resumed.from_store
         return self._resumed.length
