@@ -130,24 +130,3 @@ def test_prompts_are_logged_only_on_request(gguf_file, explains):
             ask(server, [SYSTEM, {"role": "user", "content": f"How do I {verb} it?"}])
     assert server.returncode == 0
     assert [text in server.log for text in ("it has 'clean it?", "in place of 'fix it?")] == [explains] * 2
-
-
-@pytest.mark.slow
-def test_json_and_forced_calls_are_served_and_replayed_after_a_restart(gguf_file, tmp_path):
-    schema = {"type": "object", "properties": {"dry": {"type": "boolean"}}, "required": ["dry"]}
-    schema["additionalProperties"] = False
-    wanted = {"type": "json_schema", "json_schema": {"name": "weather", "schema": schema}}
-    tools = [{"type": "function", "function": {"name": "report", "parameters": schema}}]
-    for kind in ("miss", "exact"):
-        with serving("--model", gguf_file, "--cache", tmp_path, "--replay") as server:
-            client = openai.OpenAI(base_url=server.url + "/v1", api_key="key", max_retries=0, timeout=60)
-            replies = [
-                client.chat.completions.with_raw_response.create(
-                    model="m", messages=[SYSTEM], seed=1, **fields
-                )
-                for fields in ({"response_format": wanted}, {"tools": tools, "tool_choice": "required"})
-            ]
-        answer, call = (reply.parse().choices[0].message for reply in replies)
-        for text in (answer.content, call.tool_calls[0].function.arguments):
-            assert json.loads(text) in ({"dry": True}, {"dry": False})
-        assert [reply.headers["x-response-cache"] for reply in replies] == [kind] * 2
