@@ -157,7 +157,7 @@ def _judged(save_dir: Path) -> Iterator[Truth]:
     if not (records := list(judged_frames(save_dir))):
         raise ValueError(
             f"{save_dir} has only a model's own labels, which are no truth. "
-            "Judge some on its review page, or edit its label files."
+            "Correct some with `yoloe-cache serve`, or edit its label files."
         )
     return map(judged_truth, records)
 
