@@ -11,12 +11,11 @@ import httpx2
 from text_cache.local.chat_model import ChatModel, InvalidRequest, Json, Unsupported
 from text_cache.local.usage import OnUsage, Usage
 from text_cache.responses.http.exchange import Reply
+from text_cache.server.app import SALT
 from text_cache.server.completions import Completion, server_sent
 from text_cache.server.errors import ApiError
 from text_cache.server.fields import completion_request
 from text_cache.server.worker import Generation, Worker
-
-SALT = "prefix_salt"  # The name of the request's extension that holds it.
 
 logger = logging.getLogger(__name__)
 

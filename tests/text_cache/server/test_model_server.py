@@ -21,8 +21,8 @@ from text_cache.cli import main
 from text_cache.local.chat import load_chat_model
 from text_cache.local.chat_model import ContextExceeded, Finish, Text, Thought, ToolCall
 from text_cache.local.usage import Usage
+from text_cache.server.app import Replays
 from text_cache.server.identity import model_identity
-from text_cache.server.local import Replays
 
 HELLO = [{"role": "user", "content": "Hello"}]
 BODY = {"model": "m", "messages": HELLO}

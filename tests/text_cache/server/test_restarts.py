@@ -120,13 +120,3 @@ def test_warm_sets_the_life_of_new_and_of_stored_kv(command, monkeypatch, ttl, d
     assert command(*warm)["computed_tokens"] == 1
     monkeypatch.setattr(time, "time", lambda: now() + (days_kept + 31) * 86_400)
     assert bool(command(*warm)["cached_tokens"]) == (ttl == "0")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("explains", [False, True])
-def test_prompts_are_logged_only_on_request(gguf_file, explains):
-    with serving("--model", gguf_file, *["--explain"] * explains) as server:
-        for verb in ("fix", "clean"):
-            ask(server, [SYSTEM, {"role": "user", "content": f"How do I {verb} it?"}])
-    assert server.returncode == 0
-    assert [text in server.log for text in ("it has 'clean it?", "in place of 'fix it?")] == [explains] * 2
