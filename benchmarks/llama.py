@@ -1,4 +1,4 @@
-"""`CachedLlama` beside stock llama.cpp, `LlamaDiskCache`, `llama-server` and `CachedLM`, with SmolLM2.
+"""`CachedLlama` beside stock llama.cpp, `LlamaDiskCache` and `CachedLM`, with SmolLM2.
 
 It needs the `llama` extra. Name parts to run only those.
 """
@@ -6,7 +6,6 @@ It needs the `llama` extra. Name parts to run only those.
 import argparse
 import json
 import random
-import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from benchmarks.measure import THREADS, Figures, medians, process, report, timed
 from text_cache import CachedLlama
 from text_cache.cli.demo import SYSTEM
 
-PARTS = ("miss", "hit", "step", "process", "transformers", "agents")
+PARTS = ("miss", "hit", "step", "process", "transformers")
 FILES = {"float32": "smol-f32.gguf", "Q8_0": "smol-q8.gguf"}
 NEW_TOKENS, UNRELATED_TOKENS, DECODED_TOKENS = 8, 32, 16
 HIT_ROUNDS, STEP_ROUNDS, PROCESS_ROUNDS = 15, 5, 3
@@ -180,16 +179,12 @@ def parsed() -> argparse.Namespace:
         "--flash-attention",
         action=argparse.BooleanOptionalAction,
         default=True,
-        help="For all but our server, which has no such option.",
     )
     parser.add_argument("--models", type=absolute, help="A folder that keeps the GGUF files between runs.")
-    parser.add_argument("--llama-server", type=absolute, default=shutil.which("llama-server"))
     options = parser.parse_args()
     options.parts = set(options.parts or PARTS)
     if unknown := options.parts - set(PARTS):
         parser.error(f"No part is called {unknown.pop()}. Choose from {', '.join(PARTS)}.")
-    if "agents" in options.parts and not options.llama_server:
-        parser.error("The part `agents` needs --llama-server, the path of that program.")
     return options
 
 
@@ -198,17 +193,9 @@ def main(options: argparse.Namespace) -> None:
         for precision in [options.precision] if options.precision else FILES:
             model = written((options.models or folder) / FILES[precision], precision)
             print(f"{precision}, behind {options.tokens:,} tokens", flush=True)
-            if options.parts - {"agents"}:
-                with_torch = "transformers" in options.parts and precision == "float32"
-                other = transformers_turns(options.tokens) if with_torch else {}
-                beside_stock(model, folder / precision, options, other)
-            if "agents" in options.parts:
-                from benchmarks.agents import beside_llama_server
-
-                cache = folder / f"{precision}-agents"
-                beside_llama_server(
-                    options.llama_server, model, cache, options.tokens, options.flash_attention
-                )
+            with_torch = "transformers" in options.parts and precision == "float32"
+            other = transformers_turns(options.tokens) if with_torch else {}
+            beside_stock(model, folder / precision, options, other)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """`text-cache serve`."""
 
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, fields
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,6 +16,7 @@ from cache_core.console import cache_option, option_group, size_option
 from cache_core.digests import Digests
 from cache_core.stores.locations import resolve_location
 from text_cache.cli.durations import duration
+from text_cache.local.chat import is_gguf
 from text_cache.responses.cache import ResponseCache
 
 if TYPE_CHECKING:
@@ -34,6 +38,8 @@ class LocalOptions:
     max_queue: int
     replay: bool
     explain: bool
+    llama_server: str | None
+    llama_options: tuple[str, ...]
 
 
 @click.command()
@@ -58,6 +64,8 @@ class LocalOptions:
     ),
     click.option("--replay", is_flag=True, help="Also store the model's whole answers, as the proxy does."),
     click.option("--explain", is_flag=True, help="Log where each prompt left a stored one. Shows prompts."),
+    click.option("--llama-server", metavar="PATH", help="What runs a GGUF file. [default: on the PATH]"),
+    click.argument("llama_options", nargs=-1, metavar="[-- LLAMA-SERVER'S OPTIONS]"),
 )
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65_535), default=8080, show_default=True, help="0 for any.")
@@ -113,6 +121,7 @@ def serve(
     \b
       text-cache serve --upstream https://api.openai.com
       text-cache serve --model model.gguf
+      text-cache serve --model model.gguf --context 32768 -- --mmproj mmproj.gguf
       export OPENAI_BASE_URL=http://127.0.0.1:8080/v1
     """
     from cache_core import serving
@@ -120,6 +129,8 @@ def serve(
 
     if bool(upstream) == bool(local.model):
         raise click.UsageError("Give either --upstream URL or --model NAME.")
+    if (local.llama_server or local.llama_options) and not is_gguf(local.model or ""):
+        raise click.UsageError("--llama-server and the options after -- need a GGUF file as --model.")
     if upstream:
         _refuse_given((field.name for field in fields(local)), "needs --model")
     else:
@@ -139,14 +150,18 @@ def serve(
         store_if = _is_unsampled if only_temperature_0 else None
         return ResponseCache(cache, budget=Budget(disk=max_size), store_if=store_if, **settings)
 
-    with serving.listen(host, port) as listener:
+    with serving.listen(host, port) as listener, ExitStack() as stack:
         if url:
             app = proxy_app(
                 open_responses(), url, access, share_between_keys=share_between_keys, breakpoints=breakpoints
             )
         else:
             responses = open_responses() if local.replay else None
-            app = _model_app(local, cache, responses, access, share_between_keys)
+            if program := _llama_server_for(local):
+                starting = _llama_app(program, local, cache, responses, access, share_between_keys)
+                app = stack.enter_context(starting)
+            else:
+                app = _model_app(local, cache, responses, access, share_between_keys)
         role = f"in place of {url}" if url else f"with {local.model}"
         greeting = f"Listening on {serving.address_of(listener, host)}, {role}. Ctrl+C stops."
         serving.run(app, listener, greeting)
@@ -160,6 +175,42 @@ def _refuse_given(names: Iterable[str], reason: str) -> None:
             raise click.UsageError(f"{option.opts[0]} {reason}.")
 
 
+def _llama_server_for(local: LocalOptions) -> str | None:
+    from text_cache.server.llama.process import find_llama_server
+
+    if not is_gguf(local.model or ""):
+        return None
+    program = shutil.which(local.llama_server) if local.llama_server else find_llama_server()
+    if not program:
+        missing = f"There is no program {local.llama_server or 'llama-server on the PATH'}"
+        if local.llama_server or local.llama_options or not find_spec("llama_cpp"):
+            raise ValueError(f"{missing}. Install llama.cpp, as docs/serving.md says.")
+        click.echo(f"Warning: {missing}, so only plain chat is served. See docs/serving.md.", err=True)
+    return program
+
+
+@contextmanager
+def _llama_app(
+    program: str,
+    local: LocalOptions,
+    cache: str | None,
+    responses: ResponseCache | None,
+    access: "Access",
+    share_between_keys: bool,
+) -> Iterator["Guard"]:
+    from text_cache.server.app import Replays, local_app
+    from text_cache.server.llama.process import LlamaServer, device_options
+    from text_cache.server.llama.reuse import Reuse
+    from text_cache.server.llama.transport import LlamaTransport
+
+    options = [*device_options(local.device, local.dtype), *local.llama_options]
+    with closing(LlamaServer(program, str(local.model), local.context, options)) as server:
+        reuse = Reuse(server, resolve_location(cache), Budget(local.hot_budget, local.disk_budget))
+        transport = LlamaTransport(reuse, local.max_queue, local.explain, _log_usage)
+        replays = Replays(responses, reuse.fingerprint) if responses else None
+        yield local_app(transport, reuse.cache, access, replays, share_between_keys)
+
+
 def _model_app(
     local: LocalOptions,
     cache: str | None,
@@ -168,8 +219,9 @@ def _model_app(
     share_between_keys: bool,
 ) -> "Guard":
     from text_cache.local.chat import load_chat_model
+    from text_cache.server.app import Replays
     from text_cache.server.identity import model_identity
-    from text_cache.server.local import Replays, model_app
+    from text_cache.server.local import model_app
 
     name, location = str(local.model), resolve_location(cache)
     model = load_chat_model(
@@ -194,10 +246,11 @@ def _model_app(
     )
 
 
-def _log_usage(usage: "Usage") -> None:
+def _log_usage(usage: "Usage", seconds_saved: float = 0) -> None:
     reused = (
-        f"Reused {usage.cached_tokens:,} of {usage.cached_tokens + usage.computed_tokens:,} prompt tokens."
+        f"Reused {usage.cached_tokens:,} of {usage.cached_tokens + usage.computed_tokens:,} prompt tokens"
     )
+    reused += f", which saved about {seconds_saved:.2f} s." if seconds_saved else "."
     click.echo(f"{reused} {usage.divergence}" if usage.divergence else reused, err=True)
 
 

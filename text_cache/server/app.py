@@ -1,24 +1,30 @@
 """An HTTP client as an ASGI application."""
 
+import json
 import logging
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from email.utils import formatdate
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 import httpx2
 from starlette.requests import Request
+from starlette.responses import JSONResponse
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from cache_core import Cache
-from cache_core.serving import TOKEN_HEADER
+from cache_core import Cache, make_key
+from cache_core.serving import TOKEN_HEADER, Access, Guard
+from text_cache.responses.cache import ResponseCache
 from text_cache.responses.http.exchange import Reply
-from text_cache.responses.http.headers import KIND_HEADER
+from text_cache.responses.http.header_names import ACCOUNT_HEADERS, is_credential
+from text_cache.responses.http.headers import KIND_HEADER, SALT_HEADER
 from text_cache.responses.http.protocols import protocol_of
+from text_cache.server.errors import ApiError
 
+SALT = "prefix_salt"  # The name of the request's extension that holds it.
 HOP_BY_HOP = {
     *(b"connection", b"keep-alive", b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"),
     *(b"te", b"trailer", b"transfer-encoding", b"upgrade"),
@@ -39,6 +45,50 @@ def application(client: httpx2.AsyncClient, upstream: httpx2.URL, caches: Iterab
             cache.flush()
 
     return Router(default=_Forwarder(client, upstream), lifespan=lifespan)
+
+
+class Replays(NamedTuple):
+    responses: ResponseCache
+    model_identity: str
+
+
+def local_app(
+    transport: httpx2.AsyncBaseTransport,
+    kv_cache: Cache[Any],
+    access: Access,
+    replays: Replays | None,
+    share_between_keys: bool,
+) -> Guard:
+    """Serve a local model's transport. Whole answers are replayed only if `replays` is given."""
+    client = httpx2.AsyncClient(transport=transport, trust_env=False)
+    caches = {"model": kv_cache}
+    address = "http://model.invalid"  # Nothing connects to it.
+    if replays:
+        responses = replays.responses
+        client = responses.http_client(client, breakpoints=False, share_between_keys=share_between_keys)
+        caches["proxy"] = responses.cache
+        # The address is in each response's key, so other weights under the same name get no replay.
+        address = f"http://{make_key(replays.model_identity)[:32]}.model.invalid"
+
+    async def add_salt(request: httpx2.Request) -> None:  # The response cache doesn't send its header on.
+        request.extensions[SALT] = _prefix_salt(request.headers, share_between_keys)
+
+    client.event_hooks["request"].append(add_salt)
+    return Guard(application(client, httpx2.URL(address), caches.values()), access, caches, _refusal)
+
+
+def _refusal(status: int, message: str) -> JSONResponse:
+    return JSONResponse(ApiError(status, message).body, status)
+
+
+def _prefix_salt(headers: httpx2.Headers, is_shared: bool) -> str:
+    """Always a hash, so that no caller can name the salt of a command, a program or another key."""
+    credentials = sorted(
+        (name, value)
+        for name, value in headers.items()
+        if name in ACCOUNT_HEADERS or (is_credential(name) and not is_shared)
+    )
+    return make_key(json.dumps([credentials, headers.get(SALT_HEADER)]))
 
 
 class _Forwarder:

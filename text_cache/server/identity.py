@@ -1,6 +1,8 @@
 """What a local model's whole answers depend on. Unlike its KV, they also follow its chat template."""
 
+import glob
 import json
+import re
 from pathlib import Path
 
 from cache_core import make_key
@@ -12,11 +14,14 @@ def model_identity(name: str, digests: Digests, *settings: object) -> str:
     return make_key(repr(settings), *map(digests.of_file, _files_of(name)))
 
 
+def shards_of(model: Path) -> list[Path]:
+    """List a GGUF file, with the others if it is one of several shards."""
+    return sorted(model.parent.glob(re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-?????", glob.escape(model.name))))
+
+
 def _files_of(name: str) -> list[Path]:
     if Path(name).is_file():
-        from text_cache.local.llama.fingerprint import weight_files
-
-        return weight_files(name, None)
+        return shards_of(Path(name))
     folder = Path(name)
     if not folder.is_dir():
         from huggingface_hub import try_to_load_from_cache
