@@ -33,7 +33,7 @@ Messages = list[dict[str, str]]
 
 
 def conversation(agent: int, is_tiny: bool) -> Iterator[Messages]:
-    """Each prompt adds an action and its result. A tiny model needs a token a letter, so it gets less text."""
+    """Each prompt adds an action and its result. A tiny model takes a token a letter, so it gets less."""
     chance, product = random.Random(agent), PRODUCTS[agent]
     system = (SYSTEM * 9)[: 2_600 if is_tiny else 9_000]
     task = f"{product.title()} returns are late." + " Find the orders to refund." * (not is_tiny)

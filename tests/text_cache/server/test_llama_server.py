@@ -330,13 +330,13 @@ def test_json_and_a_named_call_are_served_and_replayed_after_a_restart(start, tm
     ]
     named = {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "report"}}}
     # The seeded model opens a call at once, and ends as soon as the grammar lets it.
-    named["logit_bias"] = [["<tool_call>", 100], [2, 200]]
-    model = write_tiny(tmp_path / "caller.gguf", added=["<tool_call>"])
+    named["logit_bias"] = [["<tool_call>\n", 100], [2, 200]]
+    model = write_tiny(tmp_path / "caller.gguf", added=["<tool_call>\n"])
     for kind in ("miss", "exact"):
         with start("--model", model, "--replay", "--token", "secret") as server:
             assert post(server, [SYSTEM]).status_code == 401
             replies = [
-                post(server, [user("Hi")], "secret", max_tokens=200, **fields)
+                post(server, [user("Hi")], "secret", max_tokens=400, **fields)
                 for fields in ({"response_format": wanted}, {**named, "parallel_tool_calls": False})
             ]
         answer, calling = (reply.json()["choices"][0]["message"] for reply in replies)

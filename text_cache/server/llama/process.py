@@ -30,7 +30,7 @@ STOPPED = "llama-server has stopped. It is being started again, so try again soo
 # These would open it to others, load another model, move KV between slots, or store KV that was shifted.
 OUR_OPTIONS = re.compile(
     r"-m|--model|-hfr?|--hf-repo|--host|--port|--connect.*|--api-.*|--slot-save-path|-cram|--cache-ram"
-    r"|--cache-reuse|--context-shift"
+    r"|--cache-reuse|--no-slots|--context-shift"
 )
 # These change KV only by rounding, so servers that differ in them share prefixes. Each takes one value.
 SPEED_OPTIONS = re.compile(r"-tb?|--threads.*|-ngl|--(n-)?gpu-layers|-dev|--device|-u?b|--u?batch-size")

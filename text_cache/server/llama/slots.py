@@ -126,22 +126,30 @@ class Slots:
         """Look in the cache, once other slots have added what they have of the prompt."""
         reuse = self._reuse
         stored = await run_sync(reuse.find, prompt)
-        # Waiting for an answer that has the same long prefix beats computing it again, but only for so long.
-        deadline = time.monotonic() + max(
-            1, 3 * (len(prompt.tokens) - stored.length) * reuse.seconds_per_token
-        )
+        is_patient = True
         for other in sorted(self._slots, key=lambda other: other.taken_at):
             ahead = other.coming or Prompt(other.prompt.root, other.tokens)
             shared = shared_length(ahead.tokens, prompt.tokens) if ahead.root == prompt.root else 0
             gain = shared - max(resident, stored.path.length)
             if other is slot or not reuse.repays(gain, shared):
                 continue
-            if other.coming and other.taken_at < slot.taken_at and gain >= LONG_PREFIX:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(other.answered.wait(), deadline - time.monotonic())
+            if is_patient and other.coming and other.taken_at < slot.taken_at and gain >= LONG_PREFIX:
+                is_patient = await self._ends_soon(other)
             await self._save(other)
             stored = await run_sync(reuse.find, prompt)
         return stored
+
+    async def _ends_soon(self, slot: Slot) -> bool:
+        """Wait while a slot computes its prompt, which holds others up anyway, and then as long again."""
+        answered, start = slot.answered, time.monotonic()
+        computing = 0.0
+        while time.monotonic() - start < computing + max(computing, 1):
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(answered.wait(), 0.2)
+            state = (await run_sync(self._reuse.server.call, "/slots"))[slot.number]
+            if state["is_processing"] and not state["next_token"][0]["n_decoded"]:
+                computing = time.monotonic() - start
+        return False
 
     async def _save_if_idle(self, slot: Slot, taken_at: float) -> None:
         await asyncio.sleep(IDLE_SECONDS)
