@@ -36,7 +36,7 @@ class Prompt(NamedTuple):
 
 def checked_body(server: LlamaServer, content: bytes) -> Json:
     try:
-        body = json.loads(content)
+        body: Json = json.loads(content)
         json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
         asked = {name: value for name, value in body.items() if name not in NOT_IN_PROMPT}
         text = "\n".join(_texts(asked))
