@@ -14,12 +14,14 @@ REJECTION = 3.0  # The most for a rejected box, whose anchors share it.
 ABSENT = 0.15  # Of an anchor in a finished picture, or on another class's object.
 UNJUDGED = 0.003  # Of an anchor that nobody has judged. Its target is its former score.
 TRUSTED = 0.5  # More for such an anchor, if it is near the threshold of a text that seems to work.
+ODD_SIZE = 0.015  # More for such an anchor, if its box is far larger or smaller than every labelled object.
 
 MAX_LOPSIDED = 9  # Objects for each known mistake, beyond which `UNJUDGED` grows no further.
 FEW_OBJECTS = 20  # With so many, `ABSENT` counts half.
 # F1 is best where a find is right less than half the time, so a wrong anchor's threshold is that much higher.
 LENIENCE = 1.0
 NEAR = 2.0  # A difference of logits within which scores are alike.
+FAR_SIZE = 1.65  # The ratio of two boxes' sides from which one is far larger.
 
 
 class ClassTargets:
@@ -80,6 +82,7 @@ class ClassTargets:
         # Each object pulls the fit further, so the hold is firmer while no known mistakes pull back.
         lopsided = np.clip(self.counts.sum() / (1 + mistakes), 1, MAX_LOPSIDED)
         hold = UNJUDGED * np.sqrt(lopsided) + TRUSTED * self.trust * sigmoid(former[self._is_unjudged] + NEAR)
+        hold += ODD_SIZE * self._oddness()[self._is_unjudged]
         # Untouched pictures spread the hold, but don't add to it. It fades as finished ones take its place.
         is_judged = np.array([truth.is_judged for truth in sample.truths])[~self.is_finished]
         share = max(is_judged.sum(), 1) / max(len(is_judged), 1)
@@ -146,6 +149,19 @@ class ClassTargets:
         mistakes = int(rejections + false_alarms)
         trust = activity * (precision * nearness) ** 2 / (1 + (min(mistakes, objects) / 5) ** 2)
         return float(trust), mistakes
+
+    def _oddness(self) -> Matrix:
+        """Return from 0 to 1 how far each anchor's box is outside the sizes of the labelled objects.
+
+        Before any box is rejected, size is the only sign of what a few drawn boxes don't stand for.
+        """
+        boxes = self.sample.boxes
+        sizes = np.log(np.maximum(boxes[:, 2:] - boxes[:, :2], 1)).mean(1)
+        if len(self._starts) < 2:  # One object doesn't show how much the sizes vary.
+            return np.zeros_like(sizes)
+        known = sizes[self._good]
+        beyond = np.maximum(known.min() - sizes, sizes - known.max())
+        return np.asarray(np.clip(beyond / np.log(FAR_SIZE), 0, 1), np.float32)
 
     def _judged_weights(self, is_rejected: NDArray[np.bool_], on_other: NDArray[np.bool_]) -> Matrix:
         """Weigh the anchors that are known to be wrong, so that many of them don't drown a few objects."""

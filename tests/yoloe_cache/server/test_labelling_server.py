@@ -179,6 +179,21 @@ def test_a_correction_teaches_and_the_commands_see_the_same_folder(server):
     assert np.allclose(*rows, atol=1e-4)
 
 
+def test_quality_is_shown_once_enough_objects_are_finished_and_only_at_its_threshold():
+    drawings(*(f"in/{number}.jpg" for number in range(72)))
+    with serving(*FOLDER, f"--classes={RED}") as server:
+        pictures = server.pictures()
+        for picture in pictures[:4]:
+            server.edit(picture, "finish")
+        assert server.settled()["classes"][0]["quality"] is None
+        for picture in pictures[4:]:
+            server.edit(picture, "finish")
+        quality = server.settled()["classes"][0]["quality"]
+        assert (quality["pictures"], quality["objects"]) == (75, sum(len(boxes(p)) for p in pictures))
+        assert min(quality["precision"], quality["recall"]) > 0.9  # Its own finds were confirmed.
+        assert server.call("PATCH", "classes", {"name": RED, "conf": 0.6})["classes"][0]["quality"] is None
+
+
 def test_an_edited_label_file_reaches_the_page(server):
     assert server.export("yolo")["files"] == ["yolo"]
     Path("out/yolo/labels/b.txt").write_text("1 0.5 0.5 0.1 0.1\n")

@@ -21,6 +21,7 @@ from yoloe_cache.teaching import sampling
 from yoloe_cache.teaching.fitting import minimize
 from yoloe_cache.teaching.matching import counts, match
 from yoloe_cache.teaching.suggestions import rank_finds
+from yoloe_cache.teaching.targets import ClassTargets
 from yoloe_cache.teaching.taught import TooFewExamplesError
 from yoloe_cache.teaching.teacher import Teacher
 from yoloe_cache.teaching.truth import Truth
@@ -161,6 +162,21 @@ def test_a_class_works_from_its_first_box_and_gains_with_more(toy):
     assert f1(toy, CLASSES, new) + 0.1 < f1(toy, first, new) < f1(toy, several, new)
     assert several.lessons["part"].before == several.lessons["part"].after == (None, None, None)
     assert several.lessons["part"].new_finds > 0
+
+
+def test_unjudged_boxes_of_another_size_than_the_drawn_ones_are_held_more_firmly(toy):
+    (drawn,) = drawn_boxes(truths_of(scenes(WARM, 4, 1)), 1)
+    truths = [drawn, drawn._replace(group="again")]
+    teacher = Teacher(toy, CLASSES)
+    teacher.update(truths)
+    sample = teacher._sample
+    blind = np.full(len(sample.boxes), -20, np.float32)  # A text that finds nothing.
+    targets = ClassTargets(sample, "part", 0, blind, np.zeros_like(blind), toy.settings(), has_nms=True)
+    weights = targets.weighted(blind[None])[1][0]
+    left, top, right, bottom = truths[0].objects[0].box
+    areas = (sample.boxes[:, 2:] - sample.boxes[:, :2]).prod(1) / ((right - left) * (bottom - top))
+    alike, odd = (weights[(targets.objects < 0) & rows] for rows in (abs(areas - 1) < 0.1, areas > 4))
+    assert odd.min() > 3 * alike.max() > 0
 
 
 @pytest.mark.slow
