@@ -30,7 +30,7 @@ ONE_TOKEN = {"max_new_tokens": 1, "do_sample": False}
 def load(name: str, cache: str | None = "memory://", budget: Budget | None = None) -> CachedLM:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return CachedLM.from_pretrained(name, cache=cache, budget=budget, dtype=torch.float32)
+    return CachedLM.from_pretrained(name, cache=cache, budget=budget, device="cpu", dtype=torch.float32)
 
 
 def prefix_of(lm: CachedLM, length: int) -> torch.Tensor:

@@ -38,13 +38,16 @@ class Backlog(ResetOnFork, Generic[V]):
         self._waiting: dict[str, Change[V]] = {}
         self._writing: dict[str, Change[V]] = {}
         self._counts: Counter[str] = Counter()
-        self._bytes = 0
+        self._bytes = self._writing_bytes = 0
         self._scheduled = False
 
-    @property
-    def must_drain(self) -> bool:
+    def room(self, hot_bytes: float) -> float:
+        """Return how many more bytes may wait. Those that the hot tier holds too take no further memory."""
+        return max(MAX_BYTES, hot_bytes) - self._bytes - self._writing_bytes
+
+    def must_drain(self, hot_bytes: float) -> bool:
         """Tell whether values can't be left to the thread."""
-        return self._bytes > MAX_BYTES or not self._scheduled or forks.may_end_abruptly()
+        return self.room(hot_bytes) < 0 or not self._scheduled or forks.may_end_abruptly()
 
     def add(self, changes: Iterable[tuple[str, Change[V]]], counts: Mapping[str, int]) -> None:
         with self._lock:
@@ -77,12 +80,12 @@ class Backlog(ResetOnFork, Generic[V]):
             with self._lock:
                 self._writing, self._waiting = self._waiting, {}
                 counts, self._counts = +self._counts, Counter()
-                self._bytes = 0
+                self._writing_bytes, self._bytes = self._bytes, 0
             try:
                 if self._writing or counts:
                     self._write(self._writing, counts)
             finally:
-                self._writing = {}
+                self._writing, self._writing_bytes = {}, 0
 
     @contextmanager
     def cancelling(self, keys: Iterable[str] | None) -> Iterator[None]:

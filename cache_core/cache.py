@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, Generic, Self
 
 from cache_core.backlog import Change
@@ -113,20 +114,20 @@ class Cache(ForkAware, Generic[V]):
         )
         return found
 
-    def peek_many(self, keys: Iterable[str]) -> tuple[dict[str, V], set[str]]:
+    def peek_many(self, keys: Iterable[str], *, from_store: bool = True) -> tuple[dict[str, V], set[str]]:
         """Read keys that may prove useless, as `get_many` does, but count nothing and renew no TTL.
 
         Also tells which of the values had to be fetched from the store.
         """
-        return self._peek(checked_keys(keys))
+        return self._peek(checked_keys(keys), from_store)
 
-    def _peek(self, keys: list[str]) -> tuple[dict[str, V], set[str]]:
+    def _peek(self, keys: list[str], from_store: bool = True) -> tuple[dict[str, V], set[str]]:
         now = time.time()
         with self._lock:
             entries = {key: entry for key in keys if (entry := self._in_memory(key, now))}
             revision = self._revision
         fetched = {}
-        if self._stored and len(entries) < len(keys):
+        if from_store and self._stored and len(entries) < len(keys):
             fetched = self._stored.read([key for key in keys if key not in entries])
             with self._lock:
                 if revision == self._revision:
@@ -214,6 +215,20 @@ class Cache(ForkAware, Generic[V]):
         if self._stored:
             self._stored.flush()
 
+    def can_write_behind(self, size: int) -> bool:
+        """Tell whether the backlog has room for so many bytes. Beyond it, `put` waits for the store."""
+        return not self._stored or size <= self._stored.backlog.room(self._hot.maxsize)
+
+    def set_default_hot_bytes(self, size: int) -> None:
+        """Resize the hot tier, unless its budget was given."""
+        with self._lock:
+            self.namespace = replace(self.namespace, default_hot_bytes=size)
+            if self._budget.hot is None and size != self._hot.maxsize:
+                former, self._hot = self._hot, HotTier(size)
+                self._hot.evictions = former.evictions
+                while former:
+                    self._hot.offer(*former.popitem())
+
     def shared_counters(self) -> dict[str, int]:
         """Return the counters of this kind, summed over all processes that have used the store."""
         self.flush()
@@ -262,7 +277,7 @@ class Cache(ForkAware, Generic[V]):
                 self._hot.offer(key, entry)
             if self._stored:
                 self._stored.backlog.add(entries.items(), {})
-        if self._stored and (not self._write_behind or self._stored.backlog.must_drain):
+        if self._stored and (not self._write_behind or self._stored.backlog.must_drain(self._hot.maxsize)):
             self.flush()
         return snapshots
 

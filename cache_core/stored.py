@@ -16,6 +16,7 @@ from cache_core.forks import ForkSafeLock
 from cache_core.hot import HotValue
 from cache_core.keys import Namespace
 from cache_core.stores.base import Record, Store, StoreError, Usage
+from cache_core.stores.buffers import for_each
 
 logger = logging.getLogger(__name__)
 
@@ -39,16 +40,19 @@ class StoredTier(Generic[V]):
 
     def read(self, keys: Sequence[str]) -> dict[str, HotValue[V]]:
         entries: dict[str, HotValue[V]] = {}
+
+        def decode(key: str) -> None:
+            try:
+                value = self._codec.decode(self._verified(key, records[key].data or b""))
+                entries[key] = HotValue(value, self._codec.size(value), records[key].expires)
+            except Exception as error:  # A codec may raise anything.
+                self._report(f"A damaged {self._namespace.kind} entry is dropped: {error}")
+                self._outdated.give_up([key])
+
         with self._tolerating_failure():
             records = self.store.read(self._namespace, self._outdated.without(keys))
-            for key, record in records.items():
-                try:
-                    value = self._codec.decode(self._verified(key, record.data or b""))
-                    entries[key] = HotValue(value, self._codec.size(value), record.expires)
-                except Exception as error:  # A codec may raise anything.
-                    self._report(f"A damaged {self._namespace.kind} entry is dropped: {error}")
-                    self._outdated.give_up([key])
-        return entries
+            for_each(decode, records, sum(len(record.data or b"") for record in records.values()))
+        return {key: entries[key] for key in keys if key in entries}
 
     def flush(self) -> None:
         self.backlog.drain()

@@ -1,12 +1,14 @@
-"""Memory for the large values of one read.
+"""Memory and threads for the large values of one read.
 
 Page faults, not copying, are most of the time of a large hit in a young process. Huge pages save many, but
 are larger than most values. So the values share one mapping, and each gives its part back when it is gone.
 """
 
 import mmap
+import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import accumulate
 
@@ -15,6 +17,18 @@ import numpy as np
 from cache_core.budget import MB
 
 MIN_SHARED_BYTES = 16 * MB
+READERS = min(os.cpu_count() or 1, 8)
+
+
+def for_each(work: Callable[[str], None], keys: Collection[str], total_bytes: int) -> None:
+    """Work on the values of one read, on several threads if they are large. The work may be repeated."""
+    if total_bytes >= MIN_SHARED_BYTES and len(keys) > 1:
+        # No thread can start while the interpreter exits.
+        with suppress(RuntimeError), ThreadPoolExecutor(READERS) as pool:
+            list(pool.map(work, keys))
+            return
+    for key in keys:
+        work(key)
 
 
 def buffers_for(sizes: Sequence[int]) -> list[memoryview]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cache_core.budget import MB
 from cache_core.keys import KIND_PATTERN
-from cache_core.stores.buffers import buffers_for
+from cache_core.stores.buffers import buffers_for, for_each
 
 # Nothing else is ever read or deleted, whatever a damaged index says or a user has put in the folder.
 _OURS = re.compile(rf"{KIND_PATTERN.pattern}/[0-9a-f]{{32}}\.bin")
@@ -44,13 +44,16 @@ class ValueFiles:
         copied = {name: size for name, size in sizes.items() if size < MIN_MAPPED_BYTES}
         buffers = dict(zip(copied, buffers_for(list(copied.values())), strict=True))
         found: dict[object, memoryview] = {}
-        for name in sizes:
+
+        def read_file(name: str) -> None:
             with suppress(FileNotFoundError), (self._folder / name).open("rb") as file:
                 if name in buffers:
                     file.readinto(buffers[name])
                     found[name] = buffers[name]
                 else:
                     found[name] = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+
+        for_each(read_file, sizes, sum(copied.values()))
         return found
 
     def kinds(self) -> set[str]:

@@ -5,6 +5,7 @@ import os
 import shutil
 import sqlite3
 import stat
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -59,6 +60,27 @@ def test_a_full_backlog_makes_the_writer_wait(tmp_path, monkeypatch):
     monkeypatch.setattr(backlog, "MAX_BYTES", len(LARGE) - 1)
     open_cache(tmp_path, write_behind=True).put("a", LARGE)
     assert len(value_files(tmp_path)) == 1
+
+
+def test_large_values_are_checked_on_threads_and_a_damaged_one_is_one_miss(tmp_path, monkeypatch):
+    values = {str(number): bytes([number]) * 1_000_000 for number in range(20)}
+    open_cache(tmp_path).put_many(values)
+    damaged = next(iter(value_files(tmp_path)))
+    del values[str(damaged.read_bytes()[-1])]
+    damaged.write_bytes(damaged.read_bytes()[:-1] + b"x")
+    threads = set()
+    monkeypatch.setattr(
+        BytesCodec, "decode", lambda _, data: threads.add(threading.get_ident()) or bytes(data)
+    )
+    cache = open_cache(tmp_path)
+    assert cache.get_many(map(str, range(20))) == values
+    assert cache.stats.errors == 1 and threading.get_ident() not in threads
+
+
+def test_large_values_are_read_while_the_interpreter_exits(tmp_path):
+    open_cache(tmp_path).put_many(dict.fromkeys("ab", bytes(10_000_000)))
+    code = "import atexit; atexit.register(lambda: print(len(cache.get_many('ab'))))"
+    assert run_python(OPEN.replace("2_000_000", "None") + code, tmp_path).strip() == "2"
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import functools
+import math
 import os
 
 import pytest
@@ -7,6 +8,14 @@ import torch
 from tests.support.language import tiny
 from tests.support.providers import provider
 from text_cache import CachedLM, ResponseCache
+from text_cache.local import rates
+
+
+@pytest.fixture(autouse=True)
+def _same_on_every_machine(monkeypatch):
+    """Tiny models compute faster than a busy disk reads, and tests compare them on the CPU."""
+    monkeypatch.setattr(rates, "TOLERATED_SECONDS", math.inf)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
 
 
 @pytest.fixture

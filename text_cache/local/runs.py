@@ -6,6 +6,7 @@ a run in the middle starts a new run there, so nothing is ever split.
 """
 
 import hashlib
+import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -18,8 +19,10 @@ from numpy.typing import NDArray
 from cache_core import Cache
 from cache_core.forks import ForkSafeLock
 from text_cache.local.divergence import SHOWN_TOKENS, Decode, Divergence
+from text_cache.local.rates import Rates
 
 RUN_TOKENS = 32
+READ_TOKENS = 16 * RUN_TOKENS  # Enough runs for all readers, and few enough to leave a slow store early.
 RECENT_SEQUENCES = 64
 
 Tokens = NDArray[np.int32]
@@ -84,6 +87,7 @@ class PrefixMatch:
 
     steps: list[Step] = field(default_factory=list)
     from_store: bool = False
+    skips_store: bool = False  # The store may have more, but computing that is quicker.
 
     @property
     def length(self) -> int:
@@ -93,8 +97,8 @@ class PrefixMatch:
 class Prefixes:
     """Finds and stores prefixes. A `root` stands for the model and the salt."""
 
-    def __init__(self, cache: Cache[Run]) -> None:
-        self.cache = cache
+    def __init__(self, cache: Cache[Run], rates: Rates | None = None) -> None:
+        self.cache, self.rates = cache, rates
         # Every root may start from this one's runs, and stores only what follows them, under its own keys.
         # Set it only where all roots are of one model that never changes, and of plain prompts.
         self.shared_root: str | None = None
@@ -102,17 +106,20 @@ class Prefixes:
         # No key leads from a run to those behind it, so only these can explain a miss at a run's start.
         self._recent: deque[tuple[str, Tokens]] = deque(maxlen=RECENT_SEQUENCES)
 
-    def __reduce__(self) -> tuple[type[Self], tuple[Cache[Run]]]:
-        return type(self), (self.cache,)  # A pickle holds no prompts.
+    def __reduce__(self) -> tuple[type[Self], tuple[Cache[Run], Rates | None]]:
+        return type(self), (self.cache, self.rates)  # A pickle holds no prompts.
 
     def match(self, root: str, tokens: Tokens) -> PrefixMatch:
-        """Find the longest cached prefix."""
+        """Find the longest cached prefix that is quicker to load than to compute."""
         keys = Keys(root, tokens)
-        own = self._follow(keys, PrefixMatch())
-        if self.shared_root is None:
-            return own
-        shared = self._follow(Keys(self.shared_root, tokens), PrefixMatch())
-        return max(own, self._follow(keys, shared), key=lambda path: path.length) if shared.steps else own
+        path = self._follow(keys, PrefixMatch())
+        if self.shared_root is not None:
+            shared = self._follow(Keys(self.shared_root, tokens), PrefixMatch())
+            if shared.steps and self._follow(keys, shared).length > path.length:
+                path = shared
+        if path.skips_store:
+            self.cache.count({"slow_store_skips": 1})
+        return path
 
     def divergence(
         self, root: str, tokens: Tokens, path: PrefixMatch, decode: Decode | None
@@ -144,7 +151,7 @@ class Prefixes:
         with self._storing:
             if len(tokens):
                 self._recent.appendleft((root, tokens.copy()))
-            path = self._follow(keys, PrefixMatch(list(matched.steps)))
+            path = self._follow(keys, PrefixMatch(list(matched.steps), skips_store=matched.skips_store))
             spans = self._spans_that_fit(path, len(tokens), token_bytes)
             if spans:
                 self.touch(path)
@@ -177,22 +184,38 @@ class Prefixes:
         return in_run
 
     def _follow(self, keys: Keys, path: PrefixMatch) -> PrefixMatch:
-        tokens = keys.tokens
-        # Most runs start at a multiple of RUN_TOKENS, so one read fetches nearly the whole path.
-        aligned = range(path.length + -path.length % RUN_TOKENS, len(tokens), RUN_TOKENS)
-        wanted = {start: keys.at(start) for start in aligned}
-        runs, fetched = self.cache.peek_many(wanted.values())
+        tokens, began, loaded = keys.tokens, time.perf_counter(), 0
+        asked: dict[int, str] = {}
+        runs: dict[str, Run] = {}
+        fetched: set[str] = set()
         while (start := path.length) < len(tokens):
-            key = wanted.get(start) or keys.at(start)
-            if start not in wanted:
-                more, more_fetched = self.cache.peek_many([key])
+            if start not in asked:
+                # Most runs start at a multiple of RUN_TOKENS, so one read fetches a stretch of the path.
+                aligned = range(start + -start % RUN_TOKENS, len(tokens), RUN_TOKENS)
+                starts = [start, *aligned[: READ_TOKENS // RUN_TOKENS]]
+                wanted = {place: keys.at(place) for place in starts if place not in asked}
+                more, more_fetched = self._read(list(wanted.values()), path, len(tokens) - start)
+                asked |= wanted
                 runs |= more
                 fetched |= more_fetched
+                if self.rates and (new := sum(len(more[key].tokens) for key in more_fetched)):
+                    loaded += new
+                    self.rates.note_loading(loaded, time.perf_counter() - began, len(tokens))
+            key = asked[start]
             if key not in runs or not (agreeing := shared_length(runs[key].tokens, tokens[start:])):
                 break
             path.steps.append(Step(key, runs[key], start, start + agreeing))
             path.from_store |= key in fetched
         return path
+
+    def _read(self, keys: list[str], path: PrefixMatch, remaining: int) -> tuple[dict[str, Run], set[str]]:
+        """Read the next runs of a path, but only from memory if the remaining tokens are quicker computed."""
+        runs, _ = self.cache.peek_many(keys, from_store=False)
+        if len(runs) == len(keys):
+            return runs, set()
+        if self.rates and remaining > RUN_TOKENS and not path.skips_store:
+            path.skips_store = self.rates.is_computing_quicker(remaining)
+        return self.cache.peek_many(keys, from_store=not path.skips_store)
 
     def _spans_that_fit(
         self, path: PrefixMatch, length: int, token_bytes: Sequence[int]

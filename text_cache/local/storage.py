@@ -7,7 +7,7 @@ import psutil
 
 from cache_core import Budget, Cache, Codec, Namespace
 from cache_core.budget import GB
-from cache_core.stores.locations import LOCATION_VARIABLE, MEMORY, Location
+from cache_core.stores.locations import LOCATION_VARIABLE, MEMORY, Location, resolve_location
 from text_cache.local.runs import Run, run_bytes
 
 DAY = 86_400
@@ -31,13 +31,14 @@ def kv_location(cache: Location) -> Location:
     return MEMORY if cache is None and not os.environ.get(LOCATION_VARIABLE) else cache
 
 
-def open_kv_cache(
-    codec: RunCodec, cache: Location, budget: Budget | None, ttl: float | None, memory: int | None = None
-) -> Cache[Run]:
-    """Open an engine's runs. `memory` is the bytes of the device that holds them, by default the RAM."""
-    hot_bytes = int(HOT_SHARE_OF_MEMORY * (memory or psutil.virtual_memory().total))
-    namespace = Namespace(
-        "kv", fingerprint=codec.engine, default_hot_bytes=hot_bytes, default_disk_bytes=4 * GB
-    )
-    location = kv_location(cache)
+def hot_bytes(memory: int | None = None) -> int:
+    """Return the default hot budget on a device with so much memory, by default the RAM."""
+    return int(HOT_SHARE_OF_MEMORY * (memory or psutil.virtual_memory().total))
+
+
+def open_kv_cache(codec: RunCodec, cache: Location, budget: Budget | None, ttl: float | None) -> Cache[Run]:
+    location = resolve_location(kv_location(cache))
+    # An 8B model's 32,768 tokens take up to 5 GB. A server keeps its share in memory, so it gets less.
+    stored = 4 * GB if "://" in location else 8 * GB
+    namespace = Namespace("kv", 1, codec.engine, default_hot_bytes=hot_bytes(), default_disk_bytes=stored)
     return Cache(namespace, codec, location, budget=budget, ttl=ttl, sliding=True, write_behind=True)

@@ -1,6 +1,7 @@
 """`CachedLM`: a causal language model that computes each prompt prefix once."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ from torch import Tensor
 from cache_core import Budget, Cache
 from cache_core.digests import Digests
 from cache_core.stores.locations import Location
+from text_cache.local.rates import MIN_TIMED_TOKENS, Rates
 from text_cache.local.runs import Run
 from text_cache.local.storage import DAY, kv_location, open_kv_cache
 from text_cache.local.transformers import loading, upstream
@@ -52,7 +54,7 @@ class CachedLM(ModelWrapper):
         tokenizer: Kept as `.tokenizer`, and passed to `generate` for stop strings.
         cache: A folder, "memory://" or "redis://…". Stored KV reveals the prompt, so the default is
             memory unless `PROMPT_CACHE_URL` is set.
-        budget: Byte limits. By default a tenth of the device's memory, and 4 GB on disk.
+        budget: Byte limits. By default a tenth of the device's memory, and 8 GB in a folder.
         ttl: Seconds that an unused prefix is kept, or 0 or None for no limit.
     """
 
@@ -74,10 +76,9 @@ class CachedLM(ModelWrapper):
             )
         loading.check_decoder_only(base.config, type(base).__name__)
         self.model, self.tokenizer = model, tokenizer
-        codec, device = TensorCodec(base.device), base.device
-        memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-        self.cache: Cache[Run] = open_kv_cache(codec, cache, budget, ttl, memory)
-        self._engine = Engine(model, self.cache, codec, _remember)
+        codec = TensorCodec(base.device)
+        self.cache: Cache[Run] = open_kv_cache(codec, cache, budget, ttl)
+        self._engine = Engine(model, self.cache, codec, Rates(kv_location(cache)), _remember)
 
     @classmethod
     def from_pretrained(
@@ -90,9 +91,14 @@ class CachedLM(ModelWrapper):
         device: str | torch.device | None = None,
         **options: Any,
     ) -> Self:
-        """Load a model and its tokenizer. `options` go to `AutoModelForCausalLM.from_pretrained`."""
+        """Load a model and its tokenizer, by default onto a GPU if there is one.
+
+        `options` go to `AutoModelForCausalLM.from_pretrained`.
+        """
         digests = Digests(kv_location(cache))
         model, tokenizer, files = loading.load(name, options)
+        if device is None and options.get("device_map") is None and model.device.type == "cpu":
+            device = torch.accelerator.current_accelerator(check_available=True)
         model = model if device is None else model.to(device)
 
         def remember(description: str, compute: Any) -> str:
@@ -194,7 +200,7 @@ class CachedLM(ModelWrapper):
             with self._reusing(session, prefix, 1, []) as (reuse, pending, publish):
                 logits = engine.forward(prefix, reuse.covered, cache=reuse.cache).logits[0, -1]
                 report(publish(reuse.store))
-                pending.confirm()  # Now, because the continuations go on from a recurrent model's state.
+                pending.confirm(wait=True)  # The continuations go on from a recurrent model's state.
                 layers = session.support.layers
                 return score_behind(engine.forward, layers, prefix, reuse.cache, logits, choices)
 
@@ -240,10 +246,15 @@ class CachedLM(ModelWrapper):
             reuse = kind(engine.prefixes, layers, session.root, batch, workspace)
             usage = reuse.usage(getattr(self.tokenizer, "decode", None))
             pending.has_reused = usage.cached_tokens > 0
+            began, seconds = time.perf_counter(), 0.0
             if isinstance(reuse, SnapshotReuse):
                 reuse.advance(engine.forward, [*end_tokens, *self._message_ends()])
 
             def publish(store: Callable[[], None]) -> Usage:
+                nonlocal seconds
+                if usage.computed_tokens >= MIN_TIMED_TOKENS:
+                    torch.zeros((), device=self.model.device).item()  # Waits for a GPU to finish the pass.
+                    seconds = time.perf_counter() - began
                 if reuse.has_new_prompt:
                     pending.writes.append(Write(session.root, batch.rows, store))
                 else:
@@ -253,6 +264,8 @@ class CachedLM(ModelWrapper):
                 return usage
 
             yield reuse, pending, publish
+            if seconds:
+                engine.rates.note_computing(usage.computed_tokens, seconds)
 
     def _message_ends(self) -> list[int]:
         """Chat templates close each message with a token that also ends an answer."""

@@ -22,4 +22,6 @@ class TensorCodec(RunCodec):
     def decode(self, data: memoryview) -> Run:
         (tokens, *arrays), dtypes = packing.unpack(data)
         tensors = (torch.from_numpy(a).view(getattr(torch, d)) for a, d in zip(arrays, dtypes, strict=True))
+        if self.device.type == "cuda":  # Copies from other memory go through the driver's one buffer.
+            tensors = (tensor.pin_memory() for tensor in tensors)
         return Run(tokens.copy(), tuple(tensor.to(self.device) for tensor in tensors))

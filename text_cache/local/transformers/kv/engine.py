@@ -15,7 +15,9 @@ from cache_core import Cache, make_key
 from cache_core.forks import ForkAware, ForkSafeLock, ForkSafeRLock
 from text_cache.local.arrivals import MIN_SAVED_TOKENS, Arrivals
 from text_cache.local.divergence import Divergence
-from text_cache.local.runs import Prefixes, Run, Tokens
+from text_cache.local.rates import Rates
+from text_cache.local.runs import Prefixes, Run, Tokens, chain_bytes
+from text_cache.local.storage import hot_bytes
 from text_cache.local.transformers import upstream
 from text_cache.local.transformers.kv.attention import reusing_prefixes
 from text_cache.local.transformers.kv.batch import Batch
@@ -46,10 +48,16 @@ class Session(NamedTuple):
 
 class Engine(ForkAware):
     def __init__(
-        self, model: upstream.Model, cache: Cache[Run], codec: TensorCodec, remember: Remember | None
+        self,
+        model: upstream.Model,
+        cache: Cache[Run],
+        codec: TensorCodec,
+        rates: Rates,
+        remember: Remember | None,
     ) -> None:
-        self.model, self.cache, self._codec = model, cache, codec
-        self.prefixes = Prefixes(cache)
+        self.model, self.cache, self._codec, self.rates = model, cache, codec, rates
+        self._device: torch.device | None = None
+        self.prefixes = Prefixes(cache, rates)
         self.arrivals = Arrivals()
         self._pending: set[Pending] = set()
         self.forward = Forward(model)
@@ -103,7 +111,12 @@ class Engine(ForkAware):
         if not isinstance(salt, str | None):
             raise TypeError(f"A salt is a string, not {type(salt).__name__}.")
         self._codec.device = device = self.model.device  # The model may have been moved.
+        if device != self._device:
+            self._device = device
+            memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+            self.cache.set_default_hot_bytes(hot_bytes(memory))
         identity = self.fingerprinter.identify()
+        self.rates.model = f"{identity.digest} {device} {torch.get_num_threads()}"
         if torch.is_autocast_enabled(device.type):
             raise Unsupported("autocast")
         if identity.foreign_code:
@@ -123,7 +136,11 @@ class Engine(ForkAware):
     @contextmanager
     def storing(self, session: Session) -> Iterator[Pending]:
         """Collect a request's new KV, and store it by the end, even if the request fails."""
-        pending = Pending(partial(self._verify, session))
+        token_bytes = session.support.layers.layout.token_bytes
+        pending = Pending(
+            partial(self._verify, session),
+            lambda tokens: self.cache.can_write_behind(chain_bytes(tokens, token_bytes)),
+        )
         self._pending.add(pending)
         try:
             yield pending
@@ -143,7 +160,7 @@ class Engine(ForkAware):
             for pending, prompt in product(self._pending.copy(), prompts):
                 shared = pending.shared_length(root, prompt)
                 if shared >= MIN_SAVED_TOKENS and shared - cached_length(prompt) >= MIN_SAVED_TOKENS:
-                    pending.settle()
+                    pending.settle(wait=False)
             yield end_turn
 
     def _verify(self, session: Session) -> Verdict:

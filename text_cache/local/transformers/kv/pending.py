@@ -31,10 +31,11 @@ class Write(NamedTuple):
 class Pending:
     """One request's KV. Another request that needs it may settle it too."""
 
-    def __init__(self, check: Callable[[], Verdict]) -> None:
+    def __init__(self, check: Callable[[], Verdict], has_room: Callable[[int], bool]) -> None:
         self.writes: list[Write] = []
         self.has_reused = False
         self._check, self._verdict = check, Verdict.UNCHANGED
+        self._has_room = has_room  # Whether so many tokens can be stored without waiting for the store.
         self._lock = ForkSafeLock()
 
     @property
@@ -45,13 +46,19 @@ class Pending:
         prompts = [prompt for write in self.writes[:] if write.root == root for prompt in write.prompts]
         return max((shared_length(prompt, tokens) for prompt in prompts), default=0)
 
-    def settle(self) -> None:
-        """Store what is waiting, unless the model has changed at any check so far."""
+    def settle(self, *, wait: bool = True) -> None:
+        """Store what is waiting, unless the model has changed at any check so far.
+
+        Without `wait`, KV that would have to wait for the store is left for the request's end.
+        """
         with self._lock:
             writes = list(self.writes)
             try:
                 if writes and self._verdict is Verdict.UNCHANGED:
                     self._verdict = self._check()
+                tokens = sum(len(prompt) for write in writes for prompt in write.prompts)
+                if not (wait or self._has_room(tokens)):
+                    writes = []
                 for write in writes if self._verdict is Verdict.UNCHANGED else ():
                     write.store()
             finally:
@@ -61,9 +68,9 @@ class Pending:
         with self._lock:
             self.writes.clear()
 
-    def confirm(self) -> None:
+    def confirm(self, *, wait: bool = False) -> None:
         """Settle, and stop a request whose hit has proved stale."""
-        self.settle()
+        self.settle(wait=wait)
         if self.is_stale:
             raise StaleHit(
                 "This answer began from KV that was stored before the weights were edited. Ask again, or "
