@@ -17,12 +17,13 @@ import numpy as np
 from cache_core.budget import MB
 
 MIN_SHARED_BYTES = 16 * MB
-READERS = min(os.cpu_count() or 1, 8)
+READERS = min((os.cpu_count() or 1) // 2, 8)  # On two cores, threads cost more than they save.
+HUGE_PAGE_BYTES = 2 * 2**20  # Linux aligns a mapping whose size is a multiple of this.
 
 
 def for_each(work: Callable[[str], None], keys: Collection[str], total_bytes: int) -> None:
     """Work on the values of one read, on several threads if they are large. The work may be repeated."""
-    if total_bytes >= MIN_SHARED_BYTES and len(keys) > 1:
+    if total_bytes >= MIN_SHARED_BYTES and min(len(keys), READERS) > 1:
         # No thread can start while the interpreter exits.
         with suppress(RuntimeError), ThreadPoolExecutor(READERS) as pool:
             list(pool.map(work, keys))
@@ -36,7 +37,7 @@ def buffers_for(sizes: Sequence[int]) -> list[memoryview]:
     if sum(sizes) < MIN_SHARED_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
         return [memoryview(bytearray(size)) for size in sizes]
     *starts, total = accumulate((size + -size % mmap.PAGESIZE for size in sizes), initial=0)
-    mapping = mmap.mmap(-1, total, mmap.MAP_PRIVATE)
+    mapping = mmap.mmap(-1, total + -total % HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
     with suppress(OSError):  # The kernel may have been built without them.
         mapping.madvise(mmap.MADV_HUGEPAGE)
     buffers = []

@@ -14,7 +14,7 @@ import pytest
 
 from cache_core import Budget, BytesCodec, Cache, Namespace, backlog
 from cache_core.digests import Digests
-from cache_core.stores import open_store
+from cache_core.stores import buffers, open_store
 from cache_core.stores.base import Record
 from tests.support.processes import run_python
 
@@ -69,6 +69,7 @@ def test_large_values_are_checked_on_threads_and_a_damaged_one_is_one_miss(tmp_p
     del values[str(damaged.read_bytes()[-1])]
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"x")
     threads = set()
+    monkeypatch.setattr(buffers, "READERS", 4)
     monkeypatch.setattr(
         BytesCodec, "decode", lambda _, data: threads.add(threading.get_ident()) or bytes(data)
     )
@@ -79,7 +80,11 @@ def test_large_values_are_checked_on_threads_and_a_damaged_one_is_one_miss(tmp_p
 
 def test_large_values_are_read_while_the_interpreter_exits(tmp_path):
     open_cache(tmp_path).put_many(dict.fromkeys("ab", bytes(10_000_000)))
-    code = "import atexit; atexit.register(lambda: print(len(cache.get_many('ab'))))"
+    code = """
+import atexit, cache_core.stores.buffers
+cache_core.stores.buffers.READERS = 4
+atexit.register(lambda: print(len(cache.get_many('ab'))))
+"""
     assert run_python(OPEN.replace("2_000_000", "None") + code, tmp_path).strip() == "2"
 
 
