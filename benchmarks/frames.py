@@ -1,5 +1,9 @@
-"""`predict` beside stock on bus.jpg, with seeded full-size models: class changes, frames, seen images."""
+"""`predict` beside stock on bus.jpg, with seeded full-size models: class changes, frames, seen images.
 
+`--device 0` puts both sides on a GPU.
+"""
+
+import argparse
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -21,13 +25,13 @@ def seconds(contenders: dict[str, Callable[[], object]]) -> Figures:
     return {name: figures["seconds"] for name, figures in medians(timers, REPEATS).items()}
 
 
-def compare(checkpoint: str, nms: bool | None) -> None:
+def compare(checkpoint: str, nms: bool | None, device: str) -> None:
     import cv2
 
     from benchmarks.stock import load_stock
     from cache_core import Budget
     from tests.support.seeded import PHOTOS, dataset_names
-    from yoloe_cache import CachedYOLOE
+    from yoloe_cache import CachedYOLOE, Detector
     from yoloe_cache.vocabulary import embedder
 
     image, lvis = cv2.imread(str(PHOTOS[0])), dataset_names("lvis")
@@ -36,24 +40,32 @@ def compare(checkpoint: str, nms: bool | None) -> None:
         [(lvis[n : n + 80], ours.get_text_pe(lvis[n : n + 80])) for n in range(0, 80 * LISTS, 80)]
     )
 
+    detector = Detector(checkpoint, "torch", device=device, nms=nms)
+
     def frame_for(names: list[str]) -> Callable[[Any], Any]:
         """Seeded scores mean nothing, so the threshold is set where a photo's usual number of boxes pass."""
         ours.set_classes(names)
         stock.set_classes(names, ours.model.pe)
-        conf = float(
-            ours.predict(image, nms=nms, conf=0.01)[0].boxes.conf[DETECTIONS - 1 : DETECTIONS + 1].mean()
-        )
+        scores = ours.predict(image, nms=nms, conf=0.01, device=device)[0].boxes.conf
+        conf, classes = float(scores[DETECTIONS - 1 : DETECTIONS + 1].mean()), detector.vocabulary(names)
 
-        def frame(model: Any, **prompts: Any) -> Any:
-            return model.predict(image, nms=nms, conf=conf, **prompts)[0]
+        def frame(model: Any) -> Any:
+            """Copying the boxes back waits for a GPU to finish."""
+            return model.predict(image, nms=nms, conf=conf, device=device)[0].boxes.cpu()
 
         assert len(frame(ours)) == len(frame(stock)) >= 5
+        kinds = {"boxes": False, "masks": True}
+        times = seconds(
+            {"stock": partial(frame, stock), "predict": partial(frame, ours)}
+            | {kind: partial(detector.detect, image, classes, conf, masks) for kind, masks in kinds.items()}
+        )
+        report(f"steady frame, {len(names):,} classes", times["stock"], times["predict"])
+        for kind in kinds:
+            report(f"  by a Detector on torch, to {kind}", times["stock"], times[kind])
         return frame
 
     print(f"\n{checkpoint}{', without NMS' if nms is False else ''}")
-    frame = frame_for(lvis)
-    steady = seconds({"stock": partial(frame, stock), "ours": partial(frame, ours)})
-    report("steady frame, 1,203 classes", steady["stock"], steady["ours"])
+    frame_for(lvis)
     frame = frame_for(lvis[:80])
     changing, changing_stock = CachedYOLOE(checkpoint), load_stock(checkpoint)
     remembering = {
@@ -82,7 +94,6 @@ def compare(checkpoint: str, nms: bool | None) -> None:
             for name, model in {"change": changing, **remembering}.items()
         }
     )
-    report("steady frame, 80 classes", times["stock"], times["ours"])
     report("80 other classes and a frame; the peer is our steady frame", times["ours"], times["change"])
     report("  on the names' first use in the process", times["ours"], times["first change"])
     report("  the same within stock, given ready embeddings", times["stock"], times["stock change"])
@@ -92,7 +103,7 @@ def compare(checkpoint: str, nms: bool | None) -> None:
     print(f"{min(counts)} to {max(counts)} detections, with masks")
 
 
-def main() -> None:
+def main(device: str) -> None:
     from tests.support import seeded
 
     seeded.write_full_size_encoders(Path())
@@ -101,9 +112,12 @@ def main() -> None:
         ("yoloe-26n-seg.pt", None),
         ("yoloe-26n-seg.pt", False),
     ):
-        compare(str(seeded.write_checkpoint(checkpoint)), nms)
+        compare(str(seeded.write_checkpoint(checkpoint)), nms, device)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    chosen = parser.parse_args().device
     with workplace():
-        main()
+        main(chosen)

@@ -1,19 +1,22 @@
 """Whole `detect` processes: beside `yolo predict`, resumed, with the image cache, and as a folder grows.
 
-Arguments choose among the parts `beside_stock`, `resumed`, `with_image_cache` and `memory`.
+Arguments choose among the parts `beside_stock`, `resumed`, `with_image_cache`, `memory` and `throughput`.
+The last runs only if it is named, and takes `--device` and `--images`.
 """
 
+import argparse
 import shutil
-import sys
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from benchmarks.measure import Figures, medians, process, report, workplace
+from benchmarks.measure import Figures, medians, process, report, timed, workplace
 
 IMAGES, JOB_IMAGES, REPEATS = 60, 1000, 3
+DETECTIONS, STOCK_BATCHES = 20, (1, 8, 32)
 FORMATS = [f"--format={name}" for name in ("yolo", "coco", "csv", "html")]
 
-detect = partial(process, "-m", "yoloe_cache.cli", "detect", "--json")
+detect = partial(process, "-m", "yoloe_cache.cli", "detect", "--json", "--device=cpu")
 
 
 def prepare() -> None:
@@ -30,8 +33,8 @@ def prepare() -> None:
     Path("second.txt").write_text("\n".join(names[40:]))
     model.save_prompt_embeddings("all.npz")
     # Each is converted once, outside the timing.
-    Detector("shapes").vocabulary(["red circle", "yellow circle"])
-    Detector("yoloe-11s-seg.pt").vocabulary(names)
+    Detector("shapes", device="cpu").vocabulary(["red circle", "yellow circle"])
+    Detector("yoloe-11s-seg.pt", device="cpu").vocabulary(names)
     photos = [cv2.imread(str(photo)) for photo in seeded.PHOTOS]
     for folder in ("job", "photos", "100", "2000"):
         Path(folder).mkdir()
@@ -51,7 +54,8 @@ def predict() -> None:
 
     model = load_stock("yoloe-11s-seg.pt")
     model.load_prompt_embeddings("all.npz")
-    for _ in model.predict("photos", stream=True, save=True, save_txt=True, project=Path("stock").absolute()):
+    saving = {"save": True, "save_txt": True, "project": Path("stock").absolute()}
+    for _ in model.predict("photos", stream=True, device="cpu", **saving):
         pass
 
 
@@ -93,13 +97,53 @@ def memory() -> None:
         print(f"{count} images with the toy model, four formats: peak memory {run['megabytes']:.0f} MB")
 
 
+def throughput(device: str, images: int) -> None:
+    """JPEGs to label files, with the models loaded. Stock computes masks even when it writes only boxes."""
+    from benchmarks.stock import load_stock
+    from yoloe_cache import Detector, label
+
+    Path("some").mkdir()
+    for number in range(images):
+        shutil.copy(f"job/{number % JOB_IMAGES}.jpg", f"some/{number}.jpg")
+    detector, stock = Detector("yoloe-11s-seg.pt", device=device), load_stock("yoloe-11s-seg.pt")
+    stock.load_prompt_embeddings("all.npz")
+    classes = detector.vocabulary("all.npz")
+    conf = float(detector.detect("some/0.jpg", classes, 0.01).scores[DETECTIONS])
+
+    def by_stock(kind: str, batch: int) -> None:
+        for result in stock.predict("some", stream=True, batch=batch, device=device, conf=conf):
+            if kind == "yolo":
+                result.masks = None
+            result.save_txt(f"out/{Path(result.path).stem}.txt")
+
+    def by_us(kind: str) -> None:
+        label(detector, "some", classes, save_dir="out", formats=[kind], conf=conf)
+
+    def turn(*work: Any) -> Figures:
+        shutil.rmtree("out", ignore_errors=True)
+        return timed(partial(*work))
+
+    for kind, result in (("yolo", "boxes"), ("yolo-seg", "polygons")):
+        turns = {str(batch): partial(turn, by_stock, kind, batch) for batch in STOCK_BATCHES}
+        runs = medians(turns | {"ours": partial(turn, by_us, kind)}, REPEATS)
+        best = min(turns, key=lambda batch: runs[batch]["seconds"])
+        title = f"{images:,} JPEGs to {result}; yolo predict at its best batch, {best}"
+        report(title, runs[best]["seconds"], runs["ours"]["seconds"])
+
+
 PARTS = {part.__name__: part for part in (beside_stock, resumed, with_image_cache, memory)}
 
 if __name__ == "__main__":
-    if set(sys.argv[1:]) <= PARTS.keys():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(PARTS))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--images", type=int, default=JOB_IMAGES)
+    given = parser.parse_args()
+    parts = PARTS | {"throughput": partial(throughput, given.device, given.images)}
+    if set(given.parts) <= parts.keys():
         with workplace():
             process("-m", "benchmarks.labelling", "prepare")
-            for name in sys.argv[1:] or PARTS:
-                PARTS[name]()
+            for name in sorted(given.parts, key=list(parts).index):  # The last imports torch.
+                parts[name]()
     else:
-        {"prepare": prepare, "predict": predict}[sys.argv[1]]()
+        {"prepare": prepare, "predict": predict}[given.parts[0]]()

@@ -5,9 +5,11 @@ import pytest
 import torch
 
 from tests.support import seeded
+from tests.support.devices import on_a_stand_in
 from yoloe_cache import CachedYOLOE, Detector
 from yoloe_cache.encoder.conversion import PROBES
 from yoloe_cache.encoder.encoders import Encoder
+from yoloe_cache.network import loading
 from yoloe_cache.runtimes import sessions
 
 
@@ -16,11 +18,30 @@ def quick_graphs(converting_once, monkeypatch):
     monkeypatch.setattr(sessions, "thread_count", lambda: 1)  # As for torch.
 
 
-@pytest.fixture(params=["torch", "onnx", "openvino", "cuda"])
+@pytest.fixture(scope="session", autouse=True)
+def _detectors_default_to_the_cpu():
+    """So that a test does the same on any machine. Those for a GPU ask for it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "_torch_has_gpu", lambda: False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def exact_gpu(monkeypatch):
+    """Stock and `CachedYOLOE` do take a GPU, where TF32 would move scores beyond the tests' tolerances."""
+    if torch.cuda.is_available():
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        torch.cuda.init()  # This process keeps the GPU, and its children see none.
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(params=["torch", "onnx", "openvino", "stand-in", "cuda"])
 def on_each_runtime(request):
     """Opens a `Detector`."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
+    if request.param == "stand-in":
+        return on_a_stand_in
     runtime, device = ("torch", 0) if request.param == "cuda" else (request.param, "cpu")
     return partial(Detector, runtime=runtime, device=device)
 

@@ -27,7 +27,7 @@ from yoloe_cache.media import mistakes
 from yoloe_cache.media.letterbox import Size
 from yoloe_cache.media.pictures import Picture, UnreadableImageError
 from yoloe_cache.media.stills.headers import is_image_file
-from yoloe_cache.media.streams import batches, read_ahead
+from yoloe_cache.media.streams import batches, in_parallel, read_ahead
 from yoloe_cache.network.backbone import Features
 from yoloe_cache.network.identity import ModelIdentity
 from yoloe_cache.network.loading import open_model
@@ -141,6 +141,7 @@ class Detector:
         self, classes: AnyClasses | None = None, template: str | None = None, imgsz: Any = None
     ) -> Vocabulary:
         """Look classes up once, for many calls to `detect`. It takes the same arguments."""
+        self._backbone.check_process()
         if classes is not None:
             return self._embedder.vocabulary(classes, template, imgsz)
         if self.model.classes is None:
@@ -184,8 +185,7 @@ class Detector:
 
     def read(self, image: Any) -> Picture:
         """Load an image ahead of its turn. A file that the image cache has seen is not decoded."""
-        _check_is_image(image)
-        picture = image if isinstance(image, Picture) else Picture(image)
+        picture = _as_picture(image)
         if self.image_cache and picture.frame is None:
             self.image_cache.identify(picture)
         picture.shape  # noqa: B018 (it decodes, unless the cache has set it)
@@ -216,14 +216,17 @@ class Detector:
         return _Request(vocabulary, settings.rules(vocabulary), size, settings)
 
     def _stream(self, images: Iterable[Any], request: _Request) -> Iterator[Detections]:
-        # A camera's loop may fill one array again and again.
-        read = (self.read(image.copy() if isinstance(image, np.ndarray) else image) for image in images)
-        with closing(read_ahead(read, IMAGES_AHEAD * self._backbone.batch_size)) as pictures:
+        # Only decoding may wait: the caller's loop may close its file, or fill one array again and again.
+        taken = (_as_picture(image.copy() if isinstance(image, np.ndarray) else image) for image in images)
+        ahead = IMAGES_AHEAD * self.model.batch_size(request.size)
+        with closing(read_ahead(in_parallel(self.read, taken), ahead)) as pictures:
             yield from map(request.settings.warn_if_truncated, self._detect(pictures, request))
 
     def _detect(self, pictures: Iterable[Picture], request: _Request) -> Iterator[Detections]:
         def untiled(some: Iterable[Picture]) -> Iterator[Detections]:
-            for batch in batches(some, self._backbone.batch_size, Picture.batch_key):
+            for batch in batches(
+                some, self.model.batch_size(request.size), lambda picture: picture.frame is None
+            ):
                 yield from self._detect_alike(batch, request)
 
         if request.settings.tile:
@@ -232,11 +235,12 @@ class Detector:
 
     def _detect_alike(self, pictures: list[Picture], request: _Request) -> list[Detections]:
         features = self._features(pictures, request.size, request.settings.masks)
-        return [self._detections(one, pictures[0].shape, request) for one in features]
+        pairs = zip(features, pictures, strict=True)
+        return [self._detections(computed, picture.shape, request) for computed, picture in pairs]
 
     def _features(self, pictures: list[Picture], size: list[int], masks: bool) -> list[Features]:
-        def network_input(places: Iterable[int]) -> NDArray[Any]:
-            return np.stack([self.model.resized(pictures[n].pixels, size) for n in places])
+        def network_input(places: Iterable[int]) -> list[NDArray[Any]]:
+            return [self.model.resized(pictures[n].pixels, size) for n in places]
 
         if self.image_cache and pictures[0].frame is None:
             digests = [picture.digest for picture in pictures]
@@ -266,6 +270,11 @@ def check_is_detector(given: object) -> None:
     if not isinstance(given, Detector):
         kind = type(given).__name__
         raise TypeError(f"This takes a Detector, not a {kind}. Open the model with Detector(name or path).")
+
+
+def _as_picture(image: Any) -> Picture:
+    _check_is_image(image)
+    return image if isinstance(image, Picture) else Picture(image)
 
 
 def _check_is_image(given: Any) -> None:

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from yoloe_cache.media.letterbox import Size, Span, placement
-from yoloe_cache.network.backbone import Backbone, Masks, to_numpy
+from yoloe_cache.network.backbone import Backbone, Masks
 
-MASKS_AT_ONCE = 64
+MASKS_AT_ONCE, PIXELS_AT_ONCE = 64, 2**28
 ROWS_AT_ONCE = 64  # Few enough to stay in the processor's cache.
 CELL = 4  # Pixels of the input to a side of a prototype's cell.
 
@@ -68,10 +68,19 @@ def masks_in_boxes(
     height, width, _ = masks.prototypes.shape
     down, across = _interpolation((height, width), shape)
     corners = np.ceil(boxes).clip(0, shape[::-1] * 2).astype(int).tolist()
-    for start in range(0, len(anchors), MASKS_AT_ONCE):
-        batch = slice(start, start + MASKS_AT_ONCE)
+    at_once = min(PIXELS_AT_ONCE // math.prod(shape) + 1, MASKS_AT_ONCE)
+    for start in range(0, len(anchors), at_once):
+        batch = slice(start, start + at_once)
         prototypes = masks.prototypes.reshape(height * width, -1)
-        logits = to_numpy(backbone.linear(prototypes, masks.coefficients[anchors[batch]]))
+        logits = backbone.linear(prototypes, masks.coefficients[anchors[batch]])
+        if backbone.on_device:
+            from yoloe_cache.detection.on_device import scaled_crops
+
+            crops = scaled_crops(logits, down.matrix(height), across.matrix(width), corners[batch])
+            yield from (
+                Mask.of(box[0], box[1], crop) for box, crop in zip(corners[batch], crops, strict=True)
+            )
+            continue
         for plane, (left, top, right, bottom) in zip(logits.T, corners[batch], strict=True):
             pixels = np.empty((max(bottom - top, 0), max(right - left, 0)), bool)
             if pixels.size:
@@ -87,6 +96,12 @@ class _Taps(NamedTuple):
 
     def part(self, start: int, stop: int) -> "_Taps":
         return _Taps(self.cells[:, start:stop], self.weights[:, start:stop])
+
+    def matrix(self, cells: int) -> NDArray[np.float32]:
+        """Return the same scaling as (pixels, cells)."""
+        dense = np.zeros((self.cells.shape[1], cells), np.float32)
+        np.add.at(dense, (np.arange(len(dense)), self.cells), self.weights)
+        return dense
 
 
 def _fill(pixels: NDArray[np.bool_], plane: NDArray[np.float32], down: _Taps, across: _Taps) -> None:

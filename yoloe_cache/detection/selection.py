@@ -12,6 +12,7 @@ from yoloe_cache.network.backbone import Array, Backbone, Features, row_maxima, 
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 BLOCK_LOGITS = 2**19  # Small enough to stay in the processor's cache.
+DEVICE_BLOCK_LOGITS = 2**26  # A whole level of 640 x 640 pixels, for up to 10,000 prompts.
 # As in Ultralytics.
 MAX_CANDIDATES = 30_000
 MIN_TOP_K = 300
@@ -43,16 +44,7 @@ class Candidates(NamedTuple):
 def candidates(backbone: Backbone, features: Features, vocabulary: Vocabulary, rules: Rules) -> Candidates:
     """Return the anchors that pass the lowest threshold and the class filter."""
     floor = logit_floor(lowest := float(np.min(rules.conf)))
-    parts = []
-    for first_anchor, block in _logits(backbone, features, vocabulary):
-        rows = np.flatnonzero(row_maxima(block) > floor)
-        logits = vocabulary.by_label(to_numpy(block[rows]))
-        if backbone.without_nms and not rules.agnostic_nms:  # Only here can one box have several labels.
-            best = np.argpartition(-logits, min(rules.top_k, logits.size - 1), None)[: rules.top_k]
-            index, labels = np.divmod(np.sort(best), logits.shape[1])
-        else:
-            index, labels = np.arange(len(rows)), logits.argmax(1)
-        parts.append((rows[index] + first_anchor, logits[index, labels], labels))
+    parts = _passing(backbone, features, vocabulary, rules, floor)
     anchors, chosen, labels = (np.concatenate(column) for column in zip(*parts, strict=True))
     scores = sigmoid(chosen)
     order = np.argsort(-scores, kind="stable")[: (scores > lowest).sum()]
@@ -95,9 +87,34 @@ def logit_floor(conf: float) -> float:
     return math.log(conf / (1 - conf)) - 0.01 if 0 < conf < 0.999 else -math.inf
 
 
+def _passing(
+    backbone: Backbone, features: Features, vocabulary: Vocabulary, rules: Rules, floor: float
+) -> Iterator[tuple[NDArray[Any], ...]]:
+    """Yield runs of the anchors whose logits exceed the floor, with those logits and their labels."""
+    blocks = _logits(backbone, features, vocabulary)
+    has_several_labels = backbone.without_nms and not rules.agnostic_nms  # For one box.
+    if backbone.on_device and not has_several_labels:
+        from yoloe_cache.detection.on_device import row_peaks
+
+        peaks, prompts = row_peaks(block for _, block in blocks)
+        rows = np.flatnonzero(peaks > floor)
+        yield rows, peaks[rows], vocabulary.label_of_prompt[prompts[rows]]
+        return
+    for first_anchor, block in blocks:
+        rows = np.flatnonzero(row_maxima(block) > floor)
+        logits = vocabulary.by_label(to_numpy(block[rows]))
+        if has_several_labels:
+            best = np.argpartition(-logits, min(rules.top_k, logits.size - 1), None)[: rules.top_k]
+            index, labels = np.divmod(np.sort(best), logits.shape[1])
+        else:
+            index, labels = np.arange(len(rows)), logits.argmax(1)
+        yield rows[index] + first_anchor, logits[index, labels], labels
+
+
 def _logits(backbone: Backbone, features: Features, vocabulary: Vocabulary) -> Iterator[tuple[int, Array]]:
     """Yield blocks of (anchors, prompts), each with the number of its first anchor."""
-    first_anchor, rows = 0, max(BLOCK_LOGITS // len(vocabulary.prompt_names), 64)
+    limit = DEVICE_BLOCK_LOGITS if backbone.on_device else BLOCK_LOGITS
+    first_anchor, rows = 0, max(limit // len(vocabulary.prompt_names), 64)
     for level, (weight, bias) in zip(features.levels, backbone.classifiers(vocabulary), strict=True):
         for start in range(0, len(level), rows):
             yield first_anchor + start, backbone.linear(level[start : start + rows], weight, bias)

@@ -1,7 +1,6 @@
 """A frame with its labels, which is what writers get."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -11,6 +10,7 @@ from yoloe_cache.labelling.outlines import outline
 from yoloe_cache.labelling.records import Detection, Record
 from yoloe_cache.media.frames import Fault, Frame
 from yoloe_cache.media.sources import Source
+from yoloe_cache.media.streams import unlocked_property
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Labelled:
     def nbytes(self) -> int:
         return self.frame.picture.nbytes + sum(mask.rows.nbytes for mask in self.found.mask_crops or ())
 
-    @cached_property
+    @unlocked_property
     def record(self) -> Record:
         place = self.frame.source, self.frame.number, self.frame.seconds
         return self.correction or record_of(*place, self.found)

@@ -10,10 +10,10 @@ from yoloe_cache.detection.tiling import tile_grid
 from yoloe_cache.labelling.detectors import AnyDetector
 from yoloe_cache.labelling.labelled import Labelled
 from yoloe_cache.labelling.request import Request
-from yoloe_cache.media.frames import Fault, Frame, read_frames
+from yoloe_cache.media.frames import Fault, Frame, read_frames, read_in_parallel
 from yoloe_cache.media.pictures import Picture
 from yoloe_cache.media.sources import Source
-from yoloe_cache.media.streams import read_ahead
+from yoloe_cache.media.streams import in_parallel, read_ahead
 
 RESULTS_AHEAD = 2
 
@@ -36,10 +36,13 @@ class Labeller:
         self.lookups = Lookups(after.hits - before.hits, after.misses - before.misses, seconds)
 
     def label(self, sources: list[Source], masks: bool) -> Generator[Labelled | Fault, None, None]:
-        """Label the frames in order. One thread reads and one detects, while the caller writes."""
+        """Label the frames in order. Other threads read, detect and outline, while the caller writes."""
         cache, is_checked = self.model.image_cache, False
-        frames = read_frames(sources, self._read, self._request.clip)
-        for outcome in read_ahead(self._detect(frames, masks), RESULTS_AHEAD):
+        frames = read_in_parallel(
+            lambda source: read_frames([source], self._read, self._request.clip), sources
+        )
+        outcomes = read_ahead(self._detect(frames, masks), RESULTS_AHEAD)
+        for outcome in in_parallel(_with_polygons, outcomes) if masks else outcomes:
             if cache and not is_checked and not isinstance(outcome, Fault) and outcome.frame.number is None:
                 cache.warn_unless_it_holds(sum(not source.is_video for source in sources))
                 is_checked = True
@@ -68,3 +71,9 @@ class Labeller:
                 yield frame
             yield Labelled(frame, found)
         yield from (fault for fault in waiting if isinstance(fault, Fault))
+
+
+def _with_polygons(outcome: Labelled | Fault) -> Labelled | Fault:
+    if isinstance(outcome, Labelled):
+        outcome.record  # noqa: B018 (it makes the polygons, and is kept)
+    return outcome

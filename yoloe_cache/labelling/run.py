@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from cache_core.files import user_path
 from yoloe_cache.detection.detector import Detector, check_is_detector
 from yoloe_cache.detection.settings import Settings
@@ -26,9 +28,12 @@ from yoloe_cache.media.frames import Fault, count_frames
 from yoloe_cache.media.kinds import Clip
 from yoloe_cache.media.sources import Source, search
 from yoloe_cache.vocabulary.embedder import AnyClasses
+from yoloe_cache.weights import hub
 
 AnyPath = str | os.PathLike[str]
 SETTINGS = "conf", "class_conf", "iou", "max_det", "tile", "overlap", "imgsz", "agnostic_nms"
+# A CPU is done with this many photos of that size before torch has started on a GPU, which takes 3 seconds.
+FEW_PHOTOS, FEW_PHOTOS_FOR_OWL, USUAL_SIDE = 16, 2, 640
 
 
 class ArgumentError(ValueError):
@@ -103,16 +108,16 @@ def label(
         size = taught[-1].get("imgsz") if taught else labelled_size(save_dir, lazy.model)
         request.settings = _checked_settings(settings | {"imgsz": size}, track)
     loaded = None if track or isinstance(detector, LazyDetector) else detector
-    run = _Run(request, loaded, ray, on_frame, on_skip, progress)
     given = [os.fspath(one) for one in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
     with Journal(user_path(save_dir)) if save_dir else nullcontext() as journal:
         found = search(given, user_path(root) if root else None, exclude, journal.folder if journal else None)
         if track and not any(source.is_video for source in found.sources()):
             raise ArgumentError("`track` needs a video.")
+        run = _Run(request, loaded, found.sources(), ray, on_frame, on_skip, progress)
         for path, cause in found.unreadable.items():
             run.skip(path, cause)
         if not journal:
-            run.tell(everything := found.sources(), run.detect(everything, masks=False, with_frames=False))
+            run.tell(run.sources, run.detect(run.sources, masks=False, with_frames=False))
             return run.report
         setup = run.setup(journal.setups() if resume else {})
         wish = Wish(*setup, formats, split, only_reviewed, resume, overwrite_edits, not root, exclude)
@@ -139,12 +144,23 @@ def _checked_settings(given: dict[str, Any], track: bool) -> dict[str, Any]:
     return {name: chosen[name] for name in SETTINGS if name in chosen}
 
 
+def _is_quicker_on_cpu(request: Request, sources: list[Source]) -> bool:
+    """Tell whether the device is ours to choose, and the job is too small to repay starting a GPU."""
+    detector, settings = request.detector, request.settings
+    if detector.device is not None or detector.runtime != "auto" or "tile" in settings:
+        return False
+    photos = len(sources) * (float(np.max(settings.get("imgsz", USUAL_SIDE))) / USUAL_SIDE) ** 2
+    few = FEW_PHOTOS_FOR_OWL if hub.means_owl(detector.model) else FEW_PHOTOS
+    return photos <= few and not any(source.is_video for source in sources)
+
+
 @dataclass
 class _Run:
     """Loads the model when it is first needed, and passes results on to the caller."""
 
     request: Request
     loaded: AnyDetector | None
+    sources: list[Source]  # Those that may need the model.
     ray: str | None
     on_frame: Callable[[Record], object] | None
     on_skip: Callable[[str, str], object] | None
@@ -155,7 +171,8 @@ class _Run:
     def _labeller(self) -> Labeller:
         request = self.request
         # A cluster's driver only looks the classes up, and may have no GPU.
-        lazy = replace(request.detector, device="cpu") if self.ray else request.detector
+        on_cpu = self.ray or _is_quicker_on_cpu(request, self.sources)
+        lazy = replace(request.detector, device="cpu") if on_cpu else request.detector
         labeller = Labeller(request, self.loaded or lazy.open(request.track))
         self.report.class_lookups = labeller.lookups
         return labeller
@@ -174,6 +191,7 @@ class _Run:
         # Not a generator itself, so that a model that can't load is refused before any output changes.
         if not sources:
             return (nothing for nothing in list[Outcome]())
+        self.sources = sources
         labeller = self._labeller  # For a cluster too: it leaves the classes and the network in the cache.
         if self.ray:
             return label_on_cluster(self.ray, sources, self.request, masks, with_frames)

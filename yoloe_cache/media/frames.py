@@ -1,11 +1,15 @@
 """Decoding sources into upright frames."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from itertools import chain, groupby
+from typing import NamedTuple, TypeVar
 
 from yoloe_cache.media.kinds import WHOLE, Clip
 from yoloe_cache.media.pictures import Picture, UnreadableImageError
 from yoloe_cache.media.sources import Source
+from yoloe_cache.media.streams import in_parallel
+
+T = TypeVar("T")
 
 
 class Frame(NamedTuple):
@@ -14,6 +18,10 @@ class Frame(NamedTuple):
     number: int | None = None  # Among all of a video's frames, from 0.
     seconds: float | None = None  # Since the video's first frame.
     duration: float = 0.0  # The seconds that it stands for. A clip's frames add up to the clip's length.
+
+    @property
+    def nbytes(self) -> int:
+        return self.picture.nbytes
 
 
 class Fault(NamedTuple):
@@ -46,6 +54,15 @@ def read_frames(
             yield Fault(source, str(error).removesuffix("."))
         except OSError as error:
             yield Fault(source, error.strerror or str(error))
+
+
+def read_in_parallel(read: Callable[[Source], Iterable[T]], sources: Iterable[Source]) -> Iterator[T]:
+    """Yield what `read` gives for each source, in order. Images are read several at once."""
+    for is_video, alike in groupby(sources, lambda source: source.is_video):
+        if is_video:
+            yield from chain.from_iterable(map(read, alike))
+        else:
+            yield from in_parallel(lambda source: next(iter(read(source))), alike)
 
 
 def _video(source: Source, clip: Clip) -> Iterator[Frame]:

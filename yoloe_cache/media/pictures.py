@@ -5,7 +5,7 @@ import io
 import os
 from collections.abc import Hashable
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import cv2
@@ -20,6 +20,7 @@ from yoloe_cache.media.stills.decoding import decode
 from yoloe_cache.media.stills.flattening import Pixels, from_array, from_pil
 from yoloe_cache.media.stills.limits import MAX_FILE_BYTES, MAX_PIXELS, UnreadableImageError, check_size
 from yoloe_cache.media.stills.outdated import PIXELS_VERSION
+from yoloe_cache.media.streams import unlocked_property
 
 __all__ = [
     "MAX_PIXELS",
@@ -76,16 +77,16 @@ class Picture:
         """The memory that it holds now."""
         return len(self.file_bytes or b"") + (0 if self._pixels is None else self._pixels.nbytes)
 
-    @cached_property
+    @unlocked_property
     def shape(self) -> tuple[int, int]:
         """Height and width. The image cache sets this and `digest` for a file that it has seen."""
         return self.pixels.shape[0], self.pixels.shape[1]
 
-    @cached_property
+    @unlocked_property
     def digest(self) -> str:
         return pixel_digest(self.pixels)
 
-    @cached_property
+    @unlocked_property
     def is_portable(self) -> bool:
         """Whether `file_bytes` are a JPEG or PNG that any loader reads as `pixels`, and so can be copied."""
         return self.file_bytes is not None and headers.is_portable(self.file_bytes, self.name)
@@ -110,7 +111,7 @@ class _Crop(Picture):
     def pixels(self) -> Pixels:
         return self._whole.pixels[self._region]
 
-    @cached_property
+    @unlocked_property
     def digest(self) -> str:
         return make_key(self._whole.digest, repr([(side.start, side.stop) for side in self._region]))
 

@@ -69,6 +69,7 @@ class Backbone(ABC):
 
     runtime: str
     batch_size = 1  # On a CPU, a batch is no faster.
+    on_device = False  # Whether features and products are tensors, which are dear to copy back.
 
     def __init__(self, projections: Sequence[Projection], has_masks: bool, without_nms: bool) -> None:
         self.projections = projections
@@ -91,9 +92,12 @@ class Backbone(ABC):
         """Describe this thread's rounding beyond what `identity` covers. It is empty at full precision."""
         return ""
 
+    def check_process(self) -> None:  # noqa: B027
+        """Refuse to work in a forked process that can't reach the device."""
+
     @abstractmethod
     def features(self, images: Array) -> list[Features]:
-        """Run resized images, (images, height, width, 3) in BGR from 0 to 255. No result has masks yet."""
+        """Run resized images, each (height, width, 3) in BGR from 0 to 255. No result has masks yet."""
 
     @abstractmethod
     def masks(self, pyramid: Sequence[Any]) -> Masks:

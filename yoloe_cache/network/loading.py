@@ -67,7 +67,9 @@ def open_model(
     load = cache(partial(_load, file, _state(file)))
     digest = partial(hub.digest_of, file, digests) if file.is_dir() else partial(digests.of_file, file)
     is_converted = runtime in GRAPH_RUNTIMES
-    if runtime == "auto" and is_cpu and not (device is None and _torch_has_gpu()):
+    if device is None and not is_converted and not _torch_has_gpu():
+        device = "cpu"
+    if runtime == "auto" and is_cpu and device is not None:
         # With nowhere to keep a conversion, every process would pay for it.
         is_converted = keeps_conversion(digest(), bool(without_nms), location)
     if is_converted:
@@ -209,6 +211,10 @@ def _torch_has_gpu() -> bool:
         return False
     import torch
 
+    try:
+        torch.cuda.init()
+    except RuntimeError:  # There is none, or this is a fork of a process that has used it.
+        return False
     return torch.cuda.is_available()
 
 

@@ -17,6 +17,8 @@ from yoloe_cache.network.resizing import RESIZINGS
 from yoloe_cache.vocabulary.embedder import PromptHead
 from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
+BATCH_SIZE_PIXELS = 640 * 640  # The input that a backbone's `batch_size` is meant for.
+
 
 @dataclass(frozen=True)
 class Model:
@@ -30,6 +32,12 @@ class Model:
     def features_key(self) -> str:
         """Models whose image features are alike have the same key, whatever their files or masks."""
         return make_key(self.head.fingerprint.detector, str(self.backbone.without_nms))
+
+    def batch_size(self, size: Sequence[int]) -> int:
+        """Return how many inputs of that size go together. Larger ones take no more memory in all."""
+        return max(
+            self.backbone.batch_size * BATCH_SIZE_PIXELS // max(size[0] * size[1], BATCH_SIZE_PIXELS), 1
+        )
 
     def resized(self, pixels: Pixels, size: Sequence[int]) -> NDArray[Any]:
         return RESIZINGS[self.head.family.resizing].fit(pixels, size, self.head.stride)

@@ -16,7 +16,7 @@ from yoloe_cache.detection.detector import IMAGES_AHEAD, Detector
 from yoloe_cache.detection.settings import Settings
 from yoloe_cache.detection.tiling import is_large, is_sliver, tile_grid
 from yoloe_cache.media.changes import digest_of, state_of
-from yoloe_cache.media.frames import Fault, Frame, read_frames
+from yoloe_cache.media.frames import Fault, Frame, read_frames, read_in_parallel
 from yoloe_cache.media.kinds import Clip
 from yoloe_cache.media.letterbox import Size, input_size
 from yoloe_cache.media.pictures import PIXELS_VERSION, Picture
@@ -90,6 +90,10 @@ class _Read(NamedTuple):
     frame: Frame
     grid: NDArray[np.int64]  # Its tiles, if it has several.
 
+    @property
+    def nbytes(self) -> int:
+        return self.frame.nbytes
+
 
 class Extractor:
     def __init__(self, detector: Detector, chooser: ObjectChooser, recipe: Recipe) -> None:
@@ -98,9 +102,9 @@ class Extractor:
         self._size = self._model.head.input_size(recipe.imgsz)
 
     def __call__(self, sources: list[Source]) -> Generator[Extracted | Fault, None, None]:
-        size = self._backbone.batch_size
-        with closing(read_ahead(chain.from_iterable(map(self._read, sources)), IMAGES_AHEAD * size)) as read:
-            for batch in batches(read, size, lambda one: isinstance(one, _Read) and one.frame.picture.shape):
+        size = self._model.batch_size(self._size)
+        with closing(read_ahead(read_in_parallel(self._read, sources), IMAGES_AHEAD * size)) as read:
+            for batch in batches(read, size):
                 yield from (one for one in batch if isinstance(one, Fault))
                 frames = [one for one in batch if isinstance(one, _Read)]
                 wholes = self._objects(one.frame.picture for one in frames)
@@ -134,14 +138,14 @@ class Extractor:
             yield Fault(source, str(error))
 
     def _objects(self, pictures: Iterable[Picture]) -> Iterator[Objects]:
-        for batch in batches(pictures, self._backbone.batch_size, lambda picture: picture.shape):
-            for features in self._features(batch):
-                yield self._chooser(self._model, features, batch[0].shape)
+        for batch in batches(pictures, self._model.batch_size(self._size)):
+            for picture, features in zip(batch, self._features(batch), strict=True):
+                yield self._chooser(self._model, features, picture.shape)
 
     def _features(self, pictures: list[Picture]) -> list[Features]:
         if self._detector.image_cache:
             return [next(self._detector.features(picture, imgsz=self._size)).features for picture in pictures]
-        images = np.stack([self._model.resized(picture.pixels, self._size) for picture in pictures])
+        images = [self._model.resized(picture.pixels, self._size) for picture in pictures]
         return self._backbone.features(images)
 
     def _with_tiles(self, whole: Objects, picture: Picture, grid: NDArray[np.int64]) -> Objects:

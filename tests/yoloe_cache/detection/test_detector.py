@@ -18,17 +18,12 @@ from yoloe_cache import CachedYOLOE, Detector, load_prompt_embeddings, read_clas
 from yoloe_cache.bundled import CHECKPOINT, PICTURE
 from yoloe_cache.detection import selection
 from yoloe_cache.media import pictures
-from yoloe_cache.network import conversion, linear, loading
+from yoloe_cache.network import conversion, linear
 from yoloe_cache.network.graph_backbone import GraphBackbone
 from yoloe_cache.network.optimised_graphs import NETWORKS
 
 TWO = ["red circle", "blue square"]
 EXAMPLE = {"it": {"image": PICTURE, "boxes": [[255, 60, 415, 220]]}}
-
-
-@pytest.fixture(autouse=True)
-def no_gpu(monkeypatch):
-    monkeypatch.setattr(loading, "_torch_has_gpu", lambda: False)
 
 
 @pytest.fixture
@@ -96,8 +91,9 @@ def test_a_warm_process_imports_no_torch(detector):
     detector.vocabulary({**EXAMPLE, "red circle": "red circle"})
     Path("labels.yaml").write_text(f"it: {{image: '{PICTURE}', boxes: [[255, 60, 415, 220]]}}\nred circle:")
     code = """
-        import os, sys
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        import sys
+        from yoloe_cache.network import loading
+        loading._torch_has_gpu = lambda: True
         from yoloe_cache.cli import main
         from yoloe_cache.labelling.formats import FORMATS
         options = ["--model=shapes", "--classes-file=labels.yaml", "--save-dir=out"]

@@ -76,7 +76,8 @@ def test_each_precision_has_entries_of_its_own():
 
 
 def test_a_gpu_shares_the_cpus_entries_only_without_tf32():
-    by_default = lowered_precision("cuda")
+    with rounding(torch.backends.cudnn.conv, "tf32"):
+        by_default = lowered_precision("cuda")
     with rounding(torch.backends.cudnn.conv, "ieee"):
         assert by_default and not lowered_precision("cuda")
         with rounding(torch.backends.cuda.matmul, "tf32"):

@@ -128,7 +128,7 @@ def test_odd_images_give_stocks_boxes(shapes):
     lines, _ = detect("odd", "--conf=0.001", "--save-dir=out", *FORMATS, classes=",".join(names))
     assert len(lines) == 7
     for line in lines:
-        expected = stock.predict(line["source"], conf=0.001)[0].boxes.xyxy
+        expected = stock.predict(line["source"], conf=0.001, device="cpu")[0].boxes.xyxy
         np.testing.assert_allclose(
             np.reshape([one["box"] for one in line["detections"]], (-1, 4)), expected, atol=0.1
         )

@@ -25,11 +25,6 @@ CALLS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def full_precision(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
 @cache
 def stock_results(name, nms):
     stock = stock_yoloe(name)
@@ -96,5 +91,12 @@ def test_threads_streams_copies_and_forks_agree(on_each_runtime):
     for results in (threaded, pickle.loads(pickle.dumps(detector)).stream(images, SHAPES, masks=True)):
         for pair in zip(results, expected, strict=True):
             assert_equal(*pair)
-    if not torch.cuda.is_available():
-        in_a_fork(lambda: assert_equal(detector.detect(picture, SHAPES, masks=True), expected[0]))
+
+    def use():
+        assert_equal(detector.detect(picture, SHAPES, masks=True), expected[0])
+
+    def be_refused():
+        with pytest.raises(RuntimeError, match="A forked process can't use its parent's GPU"):
+            use()
+
+    in_a_fork(be_refused if detector.model.backbone.on_device else use)

@@ -6,12 +6,14 @@ import warnings
 from typing import IO, Any
 
 from cache_core.files import user_path
+from cache_core.forks import ForkSafeLock
 from yoloe_cache.media.stills.limits import UnreadableImageError
 
 JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 PNG_START, PNG_END = b"\x89PNG", b"IEND\xaeB`\x82"
 _ORIENTATION = 0x0112
 _PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"tiff:Orientation")
+_filters = ForkSafeLock()  # Threads that overlap in `catch_warnings` would restore each other's filters.
 
 
 def header_of(file: IO[bytes], name: str) -> Any:
@@ -23,7 +25,7 @@ def header_of(file: IO[bytes], name: str) -> Any:
 
         pi_heif.register_heif_opener()
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        with _filters, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             return Image.open(file)
     except Image.DecompressionBombError as error:
         raise UnreadableImageError(name, f"it is over PIL.Image.MAX_IMAGE_PIXELS ({error})") from error
