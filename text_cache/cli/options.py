@@ -89,7 +89,9 @@ model_options = option_group(
     ),
     cache_option,
     size_option("--hot-budget", "Memory for KV. [default: a tenth of the device's]"),
-    size_option("--disk-budget", "Disk space for KV; the folder remembers it. [default: 4GB]"),
+    size_option(
+        "--disk-budget", "Disk space for KV; the folder remembers it. [default: 8GB, or 4GB on Redis]"
+    ),
 )
 
 

@@ -54,7 +54,9 @@ class LocalOptions:
     ),
     click.option("--context", type=click.IntRange(1), help="The most tokens of a prompt and its answer."),
     size_option("--hot-budget", "Memory for the model's KV."),
-    size_option("--disk-budget", "Disk space for KV; the folder remembers it. [default: 4GB]"),
+    size_option(
+        "--disk-budget", "Disk space for KV; the folder remembers it. [default: 8GB, or 4GB on Redis]"
+    ),
     click.option(
         "--max-queue",
         type=click.IntRange(0),

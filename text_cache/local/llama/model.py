@@ -45,7 +45,7 @@ class CachedLlama(upstream.AdjustableLlama):
         model_path: A GGUF file. It is hashed now, unless `cache` remembers it.
         cache: A folder, "memory://" or "redis://…". Stored KV reveals the prompt, so the default is
             memory unless `PROMPT_CACHE_URL` is set.
-        budget: Byte limits. By default a tenth of the memory, and 4 GB on disk.
+        budget: Byte limits. By default a tenth of the memory, and 8 GB in a folder.
         ttl: Seconds that an unused prefix is kept, or 0 or None for no limit.
         options: Those of `Llama`.
     """
