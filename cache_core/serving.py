@@ -130,6 +130,8 @@ class Guard:
         pairs = [(request.headers.get(TOKEN_HEADER, ""), token)]
         if self._takes_bearer or request.scope["path"] == "/metrics":  # As Prometheus sends it.
             pairs.append((request.headers.get("authorization", "").removeprefix("Bearer "), token))
+        if self._takes_bearer:  # As Anthropic's clients send their key.
+            pairs.append((request.headers.get("x-api-key", ""), token))
         if self._has_page:
             pairs.append((request.query_params.get("token", ""), token))
             pairs.append((request.cookies.get(self._cookie_name, ""), self._cookie))

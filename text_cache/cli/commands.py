@@ -2,6 +2,8 @@
 
 import json
 import sys
+import time
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,9 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from cache_core import Budget
 from cache_core.console import ModelCommand, json_option, one_line, print_result, printable
+from cache_core.stores.locations import resolve_location
 from text_cache.cli.assistant import Answer
 from text_cache.cli.durations import duration
 from text_cache.cli.options import (
@@ -21,7 +25,7 @@ from text_cache.cli.options import (
     read_schema,
     schema_option,
 )
-from text_cache.local.chat import SHARED_SALT
+from text_cache.local.chat import SHARED_SALT, is_gguf
 from text_cache.local.storage import DAY
 from text_cache.local.transformers.documents import DEFAULT_RECOMPUTE
 from text_cache.local.usage import Usage
@@ -135,6 +139,7 @@ def chat(options: ModelOptions, as_json: bool, **decoding: Any) -> None:
     help="Keep it at least this long; 0 for no limit. [default: 1d]",
 )
 @json_option
+@click.argument("llama_options", nargs=-1, metavar="[-- LLAMA-SERVER'S OPTIONS]")
 def warm(
     options: ModelOptions,
     schema: Path | None,
@@ -142,12 +147,18 @@ def warm(
     share: bool,
     ttl: float,
     as_json: bool,
+    llama_options: tuple[str, ...],
 ) -> None:
     """Compute and store a system text, modules or documents, so that even the first question hits."""
+    from text_cache.server.llama.process import find_llama_server
+
     if share:
         if options.salt is not None or schema or documents:
             raise click.UsageError("--share is for a system text, with no --salt, --document or --schema.")
         options = replace(options, salt=SHARED_SALT)
+    program = find_llama_server() if share and is_gguf(options.model) else None
+    if llama_options and not program:
+        raise click.UsageError("Options after -- need --share, a GGUF file and llama-server on the PATH.")
     ttl = ttl or CENTURY
     if texts := read_documents(documents, schema):
         assistant = options.load_for_parts(ttl)
@@ -164,13 +175,29 @@ def warm(
         raise click.UsageError(
             "Give the text to store with --system or --system-file, a --document or a --schema."
         )
-    elif (assistant := options.load(ttl)).system is None:
+    elif (system := options.system_text()) is None:
         raise ValueError(f"{options.system_file} is empty.")
+    elif program:
+        done = _warm_llama_server(program, options, llama_options, system, ttl)
     else:
-        done = assistant.warm()
+        done = replace(options, system=system, system_file=None).load(ttl).warm()
     line = f"{_share(done.usage)} in {done.first_token_seconds:.2f} s."
     print_result(json.dumps(_fields(done.usage)) if as_json else line)
     _explain(done.usage)
+
+
+def _warm_llama_server(
+    program: str, options: ModelOptions, llama_options: tuple[str, ...], system: str, ttl: float
+) -> Answer:
+    """`serve` runs a GGUF file there, and that KV is not `CachedLlama`'s."""
+    from text_cache.server.llama.process import LlamaServer, device_options
+    from text_cache.server.llama.reuse import Reuse
+
+    passed = [*device_options(options.device, options.dtype), *llama_options]
+    with closing(LlamaServer(program, options.model, options.context, passed)) as server:
+        budget = Budget(options.hot_budget, options.disk_budget)
+        reuse, start = Reuse(server, resolve_location(options.cache), budget, ttl), time.perf_counter()
+        return Answer("", reuse.warm_shared(system), time.perf_counter() - start)
 
 
 def _show(text: str) -> None:

@@ -382,3 +382,22 @@ def test_no_engine_is_imported(gguf_file):
         main(["serve", "--port", "0", "--model", {str(gguf_file)!r}], standalone_mode=False)
     """
     assert run_python(code).strip() == "set()"
+
+
+def test_anthropics_sdk_may_send_the_token_as_its_key(start):
+    with start("--token", "secret") as server:
+        question = {"model": "m", "max_tokens": 2, "messages": [user("Hi")]}
+        assert anthropic.Anthropic(base_url=server.url, api_key="secret").messages.create(**question).content
+        with pytest.raises(anthropic.AuthenticationError):
+            anthropic.Anthropic(base_url=server.url, api_key="guess").messages.create(**question)
+
+
+@pytest.mark.parametrize("kind", ["llama", "hybrid"])
+def test_a_text_that_is_warmed_for_all_reaches_each_key(start, gguf_files, tmp_path, kind):
+    options = ["--model", str(gguf_files(kind)), "--cache", str(tmp_path / "kv"), "--context", "2048"]
+    warm = ["warm", "--share", "--system", MANUAL, "--json", *options, "--", "--threads", "1"]
+    first, again = (json.loads(CliRunner().invoke(main, warm).stdout) for _ in range(2))
+    assert first["computed_tokens"] == again["cached_tokens"] > 300
+    with start(kind=kind) as server:
+        cached = [ask(server, [SYSTEM, user("My locker is 7391.")], key)[2] for key in ("ann", "bob")]
+    assert cached == [first["computed_tokens"]] * 2

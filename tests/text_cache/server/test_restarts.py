@@ -35,9 +35,9 @@ def model_path(request, tmp_path):
 def start(model_path, tmp_path):
     """A function that starts a server over the same folder each time."""
     if model_path.is_file():
-        return lambda: serving("--model", model_path, "--cache", tmp_path / "kv", "--context", 500)
+        return lambda: serving("--model", model_path, "--cache", tmp_path / "kv", "--context", 512)
     # A new process would spend many seconds on importing torch.
-    return lambda: serving_in_thread(load_chat_model(model_path, cache=tmp_path / "kv", context=500))
+    return lambda: serving_in_thread(load_chat_model(model_path, cache=tmp_path / "kv", context=512))
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def command(model_path, tmp_path):
     """A function that runs a command over the server's folder, and returns what it reports."""
 
     def run(*arguments):
-        options = ["--model", str(model_path), "--cache", str(tmp_path / "kv"), "--context", "500", "--json"]
+        options = ["--model", str(model_path), "--cache", str(tmp_path / "kv"), "--context", "512", "--json"]
         done = CliRunner().invoke(main, [*arguments, *options])
         assert done.exit_code == 0, done.output
         return json.loads(done.stdout)
@@ -80,7 +80,7 @@ def test_a_conversation_survives_a_restart(start):
         take_turn(server, "And then?")
     with start() as server:
         take_turn(server, "Is that all?")
-        with pytest.raises(openai.BadRequestError, match="the context is 500"):
+        with pytest.raises(openai.BadRequestError, match="the context is 512"):
             ask(server, [SYSTEM] * 20)
 
 
