@@ -31,7 +31,7 @@ RUNTIME_OPTIONS = (
         default="auto",
         help="What runs the network. [default: torch on a GPU, and otherwise onnx]",
     ),
-    click.option("--device", help="cpu, 0, cuda:1, mps... [default: a GPU if there is one]"),
+    click.option("--device", help="cpu, 0, cuda:1, mps... [default: a GPU, if the job repays starting it]"),
     click.option("--no-nms", is_flag=True, help="Use YOLOE-26's branch that needs no NMS."),
     click.option("--encoder", help="A TorchScript file, an open_clip folder, or open_clip's MODEL:TAG."),
     cache_option,
