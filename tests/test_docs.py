@@ -12,7 +12,7 @@ from yoloe_cache.cli import main
 
 pytestmark = pytest.mark.usefixtures("shared_models")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
+SNIPPETS = {page: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
 DEMOS = {
     "load_embeddings": "1 red circle, 1 blue square",
     "llm_prefix": "Computed 8 of 417 tokens, same next-token scores: True.*Computed 5 of 416 .*: True",
@@ -25,20 +25,23 @@ DEMOS = {
 }
 
 
+def page_id(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets])
+@pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets], ids=page_id)
 def test_a_pages_snippets_run_in_order(page, capsys):
     Path("assets").symlink_to(ROOT / "assets")
-    if page == "export.md":  # Its example reads what these commands write.
-        text = (ROOT / "docs" / page).read_text()
-        for command in re.findall(r"^yoloe-cache (\w+ --model shapes .*)", text, re.MULTILINE):
+    if page.name == "export.md":  # Its example reads what these commands write.
+        for command in re.findall(r"^yoloe-cache (\w+ --model shapes .*)", page.read_text(), re.MULTILINE):
             main(shlex.split(command), standalone_mode=False)
         capsys.readouterr()
     exec("\n".join(SNIPPETS[page]), {})
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
         target = page.parent / path if path else page
