@@ -140,7 +140,9 @@ class Program(click.Group):
         """Wrap the descriptions, which click would cut off at the end of the line."""
         commands = ((name, self.get_command(ctx, name)) for name in self.list_commands(ctx))
         with formatter.section("Commands"):
-            formatter.write_dl([(name, one.get_short_help_str(sys.maxsize)) for name, one in commands if one])
+            formatter.write_dl(
+                [(name, command.get_short_help_str(sys.maxsize)) for name, command in commands if command]
+            )
 
     def invoke(self, ctx: click.Context) -> Any:
         atexit.register(_exit_quickly)

@@ -20,7 +20,9 @@ class Address:
 
     @property
     def passwords(self) -> list[str]:
-        return [one["password"] for one in (self.options, self.sentinel_credentials) if one.get("password")]
+        return [
+            login["password"] for login in (self.options, self.sentinel_credentials) if login.get("password")
+        ]
 
     def primary(self, defaults: dict[str, Any]) -> Any:
         """Return a client that asks the Sentinels for the primary whenever it connects."""

@@ -84,8 +84,10 @@ class EngineChat(ChatModel):
     def warm(self, system: str, salt: str | None = None) -> Usage:
         """Compute and store what all prompts with this system text start with."""
         start = {"role": "system", "content": system}
-        one, other = (self._plan(ChatRequest([start, {"role": "user", "content": c}])).prompt for c in "A9")
-        return self._prefill(one[: shared_length(np.array(one), np.array(other))], salt)
+        first, second = (
+            self._plan(ChatRequest([start, {"role": "user", "content": c}])).prompt for c in "A9"
+        )
+        return self._prefill(first[: shared_length(np.array(first), np.array(second))], salt)
 
     def _plan(self, request: ChatRequest) -> Plan:
         forms.check_sampling(request, self.vocabulary_size)

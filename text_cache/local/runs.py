@@ -221,7 +221,7 @@ class Prefixes:
         self, path: PrefixMatch, length: int, token_bytes: Sequence[int]
     ) -> list[tuple[int, int]]:
         def size(tokens: int) -> int:
-            return run_bytes(tokens, [tokens * each for each in token_bytes])
+            return run_bytes(tokens, [tokens * size for size in token_bytes])
 
         spans, start = [], path.length
         if start >= length:

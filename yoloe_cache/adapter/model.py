@@ -10,9 +10,10 @@ import torch
 
 from cache_core import Budget
 from cache_core.digests import file_state
+from cache_core.forks import ForkSafeRLock
 from cache_core.stores.locations import Location
 from yoloe_cache import bundled
-from yoloe_cache.adapter import calls, validation
+from yoloe_cache.adapter import validation
 from yoloe_cache.adapter.classes import NetworkClasses
 from yoloe_cache.adapter.predictor import Call, MaskPredictor, Predictor
 from yoloe_cache.adapter.prompted import PromptedYOLOE
@@ -29,6 +30,8 @@ from yoloe_cache.upstream import (
 )
 from yoloe_cache.vocabulary.embedder import AnyClasses
 from yoloe_cache.weights import hub, is_out_of_sight, locate_checkpoint
+
+_choosing = ForkSafeRLock()  # Never held while a frame is computed.
 
 
 class CachedYOLOE(PromptedYOLOE):
@@ -139,14 +142,14 @@ class CachedYOLOE(PromptedYOLOE):
                 return super().predict(source, stream, visual_prompts, refer_image, predictor, **kwargs)
         images = self.image_cache if (self.cache_images if cache_images is None else cache_images) else None
         if prompts is None:
-            return calls.start(
+            return _start_call(
                 self, Call(partial(self._classes.read, self.model), images), source, stream, kwargs
             )
         self._check_can_change()
         vocabulary = self._embedder().vocabulary(
             prompts, template, predictors.parsed_imgsz(kwargs.get("imgsz"))
         )
-        return calls.start(self, Call(lambda: vocabulary, images), source, stream, kwargs)
+        return _start_call(self, Call(lambda: vocabulary, images), source, stream, kwargs)
 
     def val(self, validator: Any = None, load_vp: bool = False, *args: Any, **kwargs: Any) -> Any:
         """As in Ultralytics, but a class of the data set is looked for with its prompts, if any are set.
@@ -201,3 +204,18 @@ class CachedYOLOE(PromptedYOLOE):
         super().reset_weights()
         self._renew_identity()
         return self
+
+
+def _start_call(model: YOLOE, call: Call, source: Any, stream: bool, settings: dict[str, Any]) -> Any:
+    """Use the model's predictor if it is free, and otherwise a clone that shares its network."""
+    with _choosing:
+        own = model.predictor if isinstance(model.predictor, Predictor) else None
+        is_tracking = settings.get("mode") == "track"
+        # A predictor with tracks is kept free for the next `track(persist=True)`.
+        needs_clone = own is not None and (own.is_busy or (hasattr(own, "trackers") and not is_tracking))
+        chosen = predictors.clone(own) if needs_clone else own
+        predictor, frames = predictors.prepare(model, chosen, source, stream, **settings)
+        if is_tracking or not needs_clone or predictor is not chosen:
+            model.predictor = predictor
+        results = predictor.serve(call, frames)
+    return results if stream else list(results)

@@ -90,8 +90,11 @@ class Predictor(DetectionPredictor):  # type: ignore[misc]
         batch = self._cached(backbone, cache, im) if cache else backbone.features(im)
         found = [selection.candidates(backbone, features, vocabulary, rules) for features in batch]
         self._frames = [
-            _Frame(backbone.with_masks(features) if self._wants_masks and len(one.anchors) else features, one)
-            for features, one in zip(batch, found, strict=True)
+            _Frame(
+                backbone.with_masks(features) if self._wants_masks and len(selected.anchors) else features,
+                selected,
+            )
+            for features, selected in zip(batch, found, strict=True)
         ]
         self._labels = vocabulary.labels
         return torch.empty(0)  # A tracker may run `postprocess` again, but only if this is a tensor.
@@ -130,7 +133,10 @@ class Predictor(DetectionPredictor):  # type: ignore[misc]
         images = self.batch[1]
         batch = cache.features(
             backbone,
-            [pixel_digest(one.float().cpu().numpy() if isinstance(one, Tensor) else one) for one in images],
+            [
+                pixel_digest(image.float().cpu().numpy() if isinstance(image, Tensor) else image)
+                for image in images
+            ],
             # All of them decide the padding.
             lambda places: super(Predictor, self).preprocess(images)[places],
             self.imgsz,

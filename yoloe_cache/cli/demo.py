@@ -63,7 +63,11 @@ def _show(title: str, *arguments: str) -> None:
     done = _run(*arguments)
     print_result(f"{title} ({time.perf_counter() - start:.1f} s in all)\n  {done.stderr.splitlines()[-1]}")
     found = json.loads(done.stdout)["detections"]
-    print_result("  Found " + ", ".join(f"{one['name']} {one['confidence']:.2f}" for one in found) + "\n")
+    print_result(
+        "  Found "
+        + ", ".join(f"{detection['name']} {detection['confidence']:.2f}" for detection in found)
+        + "\n"
+    )
 
 
 def _run(*arguments: str) -> subprocess.CompletedProcess[str]:

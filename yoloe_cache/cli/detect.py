@@ -18,6 +18,7 @@ from yoloe_cache.cli.options import (
     exclude_option,
     format_option,
     iou_option,
+    max_det_option,
     media_options,
     overlap_option,
     ray_option,
@@ -54,7 +55,7 @@ if TYPE_CHECKING:
 @conf_option
 @class_conf_option
 @iou_option
-@click.option("--max-det", type=click.IntRange(1), help="Most objects in an image or tile. [default: 300]")
+@max_det_option
 @tile_option
 @overlap_option
 @help_section("Sources and videos")

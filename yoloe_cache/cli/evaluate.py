@@ -11,7 +11,14 @@ import click
 from cache_core.console import ModelCommand, help_section, print_result, printable
 from yoloe_cache.cli import scoring
 from yoloe_cache.cli.classes import ClassOptions, class_options, embeddings_option
-from yoloe_cache.cli.options import class_conf_option, conf_option, iou_option, overlap_option, tile_option
+from yoloe_cache.cli.options import (
+    class_conf_option,
+    conf_option,
+    iou_option,
+    max_det_option,
+    overlap_option,
+    tile_option,
+)
 from yoloe_cache.messages import aligned
 
 if TYPE_CHECKING:
@@ -51,7 +58,7 @@ COLUMNS = {
 @conf_option
 @class_conf_option
 @iou_option
-@click.option("--max-det", type=click.IntRange(1), help="Most objects in an image or tile. [default: 300]")
+@max_det_option
 @tile_option
 @overlap_option
 @help_section("Model, cache and speed")
@@ -88,10 +95,10 @@ def _table(scores: "Scores") -> str:
 
     rows = [
         ["Class", "Objects", *COLUMNS],
-        *(row(name, one.objects, vars(one)) for name, one in scores.items()),
+        *(row(name, score.objects, vars(score)) for name, score in scores.items()),
     ]
     if len(scores) > 1:
-        rows.append(row("(mean)", sum(one.objects for one in scores.values()), scores.mean))
+        rows.append(row("(mean)", sum(score.objects for score in scores.values()), scores.mean))
     return aligned(rows)
 
 

@@ -67,6 +67,9 @@ class_conf_option = click.option(
     multiple=True,
     help="Least confidence for one class. Repeatable.",
 )
+max_det_option = click.option(
+    "--max-det", type=click.IntRange(1), help="Most objects in an image or tile. [default: 300]"
+)
 tile_option = click.option(
     "--tile",
     type=click.IntRange(32),

@@ -34,7 +34,7 @@ def print_frame(record: Record, as_json: bool, prefix: str = "") -> None:
         )
     if not as_json:
         counts = ", ".join(
-            f"{n} {name}" for name, n in Counter(one.name for one in record.detections).items()
+            f"{n} {name}" for name, n in Counter(detection.name for detection in record.detections).items()
         )
         where = source if number is None else f"{source}, frame {number}"
         mark = " (corrected by hand)" if record.is_corrected else ""

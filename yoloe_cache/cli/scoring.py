@@ -62,7 +62,7 @@ def given_settings(options: dict[str, Any], wanted: ClassOptions) -> dict[str, A
 
 
 def warn_of_few_boxes(classes: Mapping[str, Any]) -> None:
-    if boxless := [name for name, one in classes.items() if one.proposed < FEW_PROPOSED]:
+    if boxless := [name for name, outcome in classes.items() if outcome.proposed < FEW_PROPOSED]:
         message = (
             f"The network has no box for many of {printable(quoted(boxless))}, which no prompt can mend."
         )

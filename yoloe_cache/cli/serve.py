@@ -19,6 +19,7 @@ from yoloe_cache.cli.options import (
     conf_option,
     exclude_option,
     iou_option,
+    max_det_option,
     overlap_option,
     save_dir_option,
     tile_option,
@@ -39,7 +40,7 @@ DEFAULT_MAX_BODY = 64 * MB
 @conf_option
 @class_conf_option
 @iou_option
-@click.option("--max-det", type=click.IntRange(1), help="Most objects in an image or tile. [default: 300]")
+@max_det_option
 @tile_option
 @overlap_option
 @help_section("Listening")

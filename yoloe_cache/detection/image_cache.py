@@ -85,7 +85,7 @@ class ImageCache(Cache[Features]):
 
         def compute(missing: list[str]) -> list[Features]:
             computed = backbone.features(network_input([keys.index(key) for key in missing]))
-            return [backbone.with_masks(one) for one in computed] if masks else computed
+            return [backbone.with_masks(features) for features in computed] if masks else computed
 
         if wanted := [key for key in keys if key not in found]:
             found |= zip(wanted, self.get_or_compute_many(wanted, compute), strict=True)

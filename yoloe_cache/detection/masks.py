@@ -120,7 +120,7 @@ def _interpolation(cells: Size, shape: Size) -> list[_Taps]:
     paddings = [side - span.length for side, span in zip(size, placement(size, shape), strict=True)]
     factor = CELL // math.gcd(CELL, *paddings, *(padding // 2 for padding in paddings))
     spans = placement([factor * side for side in cells], shape)
-    return [_taps(*one, factor) for one in zip(cells, spans, shape, strict=True)]
+    return [_taps(*axis, factor) for axis in zip(cells, spans, shape, strict=True)]
 
 
 def _taps(cells: int, span: Span, pixels: int, factor: int) -> _Taps:

@@ -49,7 +49,9 @@ def detect_in_tiles(
 def absorb_pieces(found: Detections, grid: NDArray[np.int64]) -> Detections:
     """Give each piece's score to its whole object, and drop it. It serves boxes whose tiles are unknown."""
     lines = (np.unique(side) for side in grid.T)
-    nearest = [one[np.abs(found.boxes[:, side, None] - one).argmin(1)] for side, one in enumerate(lines)]
+    nearest = [
+        edges[np.abs(found.boxes[:, side, None] - edges).argmin(1)] for side, edges in enumerate(lines)
+    ]
     cut = np.flatnonzero(_cut_sides(found.boxes, np.column_stack(nearest), grid).any(1))
     unknown_tiles, tile_area = np.zeros((len(cut), 4), np.float32), int((grid[0, 2:] - grid[0, :2]).prod())
     wholes = _wholes(found, cut, unknown_tiles, np.zeros(len(cut), bool), tile_area)
@@ -155,8 +157,8 @@ def _views(parts: Sequence[Detections], grid: NDArray[np.int64]) -> _Views:
 def _groups(views: _Views, grid: NDArray[np.int64], agnostic: bool) -> Iterator[list[int]]:
     """Yield the rows that show one object. A tile has told its objects apart, so no group has two of its."""
     group_of = [[row] for row in range(len(views.tiles))]
-    for _, one, other in sorted(_matches(views, grid, agnostic), reverse=True):
-        rows = group_of[one] + group_of[other]
+    for _, first, second in sorted(_matches(views, grid, agnostic), reverse=True):
+        rows = group_of[first] + group_of[second]
         if len(set(views.tiles[rows])) == len(rows):
             for row in rows:
                 group_of[row] = rows

@@ -56,7 +56,9 @@ def quantized(files: Mapping[str, bytes], photos: Sequence[Pixels]) -> dict[str,
     graphs = {FEATURES_GRAPH: _quantized(files[FEATURES_GRAPH], _inputs(photos))}
     if MASKS_GRAPH in files:
         outputs = map(compile_graph(graphs[FEATURES_GRAPH], thread_count()), _inputs(photos))
-        pyramids = ({name: one[name] for name in one if name.startswith("pyramid")} for one in outputs)
+        pyramids = (
+            {name: output[name] for name in output if name.startswith("pyramid")} for output in outputs
+        )
         graphs[MASKS_GRAPH] = _quantized(files[MASKS_GRAPH], pyramids)
     return graphs
 

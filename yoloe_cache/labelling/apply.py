@@ -337,7 +337,7 @@ class Job:
             is_behind |= any(not entry.exports[name].is_like(export) for _, entry, export in listed)
         elif name not in map(format_of, self._intake.unread):
             self._write_whole_files(name, listed, stored_key)
-        place = self._journal.folder / FORMATS[name].places[0]
+        place = self._journal.folder / FORMATS[name].output_roots[0]
         remedy = f"Add --format {name} to write it again."
         if is_named and left_out and (files := self._writer(name).whole_files):
             yield (

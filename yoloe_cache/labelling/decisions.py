@@ -89,18 +89,18 @@ def edit_of(
     """
     size, earlier = (decision.width, decision.height), [edit for edit in edits if edit.is_decision]
     undo = Edit(size, undoes=[edit.id for edit in earlier], is_decision=True)
-    now, beneath = review_of(edits, size), review_of([*edits, undo], size)
+    now, underlying = review_of(edits, size), review_of([*edits, undo], size)
     undone = {id_ for edit in edits for id_ in edit.undoes}
     replaced = review_of([edit for edit in earlier if edit.id not in undone], size)
     objects, rejected, is_overruled = [], BoxSet(), False
     for verdict in decision.objects:
         was = verdict.named(verdict.was)
-        was_shown = any(boxes.at(was) for boxes in (now.objects, now.rejected, beneath.objects))
+        was_shown = any(boxes.at(was) for boxes in (now.objects, now.rejected, underlying.objects))
         was_put_back = verdict.name != verdict.was and replaced.rejected.at(was) and not now.rejected.at(was)
-        if was_put_back or (verdict.name and verdict.was in beneath.finished and not was_shown):
+        if was_put_back or (verdict.name and verdict.was in underlying.finished and not was_shown):
             is_overruled = True
             continue
-        if verdict.name and not (verdict.name == verdict.was and beneath.objects.at(was)):
+        if verdict.name and not (verdict.name == verdict.was and underlying.objects.at(was)):
             objects.append(with_outline(verdict.named(verdict.name), now.objects))
         if verdict.name != verdict.was:
             rejected.add([was])

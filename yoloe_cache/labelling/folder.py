@@ -48,7 +48,7 @@ class OutputFolder:
         self._real_folder: Callable[[str], str] = cache(os.path.realpath)
 
     def protect(self, inputs: Iterable[str | Path], formats: Iterable[str]) -> None:
-        roots = [(self.path / place).resolve() for name in formats for place in FORMATS[name].places]
+        roots = [(self.path / root).resolve() for name in formats for root in FORMATS[name].output_roots]
         starts = tuple(f"{root}{os.sep}" for root in roots)
         for file in inputs:
             if ((real := self._real_path(os.fspath(file))) + os.sep).startswith(starts):

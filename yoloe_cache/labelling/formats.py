@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Format(NamedTuple):
-    places: tuple[str, ...]  # The files and folders that it takes under the output folder.
+    output_roots: tuple[str, ...]  # The files and folders that it takes under the output folder.
     writer: str  # Module and class, imported on demand.
     uses_masks: bool = False
     needs_masks: bool = False
@@ -31,12 +31,12 @@ FORMATS = {
     "csv": Format(("detections.csv",), "table:TableWriter", has_source_files=False, lists_objects=True),
     "html": Format(("index.html", "review"), "page:PageWriter", lists_objects=True, is_for_looking=True),
 }
-_BY_PLACE = {place: name for name, form in FORMATS.items() for place in form.places}
+_BY_ROOT = {root: name for name, form in FORMATS.items() for root in form.output_roots}
 
 
 def format_of(file: str) -> str:
     """Return the format of a file, by its name in the output folder."""
-    return _BY_PLACE.get(file.partition("/")[0], "")
+    return _BY_ROOT.get(file.partition("/")[0], "")
 
 
 def checked_formats(names: Iterable[str]) -> tuple[str, ...]:

@@ -179,8 +179,8 @@ class Intake:
                         objects = as_meant(objects, shown)
                     if not agree(objects, filter(has_area, shown.detections)):
                         yield _Change(entry.id, name, b"", objects, shown, record, setup)
-        if strangers := [image.file_name for image, objects in images.values() if objects]:
-            raise ValueError(f"It has labels for {strangers[0]!r}, which we didn't list in it.")
+        if unlisted := [image.file_name for image, objects in images.values() if objects]:
+            raise ValueError(f"It has labels for {unlisted[0]!r}, which we didn't list in it.")
 
     def _names(self, form: str, version: Version) -> dict[int, str]:
         """Return a file's classes. Those that this run appends to them can be used at once."""
@@ -241,14 +241,14 @@ class Intake:
                 if not entry.digest:
                     note_content(journal, entry)
         by_digest = defaultdict[str | None, list[Entry]](list)
-        strays, setups = Counter[Path](), journal.setups()
+        unmatched_decisions, setups = Counter[Path](), journal.setups()
         for entry in entries:
             by_digest[entry.digest].append(entry)
         by_name = {(e.digest, e.first_name): e for e in entries} | {(e.digest, e.name): e for e in entries}
         with journal.transaction():
             for file, decision in sorted(new, key=lambda pair: (pair[1].digest, -pair[1].time)):
                 if not (equals := by_digest[decision.digest]):
-                    strays[file] += are_all and (decision.confirmed or bool(decision.objects))
+                    unmatched_decisions[file] += are_all and (decision.confirmed or bool(decision.objects))
                     continue
                 entry, frame = by_name.get((decision.digest, decision.source), equals[0]), decision.frame
                 if entry.id in self.problems:
@@ -276,7 +276,7 @@ class Intake:
                         "its label file. The edit stays. To change it, decide again on a new page.",
                         stacklevel=1,
                     )
-        for file, count in (+strays).items():
+        for file, count in (+unmatched_decisions).items():
             warnings.warn(
                 f"{file} has decisions about pictures that this folder lacks, or that changed: {count:,}. "
                 "Those are not used.",

@@ -118,17 +118,17 @@ class _Migration:
     def _edits(self, source: int, size: list[int], found: list[Any], files: Any, *more: Any) -> list[Edit]:
         """Convert a correction. One that decisions made has any label file's correction beneath it."""
         defaults: tuple[Any, ...] = [], [], True, None, None
-        rejected, spared, is_whole, classes, beneath = more + defaults[len(more) :]
-        edits = self._edits(source, *beneath) if beneath else []
+        rejected, unreviewed_neighbours, fully_labelled, classes, file_edit = more + defaults[len(more) :]
+        edits = self._edits(source, *file_edit) if file_edit else []
         objects, wrong, neighbours = (
-            [stated(Detection(*d)) for d in rows] for rows in (found, rejected, spared)
+            [stated(Detection(*d)) for d in rows] for rows in (found, rejected, unreviewed_neighbours)
         )
-        if is_whole and not classes:
+        if fully_labelled and not classes:
             setup = (
                 self._setups.get(self._facts.get(source, {}).get("settings")) or [*self._setups.values()][-1]
             )
             classes = sorted({*setup.names.values(), *(known.name for known in objects)})
-        removed, finished = edits[0].objects if edits else [], classes if is_whole else []
+        removed, finished = edits[0].objects if edits else [], classes if fully_labelled else []
         edit = Edit((size[0], size[1]), objects, wrong, removed, neighbours, finished, files=files)
         return [*edits, edit._replace(is_decision=not files)]
 

@@ -69,7 +69,7 @@ class Plan:
         self.targets = {
             name: target
             for name, (target, _) in journal.formats().items()
-            if any((folder.path / place).exists() for place in FORMATS[name].places)
+            if any((folder.path / output).exists() for output in FORMATS[name].output_roots)
         }
         for name in wish.formats:
             only_reviewed = wish.only_reviewed and not FORMATS[name].is_for_looking

@@ -43,11 +43,11 @@ def _start(
     labeller = Labeller(request, replace(lazy, device=worker_device(lazy.device)).open(request.track))
 
     def without_pixels(sources: list[Source]) -> Iterator[_Found | Record | Fault]:
-        for one in labeller.label(sources, masks):
-            if isinstance(one, Fault):
-                yield one
+        for result in labeller.label(sources, masks):
+            if isinstance(result, Fault):
+                yield result
             else:
-                yield _Found(one.frame.source, one.found) if with_frames else one.record
+                yield _Found(result.frame.source, result.found) if with_frames else result.record
 
     return without_pixels
 

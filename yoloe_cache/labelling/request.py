@@ -47,7 +47,7 @@ class Request:
         if not isinstance(self.wanted, Path | PromptEmbeddings | Vocabulary | None):
             self.wanted = _as_classes(self.wanted)
             read_prompts(self.wanted, self.template)
-            images = (one for one in self.wanted.images if isinstance(one, str | os.PathLike))
+            images = (image for image in self.wanted.images if isinstance(image, str | os.PathLike))
             self.inputs = [*self.inputs, *map(user_path, images)]
         saved = load_prompt_embeddings(self.wanted) if isinstance(self.wanted, Path) else self.wanted
         self._embeddings, self.taught_from = None, tuple[dict[str, Any], ...]()
@@ -73,7 +73,8 @@ class Request:
         as_typed = [text for text in texts if default_template and family.worded(text) == text]
         facts = {
             **dict.fromkeys(["model", "weights"]),
-            "prompts": {name: [_shown(one, digests) for one in classes[name]] for name in classes} or None,
+            "prompts": {name: [_shown(prompt, digests) for prompt in classes[name]] for name in classes}
+            or None,
             "template": self.template or default_template,
             "without_template": as_typed or None,
             "embeddings": self._embeddings,
@@ -109,9 +110,9 @@ def _as_classes(prompts: Prompts) -> Classes:
     if isinstance(prompts, Classes):
         return prompts
     by_label: dict[str, list[Any]] = {}
-    for label, one in read_prompts(prompts):
+    for label, prompt in read_prompts(prompts):
         by_label.setdefault(label, []).append(
-            one if isinstance(one, str) else {"image": one.image, "boxes": one.boxes}
+            prompt if isinstance(prompt, str) else {"image": prompt.image, "boxes": prompt.boxes}
         )
     return Classes(by_label, list(range(len(by_label))))
 

@@ -108,7 +108,9 @@ def label(
         size = taught[-1].get("imgsz") if taught else labelled_size(save_dir, lazy.model)
         request.settings = _checked_settings(settings | {"imgsz": size}, track)
     loaded = None if track or isinstance(detector, LazyDetector) else detector
-    given = [os.fspath(one) for one in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
+    given = [
+        os.fspath(source) for source in ([sources] if isinstance(sources, str | os.PathLike) else sources)
+    ]
     with Journal(user_path(save_dir)) if save_dir else nullcontext() as journal:
         found = search(given, user_path(root) if root else None, exclude, journal.folder if journal else None)
         if track and not any(source.is_video for source in found.sources()):

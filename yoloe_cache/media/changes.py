@@ -72,7 +72,7 @@ def find_changes(
     counts as arrived even if it is also still where it was.
     """
     digest = cache(digest_of)
-    states = {path: state_if_unchanged(one, digest) for path, one in known.items() if path in paths}
+    states = {path: state_if_unchanged(entry, digest) for path, entry in known.items() if path in paths}
 
     def has_left(seen: Seen) -> bool:
         return not states[seen.path] if seen.path in states else is_gone(seen.path)
@@ -103,7 +103,9 @@ def find_changes(
 
 def _pairs(lost: list[Seen], places: dict[str, str]) -> Iterator[tuple[str, str]]:
     """Match equal files to new paths, by the inode after a rename and otherwise by the end of the path."""
-    depth = max((len(Path(one.path).parts) for one in lost), default=0) if len(lost) + len(places) > 2 else 0
+    depth = (
+        max((len(Path(entry.path).parts) for entry in lost), default=0) if len(lost) + len(places) > 2 else 0
+    )
     clues: list[Callable[[str, str | None], str]] = [partial(_tail, n) for n in range(depth, -1, -1)]
     waiting = {seen.path: seen.state for seen in lost}
     for clue in (_inode, *clues):

@@ -75,7 +75,7 @@ def _locate(line: str, typed: str, folder: Path, where: str) -> str | None:
         None, dict.fromkeys([line, line.replace("\ufeff", ""), typed, unquoted, unquoted.replace("\\", "/")])
     ):
         path = user_path(spelling)
-        found = [one for one in dict.fromkeys([path, folder / path]) if _may_exist(one)]
+        found = [candidate for candidate in dict.fromkeys([path, folder / path]) if _may_exist(candidate)]
         if len(found) > 1 and found[0].resolve() != found[1].resolve():
             raise ValueError(f"{where} may mean {found[0]} or {found[1]}. Run from the list's folder.")
         if found:

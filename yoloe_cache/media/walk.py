@@ -56,7 +56,7 @@ class Walk:
                 for step in steps
             )
 
-        for above in (one for one in pattern.parents if one.is_relative_to(root)):
+        for above in (parent for parent in pattern.parents if parent.is_relative_to(root)):
             for folder in filter(is_wanted, _matches(f"{above}{os.sep}")):
                 self._listed(folder)  # A glob passes over an unreadable folder in silence.
         for match in filter(is_wanted, _matches(str(pattern))):

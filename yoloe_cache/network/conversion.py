@@ -41,7 +41,7 @@ def convert(checkpoint: Checkpoint, name: str, without_nms: bool, location: str 
             )
             files[package.MANIFEST] = _manifest(checkpoint, name, original, files).to_bytes()
             converted = GraphBackbone(package.Package.of_files(files), "onnx", location)
-            expected, actual = (_probe(one, checkpoint.stride) for one in (original, converted))
+            expected, actual = (_probe(network, checkpoint.stride) for network in (original, converted))
             errors = {part: float(np.abs(actual[part] - expected[part]).max()) for part in expected}
         except Exception as error:  # The exporter and the runtime each have many of their own.
             raise ConversionError(str(error).strip().partition("\n")[0] or type(error).__name__) from error

@@ -53,7 +53,7 @@ def converted(
             if not isinstance(error.__cause__, MemoryError | OSError | ImportError):  # Those may pass.
                 cache.put(refusal, str(error).encode())
             raise
-        cache.put_many({make_key(root, one): data for one, data in fresh.items()})
+        cache.put_many({make_key(root, name): data for name, data in fresh.items()})
         return fresh[file]
 
     return Package(Manifest.parse(read(MANIFEST), "The converted model"), read)

@@ -63,7 +63,7 @@ class ModelIdentity:
             return None
         try:
             with zipfile.ZipFile(self.path) as archive:
-                (name,) = (one for one in archive.namelist() if one.endswith("/data.pkl"))
+                (name,) = (member for member in archive.namelist() if member.endswith("/data.pkl"))
                 saved = _InertUnpickler(archive.open(name)).load()
             network = saved.get("ema") or saved["model"] if isinstance(saved, dict) else saved
             *_, head = network.state["_modules"]["model"].state["_modules"].values()

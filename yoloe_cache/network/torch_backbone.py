@@ -29,7 +29,10 @@ class TorchBackbone(Backbone):
         self.device, self._dtype = next(network.parameters()).device, next(network.parameters()).dtype
         self.on_device, self._process = self.device.type != "cpu", os.getpid()
         self.batch_size = GPU_BATCH if self.on_device else 1
-        levels = [Projection(*(t.detach().cpu().numpy() for t in one)) for one in self.branches.projections()]
+        levels = [
+            Projection(*(t.detach().cpu().numpy() for t in projection))
+            for projection in self.branches.projections()
+        ]
         super().__init__(levels, self.branches.has_masks, self.branches.without_nms)
 
     @cached_property

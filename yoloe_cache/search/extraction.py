@@ -61,7 +61,7 @@ class Recipe:
     @classmethod
     def remembered(cls, settings: dict[str, Any]) -> "Recipe":
         """Read a manifest's settings, without any that a later release has added."""
-        names = {one.name for one in fields(cls)}
+        names = {field.name for field in fields(cls)}
         return cls(**{name: value for name, value in settings.items() if name in names})
 
     @property
@@ -76,7 +76,9 @@ class Recipe:
         """Return the settings without the defaults, and without what can't matter to that kind of source."""
         ignored = () if is_video else ("stride", "start", "end")
         chosen = asdict(self).items()
-        return {name: one for name, one in chosen if one != getattr(Recipe, name) and name not in ignored}
+        return {
+            name: value for name, value in chosen if value != getattr(Recipe, name) and name not in ignored
+        }
 
 
 class Extracted(NamedTuple):
@@ -105,9 +107,9 @@ class Extractor:
         size = self._model.batch_size(self._size)
         with closing(read_ahead(read_in_parallel(self._read, sources), IMAGES_AHEAD * size)) as read:
             for batch in batches(read, size):
-                yield from (one for one in batch if isinstance(one, Fault))
-                frames = [one for one in batch if isinstance(one, _Read)]
-                wholes = self._objects(one.frame.picture for one in frames)
+                yield from (result for result in batch if isinstance(result, Fault))
+                frames = [result for result in batch if isinstance(result, _Read)]
+                wholes = self._objects(read.frame.picture for read in frames)
                 for (entry, frame, grid), whole in zip(frames, wholes, strict=True):
                     objects = self._with_tiles(whole, frame.picture, grid) if len(grid) > 1 else whole
                     yield Extracted(entry, frame.number, objects)

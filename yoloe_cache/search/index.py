@@ -75,7 +75,7 @@ class PhotoIndex:
         given = [photos] if isinstance(photos, str | os.PathLike) else photos
         Recipe(**settings)  # Wrong settings and a wrong folder are refused before any work.
         self.folder.surviving_manifest()
-        found = search([os.fspath(one) for one in given], exclude=exclude)
+        found = search([os.fspath(source) for source in given], exclude=exclude)
         detector = self.model.detector(runs_network=not ray)
         named = None if classes is None else detector.vocabulary(classes, template, settings.get("imgsz"))
         with self.folder.locked():
@@ -145,9 +145,12 @@ class PhotoIndex:
         thresholds = dict(zip(vocabulary.ids.tolist(), conf.tolist(), strict=True))
         pairs = list(verifying.detected_again(ranking.sample(sample), detector, vocabulary, settings))
         ours = [stored.detections for stored, real in pairs if len(real.detections)]
-        found = sum((one.scores > [thresholds[id_] for id_ in one.class_ids]).any() for one in ours)
+        found = sum(
+            (detections.scores > [thresholds[id_] for id_ in detections.class_ids]).any()
+            for detections in ours
+        )
         ranking.warn()
-        return Recall(len(pairs), len(ours), int(found), sum(len(one) > 0 for one in ours))
+        return Recall(len(pairs), len(ours), int(found), sum(len(detections) > 0 for detections in ours))
 
     def is_empty(self) -> bool:
         """Tell whether the index holds no photo, so that no search can match."""
@@ -164,7 +167,9 @@ class PhotoIndex:
         if verify:
             rules = rules._replace(conf=rules.conf * verifying.SHORTLIST_CONF_SHARE)
         classifiers = detector.model.backbone.classifiers(vocabulary)
-        query = Query(vocabulary, [Classifier(*map(to_numpy, one)) for one in classifiers], rules)
+        query = Query(
+            vocabulary, [Classifier(*map(to_numpy, classifier)) for classifier in classifiers], rules
+        )
         return detector, vocabulary, Ranking(self.folder, self.folder.manifest(), query)
 
     def _named(
@@ -196,9 +201,9 @@ def _start_worker(open_detector: partial[Detector], chooser: ObjectChooser, reci
     return Extractor(open_detector(device=device), chooser, recipe)
 
 
-def _are_alike(one: Vocabulary, other: Vocabulary) -> bool:
+def _are_alike(vocabulary: Vocabulary, other: Vocabulary) -> bool:
     """Compare embeddings up to rounding, because another runtime is no reason to index again."""
-    ours, theirs = one.embeddings, other.embeddings
+    ours, theirs = vocabulary.embeddings, other.embeddings
     return ours.shape == theirs.shape and np.allclose(ours, theirs, atol=1e-3)
 
 

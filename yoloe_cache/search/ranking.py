@@ -196,7 +196,7 @@ class Ranking:
 
     def _note_damage(self, segment: Segment, cause: str) -> None:
         self._manifest = self._folder.read() or self._manifest
-        if segment.name not in {one.name for one in self._folder.segments(self._manifest)}:
+        if segment.name not in {current.name for current in self._folder.segments(self._manifest)}:
             raise _Merged
         self._damage[segment.name] = cause
 

@@ -118,9 +118,9 @@ class Segment:
     def entries(self, places: Set[int] | None = None) -> list[FrameRun]:
         """Return the runs, or only those that have any of these places."""
         return [
-            FrameRun(**one)
-            for one in json.loads(bytes(self._read(self._files)))
-            if places is None or not places.isdisjoint(range(one["first"], one["first"] + one["count"]))
+            FrameRun(**run)
+            for run in json.loads(bytes(self._read(self._files)))
+            if places is None or not places.isdisjoint(range(run["first"], run["first"] + run["count"]))
         ]
 
     def set_entries(self, entries: Iterable[FrameRun]) -> None:

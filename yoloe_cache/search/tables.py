@@ -62,13 +62,17 @@ class Table(NamedTuple):
     @classmethod
     def of(cls, frames: Sequence[tuple[int | None, Objects]], levels: int) -> Self:
         facts = np.array(
-            [(STILL if number is None else number, *one.shape) for number, one in frames], np.int64
+            [(STILL if number is None else number, *objects.shape) for number, objects in frames], np.int64
         )
-        joined = Objects.join([one for _, one in frames], (0, 0))
-        places = np.repeat(np.arange(len(frames), dtype=np.uint32), [len(one.boxes) for _, one in frames])
+        joined = Objects.join([objects for _, objects in frames], (0, 0))
+        places = np.repeat(
+            np.arange(len(frames), dtype=np.uint32), [len(objects.boxes) for _, objects in frames]
+        )
         boxes = np.rint(joined.boxes / facts[places][:, [2, 1, 2, 1]] * BOX_STEPS).astype(np.uint16)
         columns = joined.codes, joined.scales, places, boxes
-        return cls(facts, [RowLevel(*(one[joined.levels == n] for one in columns)) for n in range(levels)])
+        return cls(
+            facts, [RowLevel(*(column[joined.levels == n] for column in columns)) for n in range(levels)]
+        )
 
     @classmethod
     def from_arrays(cls, arrays: Sequence[NDArray[Any]]) -> Self:

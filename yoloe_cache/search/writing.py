@@ -65,7 +65,9 @@ class IndexWriter:
         by_digest = defaultdict[str, list[Placed]](list)
         for placed in whole.values():
             by_digest[placed[0][1].digest].append(placed)
-        files = find_changes({path: one[0][1] for path, one in whole.items()}, found.files, with_copies=True)
+        files = find_changes(
+            {path: placed[0][1] for path, placed in whole.items()}, found.files, with_copies=True
+        )
         known = {path: (state, [whole[path]]) for path, state in files.unchanged.items()}
         for digest, places in files.arrivals.items():
             known |= {path: (state, by_digest[digest]) for path, state in places.items()}
@@ -74,7 +76,9 @@ class IndexWriter:
         todo = []
         for path, source in zip(found.files, found.sources(), strict=True):
             (state, alike), is_same = known.get(path, ("", [])), path in files.unchanged
-            if placed := next((one for one in alike if _serves(one, path, settings[source.is_video])), []):
+            if placed := next(
+                (candidate for candidate in alike if _serves(candidate, path, settings[source.is_video])), []
+            ):
                 first = placed[0][1]
                 # The version of the pixels is noted too, so that an old file's header is read only once.
                 if not is_same or first.state != state or first.pixels_version < PIXELS_VERSION:
@@ -99,9 +103,9 @@ class IndexWriter:
         """Store the frames. Those that have come are committed even if an error or Ctrl-C ends the rest."""
         waiting, objects, since = list[Extracted](), 0, time.monotonic()
         try:
-            for one in extracted:
-                waiting.append(one)
-                objects += len(one.objects.boxes)
+            for frame in extracted:
+                waiting.append(frame)
+                objects += len(frame.objects.boxes)
                 if objects >= SEGMENT_OBJECTS or time.monotonic() - since > COMMIT_SECONDS:
                     self._commit(waiting)
                     waiting, objects, since = [], 0, time.monotonic()
@@ -167,7 +171,7 @@ class IndexWriter:
             else:
                 entries.append(replace(entry, first=place, seconds=list(entry.seconds)))
         self._reassign({entry.path: [] for entry in entries if not entry.offset})
-        self._write([(one.number, one.objects) for one in waiting], entries)
+        self._write([(frame.number, frame.objects) for frame in waiting], entries)
 
     def _write(self, frames: list[tuple[int | None, Objects]], entries: list[FrameRun]) -> None:
         table = Table.of(frames, self._levels)
@@ -233,5 +237,6 @@ def _is_outdated(entry: FrameRun, path: str) -> bool:
 
 def _adopted(placed: Placed, path: str, state: str) -> Placed:
     return [
-        (where, replace(one, path=path, state=state, pixels_version=PIXELS_VERSION)) for where, one in placed
+        (where, replace(entry, path=path, state=state, pixels_version=PIXELS_VERSION))
+        for where, entry in placed
     ]

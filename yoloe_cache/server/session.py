@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,8 +15,10 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from cache_core import make_key
+from cache_core.console import printable
 from yoloe_cache.detection.detections import Detections
 from yoloe_cache.labelling.edits import Edit, resolve
+from yoloe_cache.labelling.formats import FORMATS, checked_formats
 from yoloe_cache.labelling.labelled import record_of
 from yoloe_cache.labelling.model import Setup
 from yoloe_cache.labelling.project import Project, undo_and_redo
@@ -26,7 +28,6 @@ from yoloe_cache.media.sources import absolute
 from yoloe_cache.server.classes import CheckedClasses, Class, ClassFile, next_id
 from yoloe_cache.server.detection import FollowedFile
 from yoloe_cache.server.engine import Engine
-from yoloe_cache.server.exporting import Export
 from yoloe_cache.server.scanning import Photo, Query, Scanner
 from yoloe_cache.teaching.taught import ORIGINAL, Lesson, Taught
 from yoloe_cache.teaching.teacher import Teacher
@@ -36,6 +37,49 @@ from yoloe_cache.vocabulary.vocabulary import Vocabulary
 
 NEAR_MISS = 0.1  # The share of `conf` down to which finds are kept.
 WATCH_SECONDS = 1  # Between looks for other processes' edits.
+
+
+class Export(threading.Thread):
+    """Calls `label` with the formats and a `progress`. `status` is what the page shows of it."""
+
+    def __init__(
+        self,
+        label: Callable[..., Report],
+        formats: Sequence[str],
+        folder: Path,
+        on_change: Callable[[], None],
+    ) -> None:
+        super().__init__()
+        self._label, self._formats, self._folder = label, checked_formats(formats), folder
+        self._is_cancelled, self._on_change = False, on_change
+        self.status: dict[str, Any] = {"running": True, "done": 0, "total": 0, "error": None, "files": []}
+        self._tell(folder=printable(str(folder.absolute())))
+
+    def run(self) -> None:
+        try:
+            skipped = self._label(formats=self._formats, progress=self._progress).skipped
+            roots = (root for name in self._formats for root in FORMATS[name].output_roots)
+            self._tell(files=[root for root in roots if (self._folder / root).exists()])
+            for path, cause in islice(skipped.items(), 1):
+                self._tell(
+                    error=printable(f"Written without {len(skipped):,} files, such as {path}: {cause}.")
+                )
+        except Exception as error:  # Only the page is there to be told.
+            self._tell(error=printable(str(error)))
+        self._tell(running=False)
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        self.join()
+
+    def _progress(self, done: int, total: int) -> None:
+        if self._is_cancelled:
+            raise InterruptedError("The server was stopped.")
+        self._tell(done=done, total=total)
+
+    def _tell(self, **news: object) -> None:
+        self.status = self.status | news
+        self._on_change()
 
 
 class Session:

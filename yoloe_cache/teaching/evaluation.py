@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from cache_core import Budget
-from cache_core.files import user_path
+from cache_core.files import replacing, user_path
+from cache_core.installs import needing_extra
 from yoloe_cache import bundled
 from yoloe_cache.detection.detections import Detections
 from yoloe_cache.detection.detector import Detector, check_is_detector
@@ -26,7 +27,6 @@ from yoloe_cache.media.frames import Frame
 from yoloe_cache.media.pictures import Picture
 from yoloe_cache.media.sources import Source, common_root, name_under
 from yoloe_cache.teaching import matching
-from yoloe_cache.teaching.curves import check_can_draw, draw_curves
 from yoloe_cache.teaching.scores import ClassScores, Scores
 from yoloe_cache.teaching.truth import Truth, pictures_of, read_truth
 from yoloe_cache.vocabulary.embedder import AnyClasses
@@ -35,6 +35,9 @@ from yoloe_cache.vocabulary.vocabulary import Vocabulary
 LOWEST_CONF = 0.001  # AP needs the weak detections too. Ultralytics' `val` goes as low.
 
 File = str | os.PathLike[str]
+
+CURVE_SUFFIXES = (".png", ".svg", ".pdf")
+MAX_NAMED_CURVES = 10  # As many as there are colours. Classes with fewer objects than these are grey.
 
 
 def evaluate(
@@ -86,7 +89,7 @@ def evaluate(
         write_mistakes(user_path(mistakes), vocabulary.names, compared, provenance)
     if detector.image_cache:  # It writes behind, and the next try may be another detector's.
         detector.image_cache.flush()
-    with_recall = {one.name for truth in truths for one in truth.objects}
+    with_recall = {box.name for truth in truths for box in truth.objects}
     whole = sum(truth.is_complete and all(map(truth.is_complete_for, with_recall)) for truth in truths)
     scores = Scores(tally.scores(), len(truths), len(truths) - whole)
     if curves is not None:
@@ -153,10 +156,10 @@ class _Tally:
         for name, found, matches in _matches(self._reported_of(everything, frame.picture), truth):
             self._reported[name].append(matches)
             outcomes = list(zip(rows_of(found), matches.outcomes[0], strict=True))
-            compared.right.extend(one for one, outcome in outcomes if outcome == matching.RIGHT)
-            compared.wrong.extend(one for one, outcome in outcomes if outcome == matching.WRONG)
-            objects = (one for one in truth.objects if one.name == name)
-            compared.missed.extend(one for n, one in enumerate(objects) if n not in matches.partners)
+            compared.right.extend(detection for detection, outcome in outcomes if outcome == matching.RIGHT)
+            compared.wrong.extend(detection for detection, outcome in outcomes if outcome == matching.WRONG)
+            objects = (box for box in truth.objects if box.name == name)
+            compared.missed.extend(box for n, box in enumerate(objects) if n not in matches.partners)
         self._proposed.update(self._names_with_a_box(truth.objects, frame.picture))
         return compared
 
@@ -174,13 +177,44 @@ class _Tally:
         """Yield the name of each object that some anchor's box fits, whatever its score."""
         left = list(objects)
         for view in self._detector.features(picture, **vars(self._settings)) if left else ():
-            fits = [overlaps(one.box, view.boxes).max(initial=0) >= matching.MIN_IOU for one in left]
-            yield from (one.name for one, has_box in zip(left, fits, strict=True) if has_box)
-            left = [one for one, has_box in zip(left, fits, strict=True) if not has_box]
+            fits = [overlaps(missed.box, view.boxes).max(initial=0) >= matching.MIN_IOU for missed in left]
+            yield from (missed.name for missed, has_box in zip(left, fits, strict=True) if has_box)
+            left = [missed for missed, has_box in zip(left, fits, strict=True) if not has_box]
 
 
 def _matches(found: Detections, truth: Truth) -> Iterator[tuple[str, Detections, matching.Matches]]:
     """Yield each class that was found or labelled, with its detections, best first, and their matches."""
     found = found[np.argsort(-found.scores, kind="stable")]
-    for name in dict.fromkeys([*found.names, *(one.name for one in truth.objects)]):
+    for name in dict.fromkeys([*found.names, *(box.name for box in truth.objects)]):
         yield name, found[found.names == name], matching.match_class(found, truth, name)
+
+
+def check_can_draw(file: Path) -> None:
+    if file.suffix.lower() not in CURVE_SUFFIXES:
+        raise ValueError(f"Curves are saved as {', '.join(CURVE_SUFFIXES)}, not as {file.name!r}.")
+    with needing_extra("plots", "Drawing curves"):
+        import matplotlib  # noqa: F401
+
+
+def draw_curves(scores: Scores, file: Path) -> None:
+    """Draw each class's curve, with a dot where its `conf` puts it."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 5), dpi=150, layout="constrained")
+    axes = figure.add_subplot(xlabel="Recall", ylabel="Precision", xlim=(0, 1.02), ylim=(0, 1.02))
+    axes.set_title(f"{scores.pictures:,} pictures, IoU 0.5. Dots mark the thresholds in use.")
+    axes.grid(alpha=0.3)
+    names = sorted((name for name in scores if scores[name].objects), key=lambda name: -scores[name].objects)
+    for name in names[MAX_NAMED_CURVES:]:
+        axes.plot(matching.RECALL_STEPS, scores[name].curve, color="0.8", linewidth=0.7)
+    lines, labels = [], []
+    for name in names[:MAX_NAMED_CURVES]:
+        score = scores[name]
+        lines += axes.plot(matching.RECALL_STEPS, score.curve)
+        labels.append(f"{name[:40]} (AP50 {score.ap50:.2f})")
+        axes.plot(score.recall, score.precision, "o", color=lines[-1].get_color(), clip_on=False)
+    for text in figure.legend(lines, labels, loc="outside right upper").get_texts():
+        text.set_parse_math(False)  # A name may have dollar signs.
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(file) as draft:
+        figure.savefig(draft, format=file.suffix[1:].lower())

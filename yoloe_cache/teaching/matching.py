@@ -85,10 +85,10 @@ def match(
 def match_class(found: Detections, truth: Truth, name: str) -> Matches:
     """Match one class's detections in a picture with what is known of it."""
     objects, crowds, rejected, difficult = (
-        [one.box for one in labels if one.name == name]
+        [label.box for label in labels if label.name == name]
         for labels in (truth.objects, truth.ignored, truth.rejected, truth.difficult)
     )
-    known_wrong = None if truth.is_complete_for(name) else rejected + [one.box for one in truth.objects]
+    known_wrong = None if truth.is_complete_for(name) else rejected + [label.box for label in truth.objects]
     own = found[found.names == name]
     return match(own.boxes, own.scores, objects, crowds, known_wrong, difficult)
 
@@ -99,9 +99,9 @@ def precision_curves(pictures: Sequence[Matches]) -> NDArray[np.float64]:
     As in COCO, only a picture's best 100 detections count, unless some picture has more objects than that.
     """
     curves = np.zeros((len(IOU_THRESHOLDS), len(RECALL_STEPS)))
-    if not (objects := sum(one.objects for one in pictures)):
+    if not (objects := sum(picture.objects for picture in pictures)):
         return curves + math.nan
-    is_dense = any(one.objects > COCO_MAX_DETECTIONS for one in pictures)
+    is_dense = any(picture.objects > COCO_MAX_DETECTIONS for picture in pictures)
     _, outcomes = _ranked(pictures, None if is_dense else COCO_MAX_DETECTIONS)
     for curve, row in zip(curves, outcomes, strict=True):
         right = np.cumsum(row[row != UNKNOWN])
@@ -128,14 +128,14 @@ def best_threshold(pictures: Sequence[Matches], floor: float = 0.0) -> tuple[flo
     if not right.any():
         return math.nan, 0.0
     below = np.append(scores[1:], floor)
-    f1 = 2 * right / (np.arange(1, len(right) + 1) + sum(one.objects for one in pictures))
+    f1 = 2 * right / (np.arange(1, len(right) + 1) + sum(picture.objects for picture in pictures))
     best = np.where(scores > below, f1, 0).argmax()  # No threshold parts equal scores.
     return float(scores[best] + below[best]) / 2, float(f1[best])
 
 
 def _ranked(pictures: Sequence[Matches], limit: int | None = None) -> tuple[NDArray[Any], NDArray[Any]]:
-    scores = np.concatenate([np.zeros(0), *(one.scores[:limit] for one in pictures)])
+    scores = np.concatenate([np.zeros(0), *(picture.scores[:limit] for picture in pictures)])
     nothing = np.zeros((len(IOU_THRESHOLDS), 0), np.int8)
-    outcomes = np.hstack([nothing, *(one.outcomes[:, :limit] for one in pictures)])
+    outcomes = np.hstack([nothing, *(picture.outcomes[:, :limit] for picture in pictures)])
     order = np.argsort(-scores, kind="stable")
     return scores[order], outcomes[:, order]

@@ -91,8 +91,8 @@ class Scores(Mapping[str, ClassScores]):
     @property
     def mean(self) -> dict[str, float]:
         """The means over the classes that have objects. That of "ap" is COCO's mAP."""
-        labelled = [one for one in self.values() if one.objects]
-        return {key: fmean([getattr(one, key) for one in labelled] or [math.nan]) for key in AVERAGED}
+        labelled = [score for score in self.values() if score.objects]
+        return {key: fmean([getattr(score, key) for score in labelled] or [math.nan]) for key in AVERAGED}
 
     def to_dict(self) -> dict[str, Any]:
         """Return data for JSON, with None in place of NaN."""
@@ -100,7 +100,7 @@ class Scores(Mapping[str, ClassScores]):
             "pictures": self.pictures,
             "partly_judged": self.partly_judged,
             "mean": _without_nan(self.mean),
-            "classes": {name: _without_nan(vars(one)) for name, one in self.items()},
+            "classes": {name: _without_nan(vars(score)) for name, score in self.items()},
         }
 
 

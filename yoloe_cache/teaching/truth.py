@@ -185,7 +185,9 @@ def _renamed(truths: list[Truth], declared: Iterable[str], names: Mapping[int, s
 
     def ours(labels: Iterable[Detection]) -> list[Detection]:
         return [
-            one._replace(name=names[ids[one.name]], id=ids[one.name]) for one in labels if one.name in ids
+            label._replace(name=names[ids[label.name]], id=ids[label.name])
+            for label in labels
+            if label.name in ids
         ]
 
     def renamed(truth: Truth) -> Truth:
@@ -193,8 +195,8 @@ def _renamed(truths: list[Truth], declared: Iterable[str], names: Mapping[int, s
             truth = truth._replace(checked_classes=[names[ids[name]] for name in theirs if name in ids])
         # An object of another class is none of ours. Where a class is complete, that goes without saying.
         unchecked = [n for n in set(ids.values()) if not truth.is_complete_for(names[n])]
-        strangers = [one for one in truth.objects if one.name not in ids]
-        rejected = [one._replace(name=names[n], id=n) for one in strangers for n in unchecked]
+        of_other_classes = [label for label in truth.objects if label.name not in ids]
+        rejected = [label._replace(name=names[n], id=n) for label in of_other_classes for n in unchecked]
         return truth._replace(
             objects=ours(truth.objects),
             rejected=ours(truth.rejected) + rejected,

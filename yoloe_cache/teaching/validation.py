@@ -41,10 +41,12 @@ class ClassFit:
         self._counts = targets.counts * targets.is_finished
         self._is_scored = targets.is_finished[self._sample.pictures]
         self._groups = np.unique([truth.group for truth in self._sample.truths], return_inverse=True)[1]
-        self._folds = self._dealt()[self._sample.pictures]
+        self._folds = self._assign_folds()[self._sample.pictures]
         self._must_change = must_change
         if must_change:  # Start from the one row that comes closest to its prompts at their threshold.
-            self._prompt = self._imitating(prompt, targets.former[None], np.ones((1, len(self._folds)), bool))
+            self._prompt = self._fit_to_logits(
+                prompt, targets.former[None], np.ones((1, len(self._folds)), bool)
+            )
 
     def draft(self) -> Matrix:
         """Fit to all the pictures, and check nothing."""
@@ -69,7 +71,7 @@ class ClassFit:
         ratings = {method: self._best_shift(self._held_out(c[1])) for method, c in candidates.items()}
         method = max(ratings, key=ratings.__getitem__)
         rows, logits = candidates[method]
-        rows = self._imitating(rows, logits + np.float32(ratings[method][1]), is_used)
+        rows = self._fit_to_logits(rows, logits + np.float32(ratings[method][1]), is_used)
         logits = self._logits(rows)
         f1_before, before = self._accuracy(targets.former)
         f1_after, after = self._accuracy(self._held_out(logits))
@@ -81,7 +83,7 @@ class ClassFit:
             rows[-1], lesson._replace(method=method, before=before, after=after, new_finds=new_finds)
         )
 
-    def _dealt(self) -> NDArray[np.intp]:
+    def _assign_folds(self) -> NDArray[np.intp]:
         """Return each picture's fold. Groups stay together, and each fold gets a like share of objects."""
         objects = Counter[int]()
         for group, count in zip(self._groups.tolist(), self._counts.tolist(), strict=True):
@@ -136,7 +138,7 @@ class ClassFit:
         f1 -= LEAD * np.abs(SHIFTS) / math.sqrt(objects)
         return float(f1.max()), float(SHIFTS[f1.argmax()])
 
-    def _imitating(self, rows: Matrix, logits: Matrix, is_used: NDArray[np.bool_]) -> Matrix:
+    def _fit_to_logits(self, rows: Matrix, logits: Matrix, is_used: NDArray[np.bool_]) -> Matrix:
         """Move the rows until they give these logits. That folds a threshold in, since an NPZ holds none."""
         is_near = _largest(-np.abs(logits[-1]), 2 * HARD_ANCHORS)
         targets = sigmoid(logits.compress(is_near, 1))

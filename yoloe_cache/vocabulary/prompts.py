@@ -36,7 +36,12 @@ class Classes(Mapping[str, list[Any]]):
 
     @property
     def images(self) -> list[Path]:
-        return [one["image"] for prompts in self.prompts.values() for one in prompts if isinstance(one, dict)]
+        return [
+            prompt["image"]
+            for prompts in self.prompts.values()
+            for prompt in prompts
+            if isinstance(prompt, dict)
+        ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +64,7 @@ def read_prompts(prompts: Prompts, template: str | None = None) -> list[tuple[st
     pairs: list[tuple[str, str | Example]]
     if isinstance(prompts, Mapping):
         labels = checked_names(list(prompts))
-        pairs = [(label, one) for label in labels for one in _prompts_of(label, prompts[label])]
+        pairs = [(label, prompt) for label in labels for prompt in _prompts_of(label, prompts[label])]
         if len(pairs) > MAX_CLASSES:
             raise ValueError(f"There are more than {MAX_CLASSES:,} prompts, which is the limit.")
     else:

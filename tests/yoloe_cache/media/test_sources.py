@@ -267,5 +267,5 @@ def test_an_address_is_refused_as_one_and_not_quoted(address):
 
 
 def test_the_folder_of_every_format_is_known_without_a_journal():
-    places = {place for one in formats.FORMATS.values() for place in one.places}
+    places = {place for form in formats.FORMATS.values() for place in form.output_roots}
     assert {place for place in places if not Path(place).suffix} == FORMAT_FOLDERS

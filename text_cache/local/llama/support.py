@@ -55,12 +55,12 @@ def try_reuse(llama: Llama) -> Layout | str:
     tokens = np.linspace(0, llama.n_vocab() - 1, 7, dtype=np.int32)[1:-1]
     try:
         llama.eval(tokens[:4].tolist())
-        three, one = context.cut(llama, 0, 3), context.cut(llama, 3, 4)
+        head, tail = context.cut(llama, 0, 3), context.cut(llama, 3, 4)
         state = context.snapshot(llama) if context.has_recurrent_layers(llama) else None
         llama.eval(tokens[4:].tolist())
         expected = context.last_logits(llama)
         context.erase(llama)
-        if not (context.append(llama, three, tokens[:3]) and context.append(llama, one, tokens[3:4])):
+        if not (context.append(llama, head, tokens[:3]) and context.append(llama, tail, tokens[3:4])):
             return "failed self-check"
         if state is not None and not context.resume(llama, state):
             return "failed self-check"
@@ -71,5 +71,5 @@ def try_reuse(llama: Llama) -> Layout | str:
         return "failed self-check"
     finally:
         context.erase(llama)
-    token_bytes = (three.nbytes - one.nbytes) // 2
-    return Layout(one.nbytes - token_bytes, token_bytes, 0 if state is None else state.nbytes)
+    token_bytes = (head.nbytes - tail.nbytes) // 2
+    return Layout(tail.nbytes - token_bytes, token_bytes, 0 if state is None else state.nbytes)

@@ -148,10 +148,9 @@ class TransformersChat(EngineChat):
         """The model's own, or one that transformers keeps for a family whose calls are not plain JSON."""
         template: Json | None = getattr(self._tokenizer, "response_template", None)
         if not template and not self._call_marks and "probe" in (written := written_call(self._render)):
-            from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS as KNOWN
-
             # Models of one architecture write calls in different ways, so each template is tried.
-            template = next((known for known in KNOWN.values() if self._reads(known, written)), None)
+            templates = upstream.known_response_templates()
+            template = next((known for known in templates if self._reads(known, written)), None)
         if template and template["fields"].keys() <= {"content", "tool_calls"} and self._thought_marks:
             thoughts = {"open": self._thought_marks.opening, "close": self._thought_marks.closing}
             return template | {"fields": template["fields"] | {"reasoning_content": thoughts}}

@@ -252,6 +252,13 @@ def _prefill(*arguments: Any, **options: Any) -> Any:
 GenerationMixin._prefill = _prefill
 
 
+def known_response_templates() -> list[dict[str, Any]]:
+    """List the templates by which transformers' own server reads each family's tool calls."""
+    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
+
+    return list(_RESPONSE_TEMPLATE_FALLBACKS.values())
+
+
 def vocabulary_size(model: Model) -> int:
     embeddings = base_of(model).get_input_embeddings()
     return max(getattr(embeddings, "num_embeddings", 0), getattr(text_config(model), "vocab_size", 0))
@@ -259,7 +266,9 @@ def vocabulary_size(model: Model) -> int:
 
 def _ropes(model: Model) -> list[dict[str, Any]]:
     parameters = getattr(text_config(model), "rope_parameters", None) or {}
-    return [one for one in (parameters, *parameters.values()) if isinstance(one, dict) and "rope_type" in one]
+    return [
+        rope for rope in (parameters, *parameters.values()) if isinstance(rope, dict) and "rope_type" in rope
+    ]
 
 
 def rope_threshold(model: Model) -> int | None:
@@ -295,7 +304,9 @@ def has_table_of_positions(model: Model) -> bool:
     if not context or _ropes(model):
         return False
     # XGLM's table grows. OPT's has two spare rows.
-    modules = [each for each in model.modules() if each is not words and not hasattr(each, "make_weights")]
+    modules = [
+        module for module in model.modules() if module is not words and not hasattr(module, "make_weights")
+    ]
     tables = [module.weight for module in modules if isinstance(module, torch.nn.Embedding)]
     tables += [buffer for module in modules for buffer in module.buffers(recurse=False) if buffer.ndim == 2]
     return any(context <= len(table) <= context + 2 for table in tables)

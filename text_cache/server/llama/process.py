@@ -60,10 +60,12 @@ class LlamaServer:
     def __init__(self, program: str, model: str, context: int | None, options: Sequence[str]) -> None:
         if not Path(model).is_file():
             raise ValueError(f"Can't load the model {model!r}: there is no such file.")
-        if taken := next((each for each in options if OUR_OPTIONS.fullmatch(each.replace("_", "-"))), None):
+        if taken := next(
+            (option for option in options if OUR_OPTIONS.fullmatch(option.replace("_", "-"))), None
+        ):
             raise ValueError(f"text-cache keeps control of llama-server's {taken}. Leave it out.")
         self._program, self._options, self.deaths = program, options, 0
-        named = [Path(re.sub(r":[-.\d]+$", "", part)) for each in options for part in each.split(",")]
+        named = [Path(re.sub(r":[-.\d]+$", "", part)) for option in options for part in option.split(",")]
         settings = Path(os.environ.get("XDG_CONFIG_HOME", "~/.config")).expanduser(), Path("/etc")
         named += [folder / "llama.cpp/config.ini" for folder in settings]
         self._files = [*shards_of(Path(model)), *filter(os.path.isfile, named)]

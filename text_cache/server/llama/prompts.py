@@ -68,7 +68,7 @@ def checked_body(server: LlamaServer, content: bytes) -> Json:
 def prompt_of(server: LlamaServer, root: str, path: str, body: Json) -> Prompt:
     try:
         chat = AS_CHAT[path](body)
-        messages = [each | {"content": _content(each.get("content"))} for each in chat["messages"]]
+        messages = [message | {"content": _content(message.get("content"))} for message in chat["messages"]]
         text = server.call("/apply-template", chat | {"messages": messages})["prompt"]
     except (ApiError, AttributeError, LookupError, TypeError):
         return Prompt(root)

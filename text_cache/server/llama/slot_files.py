@@ -87,7 +87,7 @@ class SlotFile:
         """Copy out a row for each of these tokens."""
         rows = [data[:, self._order[start:end]].swapaxes(0, 1) for _, data in self._blocks]
         nothing = np.empty((end - start, 0), np.uint8)
-        return np.hstack([nothing, *(each.reshape(end - start, -1) for each in rows)])
+        return np.hstack([nothing, *(row.reshape(end - start, -1) for row in rows)])
 
     def _read_streams(self) -> int:
         start, streams = self._offset, self._number()

@@ -33,7 +33,7 @@ class CocoWriter(Writer):
 
     def finish(self, records: Iterable[Record]) -> None:
         dataset = self.dataset
-        has_masks = any(one.polygon for record in records for one in record.detections)
+        has_masks = any(detection.polygon for record in records for detection in record.detections)
         for subset in self._parts(dataset):
             chosen = partial(dataset.only, subset, records) if subset else partial(iter, records)
             with self.folder.writing(self._file(subset)) as draft, draft.open("w") as file:
@@ -66,26 +66,26 @@ class CocoWriter(Writer):
         for _, frames in groupby(enumerate(records, 1), lambda pair: pair[1].source):
             shift = highest  # CVAT would join two videos' tracks that have the same id.
             for image_id, record in frames:
-                for one in record.detections:
-                    is_persons = record.is_persons(one)
+                for detection in record.detections:
+                    is_persons = record.is_persons(detection)
                     attributes: dict[str, Any] = {"source": "manual" if is_persons else "auto"}
-                    if one.track is not None:  # Without "keyframe", CVAT makes separate shapes.
-                        attributes |= {"track_id": shift + one.track, "keyframe": True}
-                        highest = max(highest, shift + one.track)
-                    annotation = self._annotation(one, has_masks)
+                    if detection.track is not None:  # Without "keyframe", CVAT makes separate shapes.
+                        attributes |= {"track_id": shift + detection.track, "keyframe": True}
+                        highest = max(highest, shift + detection.track)
+                    annotation = self._annotation(detection, has_masks)
                     yield {"image_id": image_id, **annotation, **_mark(is_persons), "attributes": attributes}
 
-    def _annotation(self, one: Detection, has_masks: bool) -> dict[str, Any]:
-        left, top, right, bottom = one.box
+    def _annotation(self, detection: Detection, has_masks: bool) -> dict[str, Any]:
+        left, top, right, bottom = detection.box
         return {
-            "category_id": one.id + self.id_shift,
+            "category_id": detection.id + self.id_shift,
             "bbox": [round(n, 2) for n in (left, top, right - left, bottom - top)],
-            "area": round(cv2.contourArea(np.array(one.outline, np.float32).reshape(-1, 2)), 2),
+            "area": round(cv2.contourArea(np.array(detection.outline, np.float32).reshape(-1, 2)), 2),
             "iscrowd": 0,
-            "score": round(one.confidence, 5),
+            "score": round(detection.confidence, 5),
             # Loaders want a polygon on all or none, so an object without one gets its box.
-            **({"segmentation": [[round(n, 2) for n in one.outline]]} if has_masks else {}),
-            **({} if one.track is None else {"track_id": one.track}),
+            **({"segmentation": [[round(n, 2) for n in detection.outline]]} if has_masks else {}),
+            **({} if detection.track is None else {"track_id": detection.track}),
         }
 
 
@@ -99,7 +99,9 @@ class CvatWriter(CocoWriter):
     @contextmanager
     def source(self, source: Source) -> Iterator[Callable[[Labelled], None]]:
         images = f"cvat/images/{self.dataset.subset_of(source) or CVAT_UNSPLIT}"
-        yield lambda one: write_image(self.folder, f"{images}/{image_name(self.format, one.record)}", one)
+        yield lambda labelled: write_image(
+            self.folder, f"{images}/{image_name(self.format, labelled.record)}", labelled
+        )
 
     def _parts(self, dataset: Dataset) -> Iterable[str]:
         return dataset.subsets
@@ -107,8 +109,8 @@ class CvatWriter(CocoWriter):
     def _file(self, subset: str) -> str:
         return f"cvat/annotations/instances_{subset or CVAT_UNSPLIT}.json"
 
-    def _annotation(self, one: Detection, has_masks: bool) -> dict[str, Any]:
-        return {"segmentation": [], **super()._annotation(one, has_masks)}  # Datumaro expects the key.
+    def _annotation(self, detection: Detection, has_masks: bool) -> dict[str, Any]:
+        return {"segmentation": [], **super()._annotation(detection, has_masks)}  # Datumaro expects the key.
 
 
 def image_name(form: str, record: Record) -> str:

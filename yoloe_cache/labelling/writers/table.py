@@ -24,10 +24,12 @@ class TableWriter(Writer):
             for record in records:
                 where = _as_text(record.source.name), record.number
                 subset = [self.dataset.subset_of(record.source)] if is_split else []
-                for one in record.detections:
-                    last = *["true" if record.is_persons(one) else "false"] * has_corrections, *subset
-                    what = _as_text(one.name), one.id, round(one.confidence, 5)
-                    rows.writerow([*where, *what, *(round(n, 2) for n in one.box), one.track, *last])
+                for detection in record.detections:
+                    last = *["true" if record.is_persons(detection) else "false"] * has_corrections, *subset
+                    what = _as_text(detection.name), detection.id, round(detection.confidence, 5)
+                    rows.writerow(
+                        [*where, *what, *(round(n, 2) for n in detection.box), detection.track, *last]
+                    )
 
 
 def _as_text(cell: str) -> str:

@@ -63,7 +63,7 @@ class VocWriter(Writer):
             "segmented": 0,
         }
         root = _element("annotation", header)
-        root.extend([_element("object", _object(one, record)) for one in record.detections])
+        root.extend([_element("object", _object(detection, record)) for detection in record.detections])
         ElementTree.indent(root)
         with self.folder.writing(f"{ROOT}/Annotations/{stem}.xml") as draft:
             # ASCII with character references, which reads the same in any locale.
@@ -80,20 +80,20 @@ def _image_set(subset: str) -> str:
     return f"{ROOT}/ImageSets/Main/{subset or TRAIN}.txt"
 
 
-def _object(one: Detection, record: Record) -> dict[str, Any]:
+def _object(detection: Detection, record: Record) -> dict[str, Any]:
     """Convert a box to VOC's, which counts whole pixels from 1 and includes its last pixel."""
-    left, top, right, bottom = map(round, one.box)
+    left, top, right, bottom = map(round, detection.box)
     xmin, ymin = min(left + 1, record.width), min(top + 1, record.height)
     box = {"xmin": xmin, "ymin": ymin, "xmax": max(right, xmin), "ymax": max(bottom, ymin)}
     is_at_edge = 1 in (xmin, ymin) or right >= record.width or bottom >= record.height
     return {
-        "name": one.name,
+        "name": detection.name,
         "pose": "Unspecified",
         "truncated": int(is_at_edge),
         "difficult": 0,
         "bndbox": box,
-        "score": round(one.confidence, 5),
-        **({"corrected": 1} if one.is_judged else {}),
+        "score": round(detection.confidence, 5),
+        **({"corrected": 1} if detection.is_judged else {}),
     }
 
 

@@ -69,7 +69,7 @@ class YoloWriter(Writer):
         # Ultralytics swaps the last "images" of a path, which may be a folder of the user's.
         labels = "/labels/".join(stem.rsplit("/images/", 1)) + ".txt"
         with folder.writing(labels) as draft:
-            draft.write_text("".join(self._line(one, labelled.size) for one in record.detections))
+            draft.write_text("".join(self._line(detection, labelled.size) for detection in record.detections))
         if (parent := PurePosixPath(labels).parent) not in self._label_folders:
             self._label_folders.add(parent)
             # Ultralytics' own cache of the labels notices only a change of size.
@@ -83,12 +83,12 @@ class YoloWriter(Writer):
         write_image(self.folder, stem + suffix, labelled, suits_ultralytics)
         return stem
 
-    def _line(self, one: Detection, size: tuple[int, int]) -> str:
-        numbers = (self._points(one) / size).clip(0, 1).flat
-        return " ".join([str(one.id), *(f"{n:.6f}" for n in numbers)]) + "\n"
+    def _line(self, detection: Detection, size: tuple[int, int]) -> str:
+        numbers = (self._points(detection) / size).clip(0, 1).flat
+        return " ".join([str(detection.id), *(f"{n:.6f}" for n in numbers)]) + "\n"
 
-    def _points(self, one: Detection) -> NDArray[Any]:
-        first, last = np.reshape(one.box, (2, 2))
+    def _points(self, detection: Detection) -> NDArray[Any]:
+        first, last = np.reshape(detection.box, (2, 2))
         return np.array([(first + last) / 2, last - first])
 
 
@@ -96,8 +96,8 @@ class YoloPolygonWriter(YoloWriter):
     root = "yolo-seg"
     has_class_lists = False
 
-    def _points(self, one: Detection) -> NDArray[Any]:
-        return np.reshape(one.outline, (-1, 2))
+    def _points(self, detection: Detection) -> NDArray[Any]:
+        return np.reshape(detection.outline, (-1, 2))
 
 
 class FlatYoloWriter(YoloWriter):

@@ -60,11 +60,15 @@ class Video:
     """Can be read once."""
 
     def __init__(self, path: str, container: InputContainer) -> None:
-        streams = [one for one in container.streams.video if not one.disposition & Disposition.attached_pic]
+        streams = [
+            candidate
+            for candidate in container.streams.video
+            if not candidate.disposition & Disposition.attached_pic
+        ]
         if not streams:
             raise ValueError("it has sound but no video" if container.streams.audio else NOT_A_VIDEO)
         best = container.streams.best("video")
-        self.stream = stream = next((one for one in streams if one is best), streams[0])
+        self.stream = stream = next((candidate for candidate in streams if candidate is best), streams[0])
         if not stream.codec_context:
             raise ValueError("its video is in a codec that can't be read here")
         check_size(path, stream.codec_context.width, stream.codec_context.height)

@@ -44,17 +44,17 @@ def list_yolo(file: Path, split: Split) -> Listing:
     # CVAT has a key for each subset, whatever people called it. Ultralytics' own keys come last, and win.
     keys = [key for key in data if usual_split(key) or (data[key] == f"{key}.txt" and key != "names")]
     keys.sort(key=lambda key: key == usual_split(key))
-    parts = {split_name(key): places for key in keys if (places := _places(data[key]))}
+    parts = {split_name(key): entries for key in keys if (entries := _path_list(data[key]))}
     if not parts or "names" not in data:
         raise ValueError(f"{file} is no YOLO data set: it needs `names`, and pictures in `train` or `val`.")
-    places = [place for part in parts.values() for place in part]
-    root = _root(file, next(iter(_places(data.get("path"))), ""), places)
-    found = _locations(root, places)
+    entries = [entry for part in parts.values() for entry in part]
+    root = _root(file, next(iter(_path_list(data.get("path"))), ""), entries)
+    found = _locations(root, entries)
     pictures = _pictures(file, root, parts[split.name], found) if split.among(parts) else []
     if not pictures and split.asked in (None, EVERY_SPLIT):
-        pictures = _pictures(file, root, found or places, found)
-        for place in sorted(places - found.keys()):  # Roboflow names all three splits, whichever it wrote.
-            warnings.warn(f"{file} names {place!r}, which isn't there and is left out.", stacklevel=2)
+        pictures = _pictures(file, root, found or entries, found)
+        for entry in sorted(entries - found.keys()):  # Roboflow names all three splits, whichever it wrote.
+            warnings.warn(f"{file} names {entry!r}, which isn't there and is left out.", stacklevel=2)
     listing = _listing(file, pictures, _names(file, data["names"]), _keypoint_numbers(file, data))
     return listing._replace(is_model_labelled=f"# description: {MODEL_LABELLED}" in text)
 
@@ -82,25 +82,25 @@ def _names(file: Path, listed: Any) -> dict[int, str]:
 
 
 def _keypoint_numbers(file: Path, data: dict[str, Any]) -> int:
-    shape = _places(data.get("kpt_shape")) or ["0", "0"]
+    shape = _path_list(data.get("kpt_shape")) or ["0", "0"]
     if len(shape) != 2 or not all(map(str.isdecimal, shape)):
         raise ValueError(f"{file}: `kpt_shape` takes two whole numbers, such as [17, 3].")
     return math.prod(map(int, shape))
 
 
-def _places(value: Any) -> list[str]:
+def _path_list(value: Any) -> list[str]:
     texts = value if isinstance(value, list) else [value]
     return [
         text.strip().replace("\\", "/") for text in texts if isinstance(text, str) and text not in YAML_NULLS
     ]
 
 
-def _root(file: Path, stated: str, places: list[str]) -> Path:
+def _root(file: Path, stated: str, entries: list[str]) -> Path:
     """Find the one folder that all splits start from. Ultralytics takes `path` from the current folder."""
     path = Path(os.path.expanduser(stated))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if roots := existing([file.parent / path, path, "datasets" / path] if stated else [file.parent]):
         # CVAT writes `path: .` for the file's own folder, so that comes first.
-        roots = [root for root in roots if any(_locate(root, place) for place in places)] or roots[:1]
+        roots = [root for root in roots if any(_locate(root, entry) for entry in entries)] or roots[:1]
         return only_one(roots, f"`path` in {file}") if path.name else roots[0]
     # It is that of the computer on which the data set was made.
     root = existing([*(file.parent / tail for tail in tails(stated)), file.parent])[0]
@@ -109,35 +109,37 @@ def _root(file: Path, stated: str, places: list[str]) -> Path:
     return root
 
 
-def _locate(root: Path, place: str) -> Path | None:
+def _locate(root: Path, entry: str) -> Path | None:
     """Find the longest end of a path that is there. One that has lost its split's name is another folder."""
-    name = usual_split(*PurePosixPath(place).parts[:-4:-1])
-    ends = [end for end in tails(place) if not name or name in map(usual_split, end.split("/"))]
+    name = usual_split(*PurePosixPath(entry).parts[:-4:-1])
+    ends = [end for end in tails(entry) if not name or name in map(usual_split, end.split("/"))]
     return next(iter(existing(root / end for end in ends)), None)
 
 
-def _locations(root: Path, places: list[str]) -> dict[str, Path]:
+def _locations(root: Path, entries: list[str]) -> dict[str, Path]:
     """Locate the splits. One that is missing must not be shortened to a folder with another in it."""
-    found = {place: path for place in places if (path := _locate(root, place))}
+    found = {entry: path for entry in entries if (path := _locate(root, entry))}
     return {
-        place: Path(absolute(path))
-        for place, path in found.items()
-        if path == root / place or sum(other.is_relative_to(path) for other in found.values()) == 1
+        entry: Path(absolute(path))
+        for entry, path in found.items()
+        if path == root / entry or sum(other.is_relative_to(path) for other in found.values()) == 1
     }
 
 
-def _pictures(file: Path, root: Path, places: Iterable[str], found: Mapping[str, Path]) -> list[Path]:
+def _pictures(file: Path, root: Path, entries: Iterable[str], found: Mapping[str, Path]) -> list[Path]:
     pictures = []
-    for place in places:
-        if not (path := found.get(place)):
-            raise ValueError(f"{file} names {place!r}, but there is no {root / place}. Give another split.")
+    for entry in entries:
+        if not (path := found.get(entry)):
+            raise ValueError(f"{file} names {entry!r}, but there is no {root / entry}. Give another split.")
         pictures += files_under(path) if path.is_dir() else _listed(path, root)
     return pictures
 
 
 def _listed(file: Path, root: Path) -> list[Path]:
     pictures = {}
-    for line in _places([line.strip() for line in read_text(file).splitlines() if not line.startswith("#")]):
+    for line in _path_list(
+        [line.strip() for line in read_text(file).splitlines() if not line.startswith("#")]
+    ):
         found = existing([file.parent / line, root / line])[:1]
         if not found:  # CVAT puts data/ before each path, and Ultralytics starts from the current folder.
             found = list(filter(None, [_locate(file.parent, line) or _locate(root, line)]))
@@ -175,7 +177,7 @@ def _misnamed(expected: Mapping[Path, Path]) -> dict[Path, Path]:
         for picture, file in expected.items()
         for name in (picture.stem, picture.name)
     }
-    found, strays = [], []
+    found, unmatched = [], []
     for pictures, labels in dict.fromkeys(
         (picture.parent, file.parent) for picture, file in expected.items()
     ):
@@ -187,11 +189,11 @@ def _misnamed(expected: Mapping[Path, Path]) -> dict[Path, Path]:
             if picture := next(filter(None, map(waiting.get, keys)), None):
                 found.append((file, picture))
             elif labels != pictures:
-                strays.append(file)
+                unmatched.append(file)
     check_distinct(found)
-    if strays and len(found) < len(expected):
+    if unmatched and len(found) < len(expected):
         warnings.warn(
-            f"No picture has the name of {strays[0]} ({len(strays):,} such files), while some pictures "
+            f"No picture has the name of {unmatched[0]} ({len(unmatched):,} such files), while some pictures "
             "have no label file and count as empty.",
             stacklevel=2,
         )

@@ -52,7 +52,11 @@ def document_entries(document: Any, doubts: list[Doubt]) -> list[ClassEntry]:
 def _among_settings(settings: dict[str, Any], doubts: list[Doubt], depth: int = 0) -> list[ClassEntry] | None:
     """Find the classes under a key such as `names`, here or in a section, unless the keys are labels."""
     if (key := _key_of_classes(settings, doubts, is_section=depth > 0)) is None:
-        sections = [one for one in settings.values() if isinstance(one, dict) and not _describes_label(one)]
+        sections = [
+            section
+            for section in settings.values()
+            if isinstance(section, dict) and not _describes_label(section)
+        ]
         found = (_among_settings(section, doubts, depth + 1) for section in sections if depth < 3)
         lists = [entries for entries in found if entries is not None]
         if any(entries != lists[0] for entries in lists):
@@ -196,7 +200,7 @@ def _label_entry(label: str, value: Any) -> ClassEntry:
         cause = f"a label may have prompts, conf, id, or an image and boxes, but no {shown(unknown[0])}."
         raise ClassFileError(unknown[0], cause)
     prompts = _prompts(value.get("prompts"))
-    if example := {field: one for field, one in value.items() if field in ("image", "boxes")}:
+    if example := {field: content for field, content in value.items() if field in ("image", "boxes")}:
         prompts = [*(prompts or []), example]
     return ClassEntry(label, value.get("id"), prompts, value.get("conf"))
 

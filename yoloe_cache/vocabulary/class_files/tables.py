@@ -45,7 +45,8 @@ def find_delimiter(lines: list[Text], suffix: str) -> str | None:
             raise ClassFileError(line, "these look like headings. Put tabs or commas between the columns.")
     if suffix == ".csv":
         unquoted = [re.sub(r'"[^"]*"', "", line) for line in lines[: 2 * MAX_TITLE_ROWS]]
-        counts = {one: sum(one in line for line in unquoted) for one in "\t;|,"}  # The rarer wins a tie.
+        # The rarer wins a tie.
+        counts = {separator: sum(separator in line for line in unquoted) for separator in "\t;|,"}
         return max(counts, key=counts.__getitem__) if any(counts.values()) else ","
     if suffix == ".tsv" or any("\t" in line for line in lines):
         return "\t"

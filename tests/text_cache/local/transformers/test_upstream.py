@@ -24,6 +24,10 @@ def test_forward_and_generate_fill_and_return_the_cache_under_one_name():
     assert result[upstream.CACHE] is cache and cache.get_seq_length() == 6
 
 
+def test_some_known_response_templates_read_tool_calls():
+    assert any("tool_calls" in template["fields"] for template in upstream.known_response_templates())
+
+
 def test_a_modules_contents_and_a_tensors_version():
     norm = torch.nn.BatchNorm1d(2)
     assert upstream.contents(torch.nn.Sequential(norm)) == ([norm], [])

@@ -50,7 +50,10 @@ def find_rotations(
             if width <= start.shape[-1]:
                 moved[rotation] = start.clone()
                 rotation.apply(moved[rotation], *rotation.turns(model, torch.tensor([distance])))
-        errors = {one: float((kv.float() - goal).norm() / goal.float().norm()) for one, kv in moved.items()}
+        errors = {
+            candidate: float((kv.float() - goal).norm() / goal.float().norm())
+            for candidate, kv in moved.items()
+        }
         closest = min(errors, key=errors.__getitem__)
         if not errors[closest] <= tolerance:
             return None

@@ -72,7 +72,7 @@ def select(schema: Schema, use: Iterable[str], slots: Mapping[str, str]) -> tupl
     chosen: dict[str, Module] = {}
     for name in map(_normal, use):
         if (module := schema._modules.get(name)) is None:
-            if alternatives := [one.name for one in modules_of(schema) if one.place == name]:
+            if alternatives := [module.name for module in modules_of(schema) if module.place == name]:
                 raise ValueError(f"{name!r} is a union. Use one of: {_listed(alternatives)}.")
             raise ValueError(f"The schema has no module {name!r}. It has: {_listed(schema.names)}.")
         if (rival := chosen.setdefault(module.place, module)) is not module:

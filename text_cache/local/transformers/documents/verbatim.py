@@ -38,7 +38,7 @@ def _values(events: list[Any]) -> Iterator[tuple[list[Any], Any]]:
         elif isinstance(event, yaml.NodeEvent) and keys[-1] is None:
             keys[-1] = event
         elif isinstance(event, yaml.NodeEvent):
-            if all(isinstance(one, yaml.ScalarEvent) for one in (*keys, event)):
+            if all(isinstance(node, yaml.ScalarEvent) for node in (*keys, event)):
                 yield keys, event
             keys[-1] = None
 
@@ -47,7 +47,9 @@ def _problem(source: str, key: Any, value: Any, aliases: set[str | None]) -> str
     start, end = value.start_mark.index, value.end_mark.index
     if value.style == '"':
         typed = source[start:end]
-        if _WINDOWS_PATH.search(typed) or any(one not in _USUAL_ESCAPES for one in _ESCAPE.findall(typed)):
+        if _WINDOWS_PATH.search(typed) or any(
+            escape not in _USUAL_ESCAPES for escape in _ESCAPE.findall(typed)
+        ):
             return "has a backslash that YAML reads as an escape. Double it, or write the text under `|`"
     if value.style in ("'", '"'):
         if source[end : end + 1] == "#":
