@@ -156,7 +156,7 @@ class ClassTargets:
         Before any box is rejected, size is the only sign of what a few drawn boxes don't stand for.
         """
         boxes = self.sample.boxes
-        sizes = np.log(np.maximum(boxes[:, 2:] - boxes[:, :2], 1)).mean(1)
+        sizes: Matrix = np.log(np.maximum(boxes[:, 2:] - boxes[:, :2], 1)).mean(1)
         if len(self._starts) < 2:  # One object doesn't show how much the sizes vary.
             return np.zeros_like(sizes)
         known = sizes[self._good]
