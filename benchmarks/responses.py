@@ -19,9 +19,9 @@ from tests.support.providers import provider, run_agent
 from tests.support.questions import asking
 from text_cache import ResponseCache
 from text_cache.responses.cache import DEFAULT_MODEL
-from text_cache.responses.entries import ResponseEntry
-from text_cache.responses.requests import KeyedRequest
+from text_cache.responses.request import KeyedRequest
 from text_cache.responses.semantic.index import QuestionIndex
+from text_cache.responses.store import ResponseEntry
 
 ENTRIES = int(sys.argv[1]) if sys.argv[1:] else 100_000
 EMBEDDED, REPEATS = 500, 51

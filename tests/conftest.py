@@ -22,7 +22,7 @@ gc.set_threshold(100_000)  # Each full collection walks all of torch and transfo
 HASHING_WEIGHTS = (
     "cache_core.digests",
     "text_cache.local.transformers.kv.fingerprint",
-    "text_cache.responses.semantic.embedder",
+    "text_cache.responses.semantic.models",
     "yoloe_cache.upstream.networks",
 )
 
@@ -90,7 +90,7 @@ def _loaded():
 def shared_models(monkeypatch, _loaded):
     """Real text models are loaded once for all tests that ask for this, so they must not change them."""
     from text_cache.local.transformers import loading
-    from text_cache.responses.semantic import judge, matcher
+    from text_cache.responses.semantic import matcher
 
     def once(load):
         def remembered(*arguments):
@@ -100,7 +100,7 @@ def shared_models(monkeypatch, _loaded):
 
         return remembered
 
-    for module, name in ((loading, "load"), (matcher, "Embedder"), (judge, "EntailmentModel")):
+    for module, name in ((loading, "load"), (matcher, "Embedder"), (matcher, "EntailmentModel")):
         monkeypatch.setattr(module, name, once(getattr(module, name)))
 
 

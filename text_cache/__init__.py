@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 from cache_core.installs import needing_extra, needing_full_install
 from text_cache.local.transformers.documents.schema import Schema
 from text_cache.responses.cache import ResponseCache
-from text_cache.responses.differences import first_difference
-from text_cache.responses.misses import OfflineError
+from text_cache.responses.inspect import OfflineError, first_difference
 from text_cache.responses.usage import Prices
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from tests.formats.write_responses_fixture import REQUEST
 from tests.support.providers import chat_answer
 from tests.support.sdks import HELLO, offline_openai
 from text_cache import ResponseCache
-from text_cache.responses.entries import Details
+from text_cache.responses.store import Details
 
 
 def opened(name):

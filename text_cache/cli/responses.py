@@ -11,7 +11,7 @@ from cache_core.console import Command, cache_option, json_option, printable
 from cache_core.stores.locations import MEMORY, resolve_location
 from text_cache.cli.durations import duration
 from text_cache.responses.cache import ResponseCache
-from text_cache.responses.catalog import StoredResponse
+from text_cache.responses.inspect import StoredResponse
 from text_cache.responses.usage import Prices
 
 SHOWN_CHARACTERS = 60

@@ -1,7 +1,7 @@
 """`ResponseCache`: a response is paid for once."""
 
-import json
 import os
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,25 +13,16 @@ from cache_core.checks import checked_ttl
 from cache_core.files import user_path
 from cache_core.installs import needing_extra
 from cache_core.stores.locations import MEMORY, Location, resolve_location
-from text_cache.responses import misses, recordings
-from text_cache.responses.calling import Caller
-from text_cache.responses.calls import Call, StoreIf, checked_tags
-from text_cache.responses.catalog import (
-    Selection,
-    StoredResponse,
-    entry_at,
-    every_entry,
-    failing_with_the_store,
-    missed_request,
-)
-from text_cache.responses.entries import ResponseCodec, ResponseEntry
+from text_cache.responses import inspect, recordings
+from text_cache.responses.flow import Awaiting, Blocking, Caller, Options, SingleFlight, run_blocking
 from text_cache.responses.http import clients
+from text_cache.responses.http.deletions import MAX_RECENT_DELETIONS, RecentDeletions
 from text_cache.responses.http.exchange import Settings
-from text_cache.responses.pending import Pending
+from text_cache.responses.inspect import Explanation, Selection, StoredResponse, raising_store_errors
+from text_cache.responses.request import Call, StoreIf, checked_tags
 from text_cache.responses.semantic.index import delete_snapshots
-from text_cache.responses.store import LATEST, Hit, ResponseStore
+from text_cache.responses.store import LATEST, Hit, ResponseCodec, ResponseEntry, ResponseStore
 from text_cache.responses.usage import SENT_INPUT, Prices, Savings, sent_counts, usage_of
-from text_cache.responses.waiting import Awaiting, Blocking, run_blocking
 
 if TYPE_CHECKING:
     from text_cache.responses.semantic.matcher import Matcher
@@ -118,8 +109,9 @@ class ResponseCache:
             _names(endings),
         )
         self._store_if = store_if
-        self._pending = Pending()
-        self._settings = partial(Settings, self._store, self._pending, _names(ignored_headers))
+        self._flights = SingleFlight()
+        deletions: RecentDeletions = deque(maxlen=MAX_RECENT_DELETIONS)
+        self._settings = partial(Settings, self._store, self._flights, deletions, _names(ignored_headers))
 
     def get(
         self, request: Mapping[str, Any], *, salt: str | None = None, endpoint: str = "", sample: int = 0
@@ -166,9 +158,10 @@ class ResponseCache:
         async def blocking(request: Request) -> Any:
             return call(request)
 
-        keyed = partial(Call.of, request, salt, endpoint, sample, tags, ttl)
-        caller = Caller(self._store, self._pending, store_if or self._store_if, Blocking())
-        return run_blocking(caller.get_or_call(request, keyed, blocking, bypass, refresh, replayable))
+        make_call = partial(Call.of, request, salt, endpoint, sample, tags, ttl)
+        caller = Caller(self._store, self._flights, store_if or self._store_if, Blocking())
+        options = Options(self._store.is_offline, bypass, refresh, replayable)
+        return run_blocking(caller.get_or_call(request, options, make_call, blocking))
 
     async def aget_or_call(
         self,
@@ -186,9 +179,10 @@ class ResponseCache:
         store_if: StoreIf | None = None,
     ) -> Any:
         """Do as `get_or_call`, with an async `call`. A loop's tasks with equal requests make one call."""
-        keyed = partial(Call.of, request, salt, endpoint, sample, tags, ttl)
-        caller = Caller(self._store, self._pending, store_if or self._store_if, Awaiting())
-        return await caller.get_or_call(request, keyed, call, bypass, refresh, replayable)
+        make_call = partial(Call.of, request, salt, endpoint, sample, tags, ttl)
+        caller = Caller(self._store, self._flights, store_if or self._store_if, Awaiting())
+        options = Options(self._store.is_offline, bypass, refresh, replayable)
+        return await caller.get_or_call(request, options, make_call, call)
 
     def report(self, hit: Hit) -> None:
         """Never serve this wrong hit again. An exact one is deleted; a semantic one keeps its question."""
@@ -245,14 +239,14 @@ class ResponseCache:
     ) -> Sequence[StoredResponse]:
         """Return the entries that meet all given conditions, newest first, without their responses."""
         selection = Selection(salt, tag, model, older_than)
-        with failing_with_the_store(self.cache):
-            found = [StoredResponse.of(*one) for one in selection.of(self.cache)]
+        with raising_store_errors(self.cache):
+            found = [StoredResponse.of(key, entry) for key, entry in selection.of(self.cache)]
         return sorted(found, key=lambda entry: entry.stored_at or 0, reverse=True)
 
     def show(self, key: str) -> StoredResponse:
         """Return the entry whose key starts with `key`, with its response."""
-        with failing_with_the_store(self.cache):
-            return StoredResponse.of(*entry_at(self.cache, key), with_response=True)
+        with raising_store_errors(self.cache):
+            return StoredResponse.of(*inspect.entry_at(self.cache, key), with_response=True)
 
     def erase(
         self,
@@ -270,8 +264,9 @@ class ResponseCache:
         selection = Selection(salt, tag, model, older_than)
         if bool(key) == (selection != Selection()):
             raise ValueError("Say what to erase: either a key, or any of a salt, a tag, a model and an age.")
-        with failing_with_the_store(self.cache, "Entries may be left. Erase them again when it works."):
-            keys = [entry_at(self.cache, key)[0]] if key else [found for found, _ in selection.of(self.cache)]
+        with raising_store_errors(self.cache, "Entries may be left. Erase them again when it works."):
+            chosen = [inspect.entry_at(self.cache, key)] if key else selection.of(self.cache)
+            keys = [found for found, _ in chosen]
             self.cache.delete_many(keys)
             self._store.unanswered.delete(LATEST)
             if keys:
@@ -285,27 +280,26 @@ class ResponseCache:
         salt: str | None = None,
         endpoint: str = "",
         sample: int = 0,
-    ) -> misses.Explanation:
+    ) -> Explanation:
         """Tell how a request differs from the nearest other stored one.
 
         Give the request, or the key in a response's header. The default is the latest miss.
         """
-        with failing_with_the_store(self.cache):
+        with raising_store_errors(self.cache):
             if request is not None and not isinstance(request, str):
-                return self._store.explain(Call.of(request, salt, endpoint, sample))
-            key, details = missed_request(self.cache, self._store.unanswered.get(LATEST), request)
-            others = (other for other in every_entry(self.cache) if other[0] != key)
-            return misses.nearest(json.loads(details.request), details.context, others)
+                return inspect.explain_call(self._store, Call.of(request, salt, endpoint, sample))
+            return inspect.explain_miss(self._store, request)
 
     def export_recordings(self, folder: str | os.PathLike[str], **conditions: Any) -> int:
         """Write the entries that meet `list`'s conditions as files, and return how many there were."""
-        with failing_with_the_store(self.cache):
-            return recordings.write(user_path(folder), (e for _, e in Selection(**conditions).of(self.cache)))
+        with raising_store_errors(self.cache):
+            entries = (entry for _, entry in Selection(**conditions).of(self.cache))
+            return recordings.write(user_path(folder), entries)
 
     def import_recordings(self, folder: str | os.PathLike[str]) -> int:
         """Load exported files, and return how many. They never expire, and answer under any credential."""
         entries = dict(recordings.read(user_path(folder)))
-        with failing_with_the_store(self.cache):
+        with raising_store_errors(self.cache):
             self.cache.put_many(entries)
             if lost := len(entries.keys() - set(self.cache.keys())):
                 raise ValueError(f"{lost:,} recordings don't fit in the cache's budget. Raise it.")
@@ -316,7 +310,7 @@ class ResponseCache:
 
         Give one set of prices, or a set for each model. Without any, the unit is an uncached input token.
         """
-        with failing_with_the_store(self.cache):
+        with raising_store_errors(self.cache):
             return Savings.of(self.cache.shared_counters(), prices or Prices())
 
     def provider_usage(self, prices: Prices | None = None) -> Savings:

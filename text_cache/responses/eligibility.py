@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from text_cache.responses.requests import is_prewarm
+from text_cache.responses.request import is_prewarm
 
 # Each reason names a counter, so none holds text from the request.
 PROVIDER_TOOL = "provider tool"
@@ -94,7 +94,7 @@ def is_chat_request(request: Mapping[str, Any]) -> bool:
     has_model = isinstance(request.get("model"), str)
     if isinstance(messages := request.get("messages"), list | tuple):
         # Azure, Bedrock and Vertex have the model in the path.
-        return has_model or any(isinstance(one, Mapping) and "role" in one for one in messages)
+        return has_model or any(isinstance(message, Mapping) and "role" in message for message in messages)
     if isinstance(prompt := request.get("prompt"), Mapping) and "id" in prompt:
         return True
     if isinstance(request.get("input"), str | list | tuple):
@@ -146,7 +146,7 @@ def _check_other_field(name: str, value: Any) -> str | None:
     if isinstance(value, str):
         return BY_ADDRESS if value.startswith(("http://", "https://")) and name != "user" else None
     numbers = value if isinstance(value, list | tuple) else [value]
-    return None if all(isinstance(one, int | float) for one in numbers) else UNKNOWN_FIELD
+    return None if all(isinstance(number, int | float) for number in numbers) else UNKNOWN_FIELD
 
 
 def _check_model(model: Any) -> str | None:

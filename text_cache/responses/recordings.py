@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from cache_core.files import replacing
-from text_cache.responses.entries import Details, ResponseEntry
+from text_cache.responses.store import Details, ResponseEntry
 
 FORMAT, VERSION = "text-cache recording", 1
 MAX_FILE_BYTES = 2**28
@@ -72,12 +72,21 @@ def read(folder: Path) -> Iterator[tuple[str, ResponseEntry]]:
         if file.name.startswith(".") or not file.is_file():
             continue
         try:
-            one = _parsed(file)
+            recording = _parsed(file)
         except (ValueError, msgspec.ValidationError, RecursionError) as error:
             raise ValueError(f"{file} can't be read as a recording: {error}") from error
-        facts = one.model, one.tags, one.context, json.dumps(one.request), one.output_tokens
-        details = Details(time.time(), None, *facts, one.key, one.flaw, one.status)
-        yield one.key, ResponseEntry(json.dumps(one.response).encode(), one.tokens, None, details)
+        facts = (
+            recording.model,
+            recording.tags,
+            recording.context,
+            json.dumps(recording.request),
+            recording.output_tokens,
+        )
+        details = Details(time.time(), None, *facts, recording.key, recording.flaw, recording.status)
+        yield (
+            recording.key,
+            ResponseEntry(json.dumps(recording.response).encode(), recording.tokens, None, details),
+        )
 
 
 def _parsed(file: Path) -> _Recording:

@@ -1,29 +1,79 @@
-"""Finding, storing and counting responses. Every way into the response cache ends here."""
+"""A stored response, and finding, storing and counting them. Every way into the cache ends here."""
 
 import json
 import time
 import warnings
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
-from cache_core import Cache
+import numpy as np
+from numpy.typing import NDArray
+
+from cache_core import Cache, Codec, packing
 from cache_core.budget import MB
-from text_cache.responses import usage as usages
-from text_cache.responses.calls import Call
-from text_cache.responses.catalog import every_entry
-from text_cache.responses.deletions import Deletion
-from text_cache.responses.entries import Details, Question, ResponseEntry
-from text_cache.responses.excerpts import excerpt
-from text_cache.responses.misses import Explanation, explain_call
-from text_cache.responses.requests import KeyedRequest, Unmatchable
+from text_cache.responses.request import Call, KeyedRequest, Unmatchable, excerpt
+from text_cache.responses.usage import replayed_counts, token_counts
 
 MAX_RESPONSE_BYTES = 64 * MB
 # The flaws that a test may expect.
 REFUSALS = ("filtered", "empty", "cut off", "invalid JSON", "refused request")
 LATEST = "latest"
+ENTRIES_AT_ONCE = 500
+
+
+class Question(NamedTuple):
+    scope: str  # All else in the request, and the embedding model.
+    text: str
+    vector: NDArray[np.float32]
+
+
+class Details(NamedTuple):
+    """These facts serve to list, erase and explain an entry. Older entries have none."""
+
+    stored_at: float
+    expires_at: float | None
+    model: str
+    tags: list[str]
+    context: dict[str, str]  # Hashes of the key's other parts, such as the salt.
+    request: str  # An excerpt, as JSON that a hit needn't parse.
+    output_tokens: int
+    recording_key: str | None = None  # Its key as a recording, in which no credential has a part.
+    flaw: str | None = None  # Of a refusal, which only a recording run keeps.
+    status: int = 200
+
+
+class ResponseEntry(NamedTuple):
+    body: bytes  # JSON, so that each hit gets objects of its own.
+    tokens: int  # What the response was billed.
+    question: Question | None
+    details: Details | None = None
+
+
+class ResponseCodec(Codec[ResponseEntry]):
+    def encode(self, value: ResponseEntry) -> bytes:
+        body = np.frombuffer(value.body, np.uint8)
+        notes = {"tokens": value.tokens, "details": value.details}
+        if value.question is None:
+            return packing.pack([body], notes)
+        scope, text, vector = value.question
+        return packing.pack([body, vector], notes | {"scope": scope, "question": text})
+
+    def decode(self, data: memoryview) -> ResponseEntry:
+        (body, *vector), notes = packing.unpack(data)
+        question = Question(notes["scope"], notes["question"], vector[0].copy()) if vector else None
+        details = Details(*notes["details"][: len(Details._fields)]) if notes.get("details") else None
+        return ResponseEntry(body.tobytes(), notes["tokens"], question, details)
+
+    def size(self, value: ResponseEntry) -> int:
+        question, details = value.question, value.details
+        return (
+            len(value.body)
+            + (len(question.text) + question.vector.nbytes if question else 0)
+            + (len(details.request) if details else 0)
+        )
 
 
 @dataclass(frozen=True)
@@ -44,7 +94,7 @@ Answered = tuple[Call, Any, Any]  # With its response and the provider's usage.
 class QuestionMatcher(Protocol):
     """What `semantic.Matcher` does for the store."""
 
-    def question(self, identity: KeyedRequest) -> Question: ...
+    def question(self, request: KeyedRequest) -> Question: ...
     def add(self, key: str, question: Question) -> None: ...
     def candidates(self, asked: Question) -> Iterator[tuple[str, ResponseEntry, float, str | None]]: ...
     def report(self, asked: str, matched: str) -> None: ...
@@ -60,15 +110,13 @@ class ResponseStore:
     is_offline: bool
     keeps_refusals: bool
     endings: frozenset[str]
-    # The latest deletions, each with its time. One may concern an answer that is still arriving.
-    deletions: deque[tuple[float, Deletion]] = field(default_factory=lambda: deque(maxlen=1000))
 
     def get(self, call: Call) -> Hit | None:
         return self.get_many([call])[0]
 
     def get_many(self, calls: Sequence[Call]) -> list[Hit | None]:
-        found, fetched = self.cache.peek_many([one.key for call in calls for one in call.spellings])
-        hits = [self._exact(call, [one.key for one in call.spellings], found, fetched) for call in calls]
+        found, fetched = self.cache.peek_many([key for call in calls for key in call.keys])
+        hits = [self._exact(call, call.keys, found, fetched) for call in calls]
         if missed := [call.recording_key for call, hit in zip(calls, hits, strict=True) if not hit]:
             found, fetched = self.cache.peek_many(missed)
         return [
@@ -83,7 +131,7 @@ class ResponseStore:
         for key, entry in entries.items():
             if self.matcher and entry.question:
                 self.matcher.add(key, entry.question)
-        self._delete([former.key for call, _, _ in answers for former in call.spellings[1:]])
+        self._delete([key for call, _, _ in answers for key in call.keys[1:]])
 
     def keep(
         self,
@@ -99,38 +147,25 @@ class ResponseStore:
         if flaw and not (self.keeps_refusals and flaw in REFUSALS):
             self.cache.count({f"not stored: {flaw}": 1})
             self.note_unanswered(answers[0][0])
-        elif is_wanted and not _holds(is_wanted):
+        elif is_wanted and not _store_if_accepts(is_wanted):
             self.cache.count({"not stored: store_if": 1})
         else:
             try:
                 self.put_many(answers, flaw, status)
             except (TypeError, ValueError) as error:
                 # After a refresh, the former response is outdated.
-                self._delete([one.key for call, _, _ in answers for one in call.spellings])
+                self._delete([key for call, _, _ in answers for key in call.keys])
                 warnings.warn(f"A response is not cached. {error}", stacklevel=2)
 
     def note_unanswered(self, call: Call) -> None:
         entry = self._entry(replace(call, by_meaning=False), call.request.key, None)
         self.unanswered.put_many({LATEST: entry}, ttl=self._lifetime(call))
 
-    def count_bypass(self, reason: str) -> None:
+    def count_bypass(self, reason: str | None) -> None:
         self.cache.count({"bypasses": 1, f"bypass: {reason}": 1})
 
-    def explain(self, call: Call, is_private: bool = False) -> Explanation:
-        return explain_call(call, self.excerpt_characters, every_entry(self.cache), is_private)
-
-    def offline_message(self, call: Call, bypass: str | None, is_private: bool) -> str:
-        self.note_unanswered(call)
-        hint = f"\nA recording run passes such a request on ({bypass}), unless it is marked replayable."
-        explanation = self.explain(call, is_private)
-        message = f"The cache is offline, and this request has no recording. {explanation}"
-        if is_private and explanation.key is None:
-            message += " Requests with another credential or salt aren't compared."
-        return message + hint if bypass else message
-
-    def forget(self, deletion: Deletion) -> None:
-        self.deletions.append((time.monotonic(), deletion))
-        self._delete([key for key, entry in every_entry(self.cache) if deletion.erases(entry)])
+    def delete_where(self, condition: Callable[[ResponseEntry], bool]) -> None:
+        self._delete([key for key, entry in every_entry(self.cache) if condition(entry)])
 
     def report(self, hit: Hit) -> None:
         if self.matcher and hit._asked is not None and hit.question is not None:
@@ -142,7 +177,7 @@ class ResponseStore:
         self, call: Call, keys: list[str], found: dict[str, ResponseEntry], fetched: set[str]
     ) -> Hit | None:
         for key in keys:
-            if (entry := found.get(key)) and self._suits(entry, call):
+            if (entry := found.get(key)) and self._is_usable(entry, call):
                 hit = Hit(json.loads(entry.body), "exact", _key=key, _details=entry.details, _body=entry.body)
                 return self._counted(hit, entry, call, key not in fetched)
         return None
@@ -150,7 +185,7 @@ class ResponseStore:
     def _lifetime(self, call: Call) -> float | None:
         return self.ttl if call.ttl is None else call.ttl
 
-    def _suits(self, entry: ResponseEntry, call: Call) -> bool:
+    def _is_usable(self, entry: ResponseEntry, call: Call) -> bool:
         details = entry.details
         if call.ttl and not self.is_offline and (not details or time.time() - details.stored_at > call.ttl):
             return False
@@ -167,7 +202,7 @@ class ResponseStore:
         refusals: Counter[str] = Counter()
         try:
             for asked, key, entry, score, refusal in self._candidates(call):
-                if refusal is None and entry.question and self._suits(entry, call):
+                if refusal is None and entry.question and self._is_usable(entry, call):
                     body, matched = json.loads(entry.body), entry.question.text
                     hit = Hit(body, "semantic", score, matched, key, asked.text, entry.details, entry.body)
                     return self._counted(hit, entry, call, self.cache.namespace.default_hot_bytes > 0)
@@ -179,13 +214,13 @@ class ResponseStore:
 
     def _candidates(self, call: Call) -> Iterator[tuple[Question, str, ResponseEntry, float, str | None]]:
         if self.matcher and call.by_meaning:
-            for asked in map(self.matcher.question, call.spellings):
+            for asked in map(self.matcher.question, call.variants):
                 for candidate in self.matcher.candidates(asked):
                     yield asked, *candidate
 
     def _counted(self, hit: Hit, entry: ResponseEntry, call: Call, was_hot: bool) -> Hit:
         output_tokens = entry.details.output_tokens if entry.details else 0
-        saved = usages.replayed_counts(call.request.model, entry.tokens, output_tokens)
+        saved = replayed_counts(call.request.model, entry.tokens, output_tokens)
         self.cache.touch([hit._key])
         self.cache.count({"hits": 1, f"{hit.kind}_hits": 1, **saved}, hot_hits=was_hot)
         return hit
@@ -208,7 +243,7 @@ class ResponseStore:
         with suppress(Unmatchable):
             if self.matcher and call.by_meaning and not flaw:
                 question = self.matcher.question(call.request)
-        now, ttl, tokens = time.time(), self._lifetime(call), usages.token_counts(usage)
+        now, ttl, tokens = time.time(), self._lifetime(call), token_counts(usage)
         expires_at = now + ttl if ttl else None
         facts = call.request.model, call.tags, call.context, request, tokens["output"], call.recording_key
         details = Details(now - call.age, expires_at, *facts, flaw, status)
@@ -220,7 +255,13 @@ class ResponseStore:
             self.cache.delete_many(present)
 
 
-def _holds(rule: Callable[[], object]) -> bool:
+def every_entry(cache: Cache[ResponseEntry]) -> Iterator[tuple[str, ResponseEntry]]:
+    keys = cache.keys()
+    for start in range(0, len(keys), ENTRIES_AT_ONCE):
+        yield from cache.peek_many(keys[start : start + ENTRIES_AT_ONCE])[0].items()
+
+
+def _store_if_accepts(rule: Callable[[], object]) -> bool:
     try:
         return bool(rule())
     except Exception as error:

@@ -47,8 +47,6 @@ class Savings:
         """The share of the bill that was saved is negative while writes have not paid off."""
         return 1 - self.cost / self.cost_without_caching if self.cost_without_caching else 0.0
 
-    saving = share
-
     @classmethod
     def of(cls, counters: Mapping[str, int], prices: Prices | Mapping[str, Prices]) -> Self:
         cost = without = 0.0

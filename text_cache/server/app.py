@@ -19,8 +19,7 @@ from cache_core import Cache, make_key
 from cache_core.serving import TOKEN_HEADER, Access, Guard
 from text_cache.responses.cache import ResponseCache
 from text_cache.responses.http.exchange import Reply
-from text_cache.responses.http.header_names import ACCOUNT_HEADERS, is_credential
-from text_cache.responses.http.headers import KIND_HEADER, SALT_HEADER
+from text_cache.responses.http.headers import ACCOUNT_HEADERS, KIND_HEADER, SALT_HEADER, is_credential
 from text_cache.responses.http.protocols import protocol_of
 from text_cache.server.errors import ApiError
 

@@ -8,8 +8,9 @@ import httpx2
 import pytest
 
 from text_cache import ResponseCache
-from text_cache.responses import endings, store
-from text_cache.responses.answers import Answer
+from text_cache.responses import answer as answers
+from text_cache.responses import store
+from text_cache.responses.answer import Answer
 from text_cache.responses.http import transcript as transcripts
 from text_cache.responses.http.transcript import Transcript
 
@@ -39,7 +40,7 @@ def chat(text, arguments, ending="stop"):
     if arguments is not None:
         message["tool_calls"] = [{"id": "a", "function": {"name": "save", "arguments": arguments}}]
         events.append(chunk(tool_calls=[{"index": 0, "id": "a", "function": {"name": "save"}}]))
-        events += [chunk(tool_calls=[{"index": 0, "function": {"arguments": one}}]) for one in arguments]
+        events += [chunk(tool_calls=[{"index": 0, "function": {"arguments": piece}}]) for piece in arguments]
     return {"choices": [{"message": message, "finish_reason": ending}]}, [*events, chunk(ending)]
 
 
@@ -57,7 +58,7 @@ def messages(text, arguments):
     events = []
     for index, (block, _, name, value) in enumerate(blocks):
         events.append({"type": "content_block_start", "index": index, "content_block": block})
-        events += [{"type": "content_block_delta", "index": index, "delta": {name: one}} for one in value]
+        events += [{"type": "content_block_delta", "index": index, "delta": {name: piece}} for piece in value]
     events += [{"type": "message_delta", "delta": {"stop_reason": "end_turn"}}, {"type": "message_stop"}]
     content = [block | {name: value} for block, name, _, value in blocks]
     return {"stop_reason": "end_turn", "content": content}, events
@@ -115,7 +116,7 @@ def test_an_answer_holds_what_it_owes(api, text, arguments, owes_json, flaw):
     ids=ascii,
 )
 def test_only_a_known_ending_is_good(ending, flaw, monkeypatch):
-    monkeypatch.setattr(endings, "_named", set())
+    monkeypatch.setattr(answers, "_named_endings", set())
     assert flaws(*chat("Oslo", None, ending), {}) == {flaw}
 
 
@@ -125,9 +126,9 @@ def test_a_caller_adds_an_ending_and_the_other_checks_remain():
 
 
 def test_unknown_endings_make_few_counters(monkeypatch):
-    monkeypatch.setattr(endings, "_named", set())
+    monkeypatch.setattr(answers, "_named_endings", set())
     names = {Answer.of(chat("Oslo", None, f"id {number}")[0]).flaw({}) for number in range(99)}
-    assert len(names) == endings.MAX_NAMED_ENDINGS + 1
+    assert len(names) == answers.MAX_NAMED_ENDINGS + 1
 
 
 @pytest.mark.parametrize(

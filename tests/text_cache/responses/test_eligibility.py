@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from text_cache.responses.eligibility import is_chat_request, why_not_replayable
-from text_cache.responses.http.header_names import is_credential, is_ignored
+from text_cache.responses.http.headers import is_credential, is_ignored
 
 URL = "https://camera.example/latest.jpg"
 DATA = "data:image/png;base64,AAAA"

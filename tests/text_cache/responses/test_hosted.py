@@ -156,7 +156,7 @@ def test_an_agent_is_billed_a_quarter_and_the_report_agrees_with_the_bill():
             run_agent(responses.wrap(client_of(server, "messages"), breakpoints=breakpoints))
         units.append(server.units)
         assert responses.provider_usage().cost == pytest.approx(server.units)
-    assert responses.provider_usage().saving == pytest.approx(1 - units[1] / units[0])
+    assert responses.provider_usage().share == pytest.approx(1 - units[1] / units[0])
     assert units[1] <= 0.25 * units[0]
     assert responses.provider_usage(Prices(3, 0, 0)).cost == 3 * responses.provider_usage().uncached
 
@@ -202,7 +202,7 @@ def test_worked_examples_are_read_when_only_the_question_changes(server, respons
     for question in "abcde":
         turns = [*HELLO, {"role": "assistant", "content": LONG}, {"role": "user", "content": question}]
         ask(client, "messages", messages=turns, tools=[])
-    assert responses.provider_usage().saving > 0.6
+    assert responses.provider_usage().share > 0.6
 
 
 @both_ways

@@ -126,7 +126,7 @@ def test_a_miss_is_explained_by_the_nearest_request(responses):
     assert responses.explain(stored | {"temperature": 1}).differences == (("temperature", 0, 1),)
     (late,) = responses.explain(stored | asking(long + "Tuesday")).differences
     assert late.place.endswith("].content")
-    assert [one.place for one in responses.explain(stored, salt="other").differences] == ["(salt)"]
+    assert [found.place for found in responses.explain(stored, salt="other").differences] == ["(salt)"]
 
 
 def test_a_wrapped_clients_miss_is_explained_by_its_key(server, responses):

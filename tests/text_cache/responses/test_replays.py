@@ -222,8 +222,8 @@ def test_each_sample_has_its_own_answer(server, responses):
     got = [responses.get_or_call({}, lambda _: next(answers), sample=n) for n in (0, 1, 2, 1, 0)]
     assert got == list("abcba")
     client = responses.wrap(client_of(server, "chat"))
-    one, two, again = (ask(client, "chat", extra_headers={"x-cache-sample": n}) for n in "121")
-    assert one == again != two and "x-cache-sample" not in server.headers[0]
+    first, second, again = (ask(client, "chat", extra_headers={"x-cache-sample": n}) for n in "121")
+    assert first == again != second and "x-cache-sample" not in server.headers[0]
     with pytest.raises(openai.BadRequestError, match="whole number"):
         ask(client, "chat", extra_headers={"x-cache-sample": "first"})
 

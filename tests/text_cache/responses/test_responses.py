@@ -80,11 +80,11 @@ def test_concurrent_equal_requests_make_one_call_and_a_failure_is_not_shared(loc
 
 
 def test_bypass_and_refresh_and_another_object_sees_it():
-    one, other = ResponseCache(), ResponseCache()
-    assert one.get_or_call(REQUEST, lambda _: {"error": "busy"}) and other.get(REQUEST) is None
-    assert one.get_or_call(REQUEST, lambda _: 1) == other.get(REQUEST).response == 1
-    assert (one.get_or_call(REQUEST, lambda _: 2, bypass=True), other.get(REQUEST).response) == (2, 1)
-    assert one.get_or_call(REQUEST, lambda _: 3, refresh=True) == other.get(REQUEST).response == 3
+    first, other = ResponseCache(), ResponseCache()
+    assert first.get_or_call(REQUEST, lambda _: {"error": "busy"}) and other.get(REQUEST) is None
+    assert first.get_or_call(REQUEST, lambda _: 1) == other.get(REQUEST).response == 1
+    assert (first.get_or_call(REQUEST, lambda _: 2, bypass=True), other.get(REQUEST).response) == (2, 1)
+    assert first.get_or_call(REQUEST, lambda _: 3, refresh=True) == other.get(REQUEST).response == 3
 
 
 def test_a_call_that_edits_its_request_is_stored_under_what_was_asked():

@@ -91,8 +91,11 @@ def test_a_kept_response_stays_with_its_end_user_until_it_is_deleted(responses):
 
 @pytest.mark.parametrize("field", ["user", "metadata", "timeout", "n", "stream"])
 def test_no_field_of_a_callers_own_request_is_left_out(responses, field):
-    requests = [{"input": "Balance?"}, *({"input": "Balance?", field: one} for one in (None, False, 1, "a"))]
-    assert [responses.get_or_call(one, repr) for one in requests] == list(map(repr, requests))
+    requests = [
+        {"input": "Balance?"},
+        *({"input": "Balance?", field: value} for value in (None, False, 1, "a")),
+    ]
+    assert [responses.get_or_call(request, repr) for request in requests] == list(map(repr, requests))
 
 
 def test_headers_are_ignored_by_their_whole_name_and_a_caller_adds_more():
@@ -159,7 +162,7 @@ def test_explain_describes_the_call_that_failed_until_that_is_erased(server, res
 def test_metrics_need_the_token(server):
     with proxy(server.url, "--token=t") as process:
         given = [{}, {"authorization": "Bearer x"}, {"authorization": "Bearer t"}, {"x-cache-token": "t"}]
-        statuses = [httpx2.get(f"{process.url}/metrics", headers=one).status_code for one in given]
+        statuses = [httpx2.get(f"{process.url}/metrics", headers=headers).status_code for headers in given]
     assert statuses == [401, 401, 200, 200]
 
 
@@ -180,7 +183,7 @@ def test_a_response_deleted_while_it_streams_is_neither_joined_nor_stored(respon
             return httpx2.Response(200)
         body = {"id": f"resp_{next(ids)}", "object": "response", "status": "completed", "output": OUTPUT}
         events = [{"type": f"response.{step}", "response": body} for step in ("created", "completed")]
-        return httpx2.Response(200, content=(f"data: {json.dumps(one)}\n\n".encode() for one in events))
+        return httpx2.Response(200, content=(f"data: {json.dumps(event)}\n\n".encode() for event in events))
 
     client = responses.http_client(httpx2.Client(transport=httpx2.MockTransport(answer)))
     url, request = "http://127.0.0.1/v1/responses", {"model": "m", "input": "Hi", "stream": True}

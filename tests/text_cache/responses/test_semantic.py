@@ -10,8 +10,8 @@ from tests.support.forks import holding, in_a_fork
 from tests.support.processes import ROOT
 from tests.support.questions import asking, pairs_in, served
 from text_cache import ResponseCache
-from text_cache.responses.entries import ResponseCodec
-from text_cache.responses.semantic import index, judge, matcher
+from text_cache.responses.semantic import index, matcher
+from text_cache.responses.store import ResponseCodec
 
 STORED, ASKED = "How do I reset my password?", "How can I reset my password?"
 pytestmark = pytest.mark.usefixtures("shared_models")
@@ -135,7 +135,7 @@ def test_the_nli_model_accepts_synonyms_and_vetoes_what_the_rules_pass(responses
 
 
 def test_without_the_nli_model_the_rules_go_on_alone(monkeypatch, tmp_path):
-    monkeypatch.setattr(judge, "NLI_MODEL", str(tmp_path))
+    monkeypatch.setattr(matcher, "NLI_MODEL", str(tmp_path))
     with pytest.warns(UserWarning, match="rules alone"):
         responses = ResponseCache(semantic=True)
     passed = [(STORED, "Hi, how can i reset my pasword"), VETOED]
@@ -289,7 +289,7 @@ def test_a_fork_serves_by_meaning_while_other_threads_search_and_embed(responses
     def child():
         assert responses.get(asking("How would I reset the password?")).response == "answer"
 
-    with holding(responses._matcher._index._lock, responses._pending._lock):
+    with holding(responses._matcher._index._lock, responses._flights._lock):
         in_a_fork(child)
     for model in (responses._matcher._embedder, responses._matcher._judge._model):
         with holding(model._lock, seconds=0.1):

@@ -49,7 +49,7 @@ def _holders(sender: Any, url: Any, http: Any, visited: set[int]) -> Iterator[ob
     else:
         kinds = ssl.SSLContext, http.Client, http.AsyncClient, http.BaseTransport, http.AsyncBaseTransport
         owners = sender, getattr(sender, "_pool", None)
-        parts = [one for owner in owners for one in getattr(owner, "__dict__", {}).values()]
+        parts = [attribute for owner in owners for attribute in getattr(owner, "__dict__", {}).values()]
         for part in (parts := [part for part in parts if isinstance(part, kinds)]):
             yield from _holders(part, url, http, visited)
         if not parts:

@@ -8,10 +8,10 @@ import sys
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any, TypeVar
 
+from text_cache.responses.flow import run_blocking
 from text_cache.responses.http.certificates import token_of
 from text_cache.responses.http.exchange import Settings
-from text_cache.responses.http.sending import AsyncLink, BlockingLink, send
-from text_cache.responses.waiting import run_blocking
+from text_cache.responses.http.sending import AsyncSender, BlockingSender, send
 
 Client = TypeVar("Client")
 
@@ -92,10 +92,10 @@ class _Delegate(_Layer):
 
 class _BlockingDelegate(_Delegate):
     def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
-        link = BlockingLink(self._inner, self._http, **options)
-        response = run_blocking(send(request, self._settings, link, self._signer(options)))
+        sender = BlockingSender(self._inner, self._http, self._signer(options), **options)
+        response = run_blocking(send(request, self._settings, sender))
         if not stream:
-            run_blocking(link.read(response))
+            run_blocking(sender.read(response))
         return response
 
     def close(self) -> None:
@@ -104,10 +104,10 @@ class _BlockingDelegate(_Delegate):
 
 class _AsyncDelegate(_Delegate):
     async def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
-        link = AsyncLink(self._inner, self._http, **options)
-        response = await send(request, self._settings, link, self._signer(options))
+        sender = AsyncSender(self._inner, self._http, self._signer(options), **options)
+        response = await send(request, self._settings, sender)
         if not stream:
-            await link.read(response)
+            await sender.read(response)
         return response
 
     async def aclose(self) -> None:
@@ -116,8 +116,8 @@ class _AsyncDelegate(_Delegate):
 
 class _BlockingTransport(_Layer):
     def handle_request(self, request: Any) -> Any:
-        link = BlockingLink(self._inner, self._http, auth=None, follow_redirects=False)
-        return run_blocking(send(request, self._settings, link))
+        sender = BlockingSender(self._inner, self._http, None, auth=None, follow_redirects=False)
+        return run_blocking(send(request, self._settings, sender))
 
     def close(self) -> None:
         self._inner.close()
@@ -125,8 +125,8 @@ class _BlockingTransport(_Layer):
 
 class _AsyncTransport(_Layer):
     async def handle_async_request(self, request: Any) -> Any:
-        link = AsyncLink(self._inner, self._http, auth=None, follow_redirects=False)
-        return await send(request, self._settings, link)
+        sender = AsyncSender(self._inner, self._http, None, auth=None, follow_redirects=False)
+        return await send(request, self._settings, sender)
 
     async def aclose(self) -> None:
         await self._inner.aclose()

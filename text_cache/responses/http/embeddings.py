@@ -6,8 +6,8 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
-from text_cache.responses.calls import Call
 from text_cache.responses.http.exchange import Exchange
+from text_cache.responses.request import Call
 from text_cache.responses.store import Hit
 from text_cache.responses.usage import token_counts, usage_of
 
@@ -31,8 +31,8 @@ class EmbeddingExchange(Exchange):
 
     @cached_property
     def _calls(self) -> list[Call]:
-        keyed = (self.keyed(self.body | {"input": one}) for one in inputs_of(self.body) or ())
-        return [replace(self.call, request=request, former=None, by_meaning=False) for request in keyed]
+        keyed = (self.keyed(self.body | {"input": text}) for text in inputs_of(self.body) or ())
+        return [replace(self.call, request=request, legacy=None, by_meaning=False) for request in keyed]
 
     @cached_property
     def _distinct(self) -> dict[str, Call]:

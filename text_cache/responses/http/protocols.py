@@ -2,10 +2,10 @@
 
 import re
 from enum import Enum
-from typing import NamedTuple
 from urllib.parse import unquote
 
-_DELETION = re.compile(r"(?P<base>.*)/(?P<kind>responses|chat/completions|files)/(?P<id>[^/]+)/?")
+# The address of a stored response or a file, which a request may delete.
+DELETABLE = re.compile(r"(?P<base>.*)/(?P<kind>responses|chat/completions|files)/(?P<id>[^/]+)/?")
 # Bedrock and Vertex carry Anthropic's Messages, with the model in the path.
 _CLOUD_PATH = re.compile(
     r"/model/(?P<bedrock>.+)/invoke(-with-response-stream)?$"
@@ -36,17 +36,3 @@ def model_in(path: str) -> str | None:
 def is_bedrock_stream(path: str) -> bool:
     """Tell whether the answer comes in AWS's binary framing rather than as server-sent events."""
     return path.endswith("/invoke-with-response-stream")
-
-
-class Deleted(NamedTuple):
-    id: str
-    is_file: bool
-    cached_paths: list[str]  # Of the same API, at which the id may have been given or used.
-
-
-def deleted_by(method: str, path: str) -> Deleted | None:
-    """Return the stored response or the file that a request asks to delete."""
-    if method != "DELETE" or not (match := _DELETION.fullmatch(path)):
-        return None
-    paths = [match["base"] + protocol.value.removeprefix("/v1") for protocol in Protocol]
-    return Deleted(match["id"], match["kind"] == "files", paths)

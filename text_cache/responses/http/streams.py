@@ -5,25 +5,96 @@ reading at the finish reason, so from there one more reader, the tail, reads the
 """
 
 import asyncio
+import io
+import tempfile
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import IO, Any
 
+from cache_core.budget import MB
 from cache_core.forks import ForkSafeLock
-from text_cache.responses.http.chats import ChatExchange
-from text_cache.responses.http.echoes import of_the_caller
-from text_cache.responses.http.spool import Cursor, Spool
+from text_cache.responses.http.chats import ChatExchange, caller_fields
+
+MAX_READ_BYTES = MB
 
 MAX_IDLE_SECONDS = 60  # A stream that nobody has read for so long may have been cut off.
 TAIL_SECONDS = 1  # The longest that the finish reason is held back, so that the answer is stored by then.
 MAX_TAIL_SECONDS = 10
 
 
-class _Recording:
+class Cursor:
+    position = 0
+
+
+class Spool:
+    """Keeps a stream from its start, up to a limit. Past that it keeps only what a reader has yet to get.
+
+    A reader who falls behind by more than the limit is served from a temporary file. Making the others wait
+    could deadlock, because one thread may hold several readers.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self.size = 0
+        self._max_bytes = max_bytes
+        self._start = 0  # The position in the stream of the first byte that is kept.
+        self._kept: IO[bytes] = io.BytesIO()
+        self._cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
+        self._lock = ForkSafeLock()
+
+    @property
+    def is_over_limit(self) -> bool:
+        return self.size > self._max_bytes
+
+    def open(self) -> Cursor:
+        """Return a cursor at the start, which is kept until the stream is over the limit."""
+        with self._lock:
+            self._cursors.add(cursor := Cursor())
+        return cursor
+
+    def release(self, cursor: Cursor) -> None:
+        with self._lock:
+            self._cursors.discard(cursor)
+
+    def append(self, chunk: bytes) -> None:
+        with self._lock:
+            if self.size + len(chunk) > self._max_bytes:
+                self._make_room(len(chunk))
+            self._kept.seek(0, io.SEEK_END)
+            self._kept.write(chunk)
+            self.size += len(chunk)
+
+    def read(self, cursor: Cursor) -> bytes:
+        """Return the reader's next bytes, which are none if it has caught up."""
+        with self._lock:
+            if cursor not in self._cursors and cursor.position < self._start:
+                raise ValueError("The stream was closed.")
+            self._kept.seek(cursor.position - self._start)
+            chunk = self._kept.read(MAX_READ_BYTES)
+            cursor.position += len(chunk)
+        return chunk
+
+    def _make_room(self, needed: int) -> None:
+        slowest = min((cursor.position for cursor in self._cursors), default=self.size)
+        unread = self.size - slowest
+        # Copying no more than is dropped keeps the time linear.
+        if unread <= min(slowest - self._start, self._max_bytes):
+            self._kept.seek(slowest - self._start)
+            rest = self._kept.read()
+            self._kept.close()
+            self._kept, self._start = io.BytesIO(rest), slowest
+        elif isinstance(self._kept, io.BytesIO) and self.size - self._start + needed > self._max_bytes:
+            file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, file.close)
+            file.write(self._kept.getvalue())
+            self._kept = file
+
+
+class _SharedStream:
     def __init__(self, response: Any, exchange: ChatExchange, reader: type) -> None:
         self.response = response
         self.has_ended = False
@@ -41,7 +112,7 @@ class _Recording:
 
     def join(self, exchange: ChatExchange) -> Any:
         """Return a response that reads this stream from its start, unless it is too late or private."""
-        if of_the_caller(exchange.body) != of_the_caller(self._exchange.body):
+        if caller_fields(exchange.body) != caller_fields(self._exchange.body):
             return None
         if self._exchange.deleted_meanwhile():  # It may have been this very response.
             return None
@@ -88,7 +159,7 @@ class _Recording:
             self._transcript.feed(chunk)
         return self._transcript.is_finished and not was_finished
 
-    def _hand_out(self, chunk: bytes | None) -> None:
+    def _publish(self, chunk: bytes | None) -> None:
         """Call this after storing, so that a reader who has seen the end finds the entry."""
         with self._counting:  # Nobody joins while the start is being dropped.
             if chunk is None:
@@ -104,7 +175,7 @@ class _Recording:
         self._is_stored = True
 
 
-class BlockingRecording(_Recording):
+class BlockingSharedStream(_SharedStream):
     def __init__(self, response: Any, exchange: ChatExchange) -> None:
         super().__init__(response, exchange, _BlockingReader)
         self._source, self._fetching = response.iter_bytes(), ForkSafeLock()
@@ -126,7 +197,7 @@ class BlockingRecording(_Recording):
                 try:
                     if self._note(chunk := next(self._source, None)):
                         self._store()
-                    self._hand_out(chunk)
+                    self._publish(chunk)
                 except BaseException as error:
                     self.error, self.has_ended = error, True
                     raise
@@ -139,7 +210,7 @@ class BlockingRecording(_Recording):
         self.leave()
 
 
-class AsyncRecording(_Recording):
+class AsyncSharedStream(_SharedStream):
     def __init__(self, response: Any, exchange: ChatExchange) -> None:
         super().__init__(response, exchange, _AsyncReader)
         self._source = response.aiter_bytes()
@@ -164,7 +235,7 @@ class AsyncRecording(_Recording):
         try:
             if self._note(chunk := await anext(self._source, None)):
                 await asyncio.to_thread(self._store)
-            self._hand_out(chunk)
+            self._publish(chunk)
         except Exception as error:
             self.error, self.has_ended = error, True
             return
@@ -188,16 +259,16 @@ class AsyncRecording(_Recording):
 
 
 class _Reader:
-    def __init__(self, recording: Any, cursor: Cursor) -> None:
-        self._recording, self._cursor = recording, cursor
-        self._spool: Spool = recording.spool
+    def __init__(self, stream: Any, cursor: Cursor) -> None:
+        self._stream, self._cursor = stream, cursor
+        self._spool: Spool = stream.spool
 
     def _has_ended(self) -> bool:
         # In this order, because another thread may add the last chunk and then end the stream.
-        if not self._recording.has_ended or self._cursor.position < self._spool.size:
+        if not self._stream.has_ended or self._cursor.position < self._spool.size:
             return False
-        if self._recording.error:
-            raise self._recording.error
+        if self._stream.error:
+            raise self._stream.error
         return True
 
 
@@ -207,11 +278,11 @@ class _BlockingReader(_Reader):
             if chunk := self._spool.read(self._cursor):
                 yield chunk
             else:
-                self._recording.fetch(self._cursor.position)
+                self._stream.fetch(self._cursor.position)
 
     def close(self) -> None:
         self._spool.release(self._cursor)
-        self._recording.leave()
+        self._stream.leave()
 
 
 class _AsyncReader(_Reader):
@@ -220,11 +291,11 @@ class _AsyncReader(_Reader):
             if chunk := self._spool.read(self._cursor):
                 yield chunk
             else:
-                await self._recording.fetch()
+                await self._stream.fetch()
 
     async def aclose(self) -> None:
         self._spool.release(self._cursor)
-        await self._recording.leave()
+        await self._stream.leave()
 
 
 @cache

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from text_cache.responses import store
-from text_cache.responses.answers import Answer
+from text_cache.responses.answer import Answer
 
 _EVENT_END = re.compile(rb"\r\n\r\n|\n\r\n|\n\n|\r\r")
 _OVERLAP = 3  # So many bytes of an event's end may have come with earlier chunks.

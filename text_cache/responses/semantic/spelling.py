@@ -23,18 +23,20 @@ class Speller:
     is_common: Callable[[str], bool]
     is_word: Callable[[str], bool]  # A larger vocabulary, which has some frequent typos too.
 
-    def agreed(self, one: str, other: str, is_english: bool) -> tuple[str, str]:
+    def corrected(self, asked: str, stored: str, is_english: bool) -> tuple[str, str]:
         """Return both texts, with each one's typos spelled as the other has them."""
-        ones, others = (set(filter(str.isalpha, _WORD.findall(text.lower()))) for text in (one, other))
+        asked_words, stored_words = (
+            set(filter(str.isalpha, _WORD.findall(text.lower()))) for text in (asked, stored)
+        )
         fixes: dict[str, str] = {}
-        for pair in product(sorted(ones - others), sorted(others - ones)):
+        for pair in product(sorted(asked_words - stored_words), sorted(stored_words - asked_words)):
             for typed, meant in (pair, pair[::-1]):
                 if meant not in fixes and self._is_typo(typed, meant, is_english):
                     fixes[typed] = meant
         if not 0 < len(fixes) <= MAX_TYPOS:
-            return one, other
-        one, other = (_WORD.sub(lambda w: fixes.get(w[0].lower(), w[0]), text) for text in (one, other))
-        return one, other
+            return asked, stored
+        asked, stored = (_WORD.sub(lambda w: fixes.get(w[0].lower(), w[0]), text) for text in (asked, stored))
+        return asked, stored
 
     def _is_typo(self, typed: str, meant: str, is_english: bool) -> bool:
         slip, place = _slip(typed, meant)
@@ -54,9 +56,9 @@ class Speller:
         return slip != "replaced" or len(meant) >= 10 or _are_neighbours(typed[place], meant[place])
 
 
-def shared_start(one: str, other: str) -> int:
+def shared_start(word: str, other_word: str) -> int:
     """Count the first letters that two words share."""
-    return sum(1 for _ in takewhile(bool, map(str.__eq__, one, other)))
+    return sum(1 for _ in takewhile(bool, map(str.__eq__, word, other_word)))
 
 
 def _slip(typed: str, meant: str) -> tuple[str | None, int]:
@@ -73,7 +75,7 @@ def _slip(typed: str, meant: str) -> tuple[str | None, int]:
     return "swapped" if got == wanted[1::-1] + wanted[2:] else None, place
 
 
-def _are_neighbours(one: str, other: str) -> bool:
-    if one not in _KEYS or other not in _KEYS:
+def _are_neighbours(typed: str, meant: str) -> bool:
+    if typed not in _KEYS or meant not in _KEYS:
         return False
-    return all(abs(here - there) <= 1 for here, there in zip(_KEYS[one], _KEYS[other], strict=True))
+    return all(abs(here - there) <= 1 for here, there in zip(_KEYS[typed], _KEYS[meant], strict=True))

@@ -4,13 +4,13 @@ import re
 import unicodedata
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import snowballstemmer
 from text_to_num import alpha2digit
 
-from text_cache.responses.semantic import courtesies, english
+from text_cache.responses.semantic import english
 
 _NUMBER = r"(-?\d+(?:\.\d+)?)"
 QUOTED = r'"[^"]+"|`[^`]+`|(?<!\w)\'[^\']+\'(?!\w)'
@@ -30,6 +30,42 @@ _PRESENT = {
 }
 _OPTIONAL = frozenset().union(*english.OPTIONAL_GROUPS, english.PREPOSITIONS, ["has"])
 
+# Greetings and thanks around a question.
+MAX_CLOSING_CHARACTERS = 100
+_EMOJI = "\u2600-\u27bf\ufe0f\U0001f300-\U0001faff"
+_FILL = rf"(?:[\s,.!;{_EMOJI}]|[:;]-?[)D])"
+_GREETING = (
+    r"hi+|hello+|hey+|hiya|howdy|yo|greetings|good (?:morning|afternoon|evening|day)"
+    r"|dear(?= (?:team|support))|excuse me|sorry to bother you|(?:just a |a )?quick question"
+    r"|i have a (?:quick )?question|hope you(?:'re| are) (?:doing )?well"
+    r"|\u00a1?hola|buenos d\u00edas|buenas(?: tardes)?|bonjour|salut|hallo|guten (?:tag|morgen)|ciao|ol\u00e1"
+    r"|\u043f\u0440\u0438\u0432\u0435\u0442"
+)
+_ADDRESSEE = r"(?: (?:there|all|everyone|guys|folks|team|support|again))*"
+_THANKS = (
+    r"(?:many |big )?(?:thanks?(?: you| u)?|thx|thanx|ty|tia|cheers|much appreciated|(?:best|kind) regards"
+    r"|(?:i )?appreciate (?:it|(?:the|your|any) help)|any help (?:is |would be )?appreciated"
+    r"|(?:muchas )?gracias|por favor|merci(?: beaucoup)?|danke(?: sch\u00f6n)?|vielen dank|grazie|obrigad[oa]"
+    r"|\u0441\u043f\u0430\u0441\u0438\u0431\u043e)"
+    r"(?: (?:a lot|a bunch|(?:so|very) much|in advance|again|for (?:the|your|any) (?:help|time)))*"
+)
+# Without a comma, the next word must start a question: "Hello Kitty" is no greeting.
+_START = r"(?:wh\w+|how|can|could|would|do|does|is|are|i|im|my|please|pls|quick)\b"
+_OPENING = re.compile(
+    rf"{_FILL}*(?:{_GREETING}|{_THANKS}){_ADDRESSEE}"
+    rf"(?: ?[-:,.!\n{_EMOJI}]\)?{_FILL}*(?<=[\s,!])| (?={_START}))",
+    re.IGNORECASE,
+)
+# After a stop word, it is what the question is about: "a note of thanks".
+_CLOSING = re.compile(
+    rf"(?:(?<=[,.?!])\s*|(?<!\b(?:of|to|is|or|my))(?<!\b(?:for|and|the))(?<!\ba)(?<!\s)\s+){_THANKS}{_FILL}*\Z",
+    re.IGNORECASE,
+)
+_SMILE = re.compile(
+    r"(?<=[\w?!.])\s*(?:[\U0001f64f\U0001f642\U0001f60a\U0001f44d\u2764][\ufe0f\U0001f3fb-\U0001f3ff]?|:-?\))+\Z"
+)
+_POINTS_AT_IT = re.compile(r"\b(this|these|emoji|emoticon|symbol|of|is|for)\W*\Z|mean|emoji", re.IGNORECASE)
+
 
 class Role(Enum):
     FIGURE = auto()  # A number or a symbol. Their order matters.
@@ -46,7 +82,7 @@ class Word(NamedTuple):
     cased: str = ""  # As it was typed, where capitals could make it another word: MB, Mb.
 
     @property
-    def is_small(self) -> bool:
+    def is_stop_word(self) -> bool:
         return self.role in (Role.OPTIONAL, Role.EMPTY)
 
     @property
@@ -65,6 +101,15 @@ class Wording:
     def text(self) -> str:
         return self.request + self.material
 
+    @cached_property
+    def texts(self) -> list[str]:
+        return [word.text for word in self.words]
+
+    @cached_property
+    def compared(self) -> list[Word]:
+        """All words but those that carry no meaning."""
+        return [word for word in self.words if word.role is not Role.EMPTY]
+
 
 def keys(words: list[Word], role: Role | None = None) -> list[str]:
     return [word.key for word in words if role in (None, word.role)]
@@ -77,8 +122,8 @@ def stem(word: str) -> str:
 
 def without_courtesies(question: str) -> str:
     text = unicodedata.normalize("NFC", question).strip()
-    text = courtesies.without_greeting(text.translate({0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"'}))
-    shorter = courtesies.without_thanks(text)
+    text = _without_greeting(text.translate({0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"'}))
+    shorter = _without_thanks(text)
     return text if re.search(_MATERIAL, shorter) or _is_about_wording(shorter) else shorter
 
 
@@ -142,12 +187,26 @@ def _word(match: re.Match[str], has_names: bool) -> Word | None:
     starts_sentence = before.rstrip()[-1:] in ".?!\u00bf\u00a1"
     tail = typed[1:] if starts_sentence else typed
     form = _FORMS.get(text, text)
-    is_small = text in english.EMPTY or form in _OPTIONAL
+    is_stop_word = text in english.EMPTY or form in _OPTIONAL
     # US is not us, but a long word in capitals is only stressed.
-    if has_names and typed != "I" and tail != tail.lower() and not (is_small and len(text) > 2):
+    if has_names and typed != "I" and tail != tail.lower() and not (is_stop_word and len(text) > 2):
         return Word(text, stem(form), Role.EXACT, typed if len(typed) <= 3 else "")
-    if is_small:
+    if is_stop_word:
         return Word(text, form, Role.EMPTY if text in english.EMPTY else Role.OPTIONAL)
     if before.rstrip()[-1:].isdigit() and len(typed) <= 2:
         return Word(text, stem(text), Role.EXACT)
     return Word(text, stem(_PRESENT.get(form, form)), Role.CONTENT)
+
+
+def _without_greeting(text: str) -> str:
+    while (match := _OPENING.match(text)) and match.end() < len(text):
+        text = text[match.end() :]
+    return text
+
+
+def _without_thanks(text: str) -> str:
+    if (smile := _SMILE.search(text)) and not _POINTS_AT_IT.search(text[: smile.start()]):
+        text = text[: smile.start()]
+    while match := _CLOSING.search(text, max(len(text) - MAX_CLOSING_CHARACTERS, 0)):
+        text = text[: match.start()]
+    return text

@@ -1,14 +1,16 @@
 """Which stored answers go when a provider has deleted a response or a file."""
 
 import json
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from text_cache.responses.entries import ResponseEntry
-from text_cache.responses.excerpts import is_same_text, is_secret_name
+from text_cache.responses.request import is_key_header, is_same_text
+from text_cache.responses.store import ResponseEntry
 
+MAX_RECENT_DELETIONS = 1000
 _FILE_FIELDS = ("file_id", "file_ids")
 # In an object under one of these names, the fields are the caller's own and not the provider's.
 _FREE_FORM = ("metadata", "input", "arguments", "parameters", "input_schema", "schema")
@@ -21,7 +23,7 @@ class Deletion:
     credentials: frozenset[str]  # Each way in which an entry's context may spell the deleter's.
     context: Mapping[str, str]  # The deleting request's.
 
-    def reaches(self, context: Mapping[str, str]) -> bool:
+    def owns(self, context: Mapping[str, str]) -> bool:
         """Tell whether an entry is the deleter's. One with no credential on record is everybody's."""
         if "credential" in context and context["credential"] not in self.credentials:
             return False
@@ -30,7 +32,7 @@ class Deletion:
 
     def erases(self, entry: ResponseEntry) -> bool:
         details = entry.details
-        if details and not self.reaches(details.context):
+        if details and not self.owns(details.context):
             return False
         response = json.loads(entry.body) if self.id.encode() in entry.body else None  # Parsing is slow.
         return self.is_named_in(json.loads(details.request) if details else None, response)
@@ -42,8 +44,8 @@ class Deletion:
         return any(isinstance(found, str) and is_same_text(found, self.id) for found in ids)
 
 
-def is_key_header(part_of_context: str) -> bool:
-    return part_of_context.startswith("header ") and is_secret_name(part_of_context)
+# The latest deletions, each with its time. One may concern an answer that is still arriving.
+RecentDeletions = deque[tuple[float, Deletion]]
 
 
 def _bodies(response: Any) -> Iterator[Any]:
