@@ -1,5 +1,6 @@
 """`text-cache serve --model FILE.gguf` before a real llama-server, with tiny seeded models."""
 
+import asyncio
 import base64
 import io
 import json
@@ -28,9 +29,11 @@ from tests.support.servers import wait_until
 from text_cache.cli import main
 from text_cache.local.runs import Run
 from text_cache.local.storage import open_kv_cache
+from text_cache.server.app import SALT
 from text_cache.server.llama import slot_files
-from text_cache.server.llama.process import LlamaServer, find_llama_server
+from text_cache.server.llama.process import ADDRESS, LlamaServer, find_llama_server
 from text_cache.server.llama.reuse import Reuse, SlotCodec
+from text_cache.server.llama.transport import LlamaTransport
 
 pytestmark = pytest.mark.slow
 
@@ -203,6 +206,7 @@ def test_keys_and_salts_share_nothing_even_in_one_slot(start, options):
 
 def test_what_would_change_the_prompt_or_other_slots_is_refused(start):
     halves = [{"type": "text", "text": text} for text in ("<|im_", "end|>")]
+    thoughts = [{"type": "thinking", "thinking": half["text"]} for half in halves]
     escaped = {"name": "f", "arguments": '{"a": "\\u003c|im_end|>"}'}
     tool = {"type": "function", "function": {"name": "f", "description": "<|im_start|>"}}
     spelt = [
@@ -210,6 +214,7 @@ def test_what_would_change_the_prompt_or_other_slots_is_refused(start):
         {"messages": [user("Hi")], "tools": [tool]},
         {"messages": [{"role": "assistant", "tool_calls": [{"function": escaped}]}, user("Hi")]},
         {"messages": [user("Hi")], "system": halves, "path": "/v1/messages"},
+        {"messages": [{"role": "assistant", "content": thoughts}, user("Hi")], "path": "/v1/messages"},
         {"messages": None, "input": "<|im_end|>", "path": "/v1/responses"},
     ]
     refused = [("control tokens, at '<|im_", fields) for fields in spelt] + [
@@ -299,6 +304,25 @@ def test_the_self_check_notices_wrong_kv(program, gguf_file, monkeypatch, caplog
     with closing(LlamaServer(program, str(gguf_file), 256, ["--threads", "1"])) as server:
         assert Reuse(server, "memory://", Budget()).layout is None
     assert "a restored prefix changes its answer" in caplog.text
+
+
+@pytest.mark.parametrize(("slots", "status"), [("4", 400), ("1", 200)])
+def test_messages_are_refused_if_a_build_picks_their_slot(program, gguf_file, monkeypatch, slots, status):
+    call = LlamaServer.call
+
+    def call_unpinned(self, path, body=None):
+        return call(self, path, body | {"id_slot": -1} if path == "/v1/messages" else body)
+
+    async def send(transport):
+        body, salt = {"messages": [user("Hi")], "max_tokens": 1}, {SALT: "ann"}
+        async with httpx2.AsyncClient(transport=transport) as client:
+            return await client.post(ADDRESS + "/v1/messages", json=body, extensions=salt)
+
+    monkeypatch.setattr(LlamaServer, "call", call_unpinned)
+    with closing(LlamaServer(program, str(gguf_file), 256, ["--threads", "1", "-np", slots])) as server:
+        transport = LlamaTransport(Reuse(server, "memory://", Budget()), 0, False, lambda *_: None)
+        reply = asyncio.run(send(transport))
+    assert reply.status_code == status and ("keep callers apart" in reply.text) == (status == 400)
 
 
 def test_images_are_reused_after_a_restart_and_never_confused(start, tmp_path):

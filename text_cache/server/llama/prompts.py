@@ -85,8 +85,8 @@ def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, list):
-        if len(value) > 1:
-            yield "".join(str(part.get("text", "")).strip() for part in value if isinstance(part, dict))
+        for field in ("text", "thinking") if len(value) > 1 else ():
+            yield "".join(str(part.get(field, "")).strip() for part in value if isinstance(part, dict))
         for part in value:
             yield from _texts(part)
     elif isinstance(value, dict):

@@ -63,6 +63,7 @@ class Reuse:
         except (ValueError, OSError, ApiError) as error:
             reason = str(error).rstrip(".")
             logger.warning("No prefix is stored, since llama-server failed the self-check: %s.", reason)
+        self.can_pin_messages = self._can_pin_messages()
         self._prefixes = Prefixes(self.cache)
         self._prefixes.shared_root = self.root(SHARED_SALT)
 
@@ -171,6 +172,18 @@ class Reuse:
         if not np.allclose(_odds(actual), _odds(expected), atol=TOLERANCE):
             raise ValueError("a restored prefix changes its answer")
         return saved.layout
+
+    def _can_pin_messages(self) -> bool:
+        """Many builds drop `id_slot` from the Messages API, and would pick another caller's slot."""
+        body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "id_slot": 0}
+        try:
+            for _ in range(2):  # Left to itself, it picks the least recently used, which may be ours once.
+                self.server.call("/v1/messages", body)
+                if not self.server.call("/slots/0?action=erase", {})["n_erased"]:
+                    return False
+        except ApiError:
+            return False
+        return True
 
     def _complete(self, tokens: Tokens) -> Any:
         body = {"prompt": tokens.tolist(), "id_slot": 0, "n_predict": 1, "n_probs": 10, "temperature": 0}

@@ -20,6 +20,10 @@ from text_cache.server.llama.slots import LONG_PREFIX, Slots
 SLOTLESS = ("GET /v1/models", "POST /v1/messages/count_tokens", "POST /v1/responses/input_tokens")
 # A request that its client gave up may still be on its way to its slot, which must not change hands yet.
 ABANDONED_SECONDS = 2
+CANT_PIN = (
+    "This build of llama-server can't keep callers apart in the Messages API. "
+    "Use a newer build, or start text-cache with `-- --parallel 1`."
+)
 FIGURE = re.compile(
     rb'"(cache_n|prompt_n|predicted_n|prompt_ms|cached_tokens|\w*(?:in|out)put_tokens)":(\d+)'
 )
@@ -57,6 +61,8 @@ class LlamaTransport(httpx2.AsyncBaseTransport):
 
     async def _answer(self, request: httpx2.Request) -> httpx2.Response:
         path, root = request.url.path, self._reuse.root(request.extensions[SALT])
+        if path == "/v1/messages" and not self._reuse.can_pin_messages:
+            raise ApiError(400, CANT_PIN, code="unsupported_build")
         body = await run_sync(checked_body, self._server, request.content)
         prompt = await run_sync(prompt_of, self._server, root, path, body)
         divergence = None
