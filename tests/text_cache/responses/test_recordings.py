@@ -40,9 +40,8 @@ def files():
 
 @pytest.mark.slow
 def test_the_documented_fixture_replays_with_the_provider_gone_and_changes_no_file():
-    Path("conftest.py").write_text(
-        re.search("```py\n(.*?)```", (ROOT / "docs/recordings.md").read_text(), re.S)[1]
-    )
+    guide = (ROOT / "docs/api-cache.md").read_text()
+    Path("conftest.py").write_text(re.search("`conftest.py`:\n\n```py\n(.*?)```", guide, re.S)[1])
     Path("test_suite.py").write_text(SUITE)
 
     def run(**variables):
