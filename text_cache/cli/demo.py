@@ -1,6 +1,7 @@
 """`demo`: a model answers two questions behind one long system prompt, and again in a new process."""
 
 import multiprocessing
+import shlex
 import shutil
 import tempfile
 import time
@@ -30,15 +31,27 @@ def demo(model: str) -> None:
         first, second = f"{folder}/first", f"{folder}/second"
         engine = _load(model, first)
         warmed, _ = engine.cached(SYSTEM)
-        print_result(f"Cached a system prompt of {warmed.computed_tokens} tokens.\n")
+        print_result(
+            f"The model read a system prompt of {warmed.computed_tokens} tokens. What it computed from them\n"
+            "(its attention keys and values) is now stored in a temporary folder.\n\n"
+            "Two prompts start with that text, so only their questions are left to compute:"
+        )
         engine.cache.flush()
         shutil.copytree(first, second)  # Before the questions are stored too.
         for question in QUESTIONS:
             print_result(_ask(engine, question))
         engine.cache.flush()
-        print_result("\nIn a new process, with the system prompt read from disk:")
+        print_result("\nA new process reads the stored system prompt from the folder:")
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             print_result(process.submit(_ask_again, model, second).result())
+    # GPT-2 can't chat, so the next steps use those commands' own default model.
+    option = "" if model == MODEL else f" --model {shlex.quote(model)}"
+    print_result(
+        "\nThe temporary folder has been deleted. Next, put a system prompt of your own in manual.txt.\n"
+        "These commands keep what they compute in your cache folder:\n"
+        f"  text-cache warm{option} --system-file manual.txt\n"
+        f'  text-cache generate{option} --system-file manual.txt "Your question"'
+    )
 
 
 class _Transformers:

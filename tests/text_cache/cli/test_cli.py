@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,12 @@ def test_the_demo():
     counts = re.findall(r"Computed (\d+) of (\d+) tokens, same next-token scores: True", done.stdout)
     assert counts == [("8", "417"), ("5", "416"), ("8", "417")], done.stderr
     assert not Path("default-cache").exists()
+    assert "a system prompt of 409 tokens" in done.stdout
+
+    Path("manual.txt").write_text(SYSTEM)
+    warm, generate = map(shlex.split, re.findall(r"^  text-cache (.*)", done.stdout, re.MULTILINE))
+    (warmed,), (answer,) = run(*warm), run(*generate, "--max-new-tokens", "1")
+    assert answer["cached_tokens"] >= warmed["computed_tokens"] > 0
 
 
 def test_a_warmed_system_file_serves_generate_which_answers_as_transformers_does():
