@@ -1,8 +1,7 @@
 """Whole `index` and `search` processes with 11s's shape and random weights. Large indexes are noisy copies.
 
 A million photos need 13 GB in the temporary folder, and as much free memory for the page cache. The part
-`scans` is `benchmarks.scans`, and needs faiss-cpu and 1 GB more. With `--release`, the large index is written
-as that release wrote it and queried by it, and then converted.
+`scans` is `benchmarks.scans`, and needs faiss-cpu and 1 GB more.
 """
 
 import argparse
@@ -12,38 +11,18 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
-from benchmarks.measure import ROOT, Figures, duration, medians, process, report, workplace
+from benchmarks.measure import Figures, duration, medians, process, report, workplace
 
 PARTS = "indexing", "searching", "scans"
 MODEL = "yoloe-11s-seg.pt"
 PROMPTS = (1, 10, 100)
 PHOTOS_IN_SEGMENT = 900  # About as many as `index` puts in one.
 NOISE = 7  # In steps of the int8 codes.
-
-# It runs on any release. The first query opens the index, and isn't counted.
-OPEN_QUERIES = """
-import json, pathlib, statistics, sys, time
-code, repeats, results = sys.argv[1:]
-sys.path.insert(0, code)
-import yoloe_cache
-assert yoloe_cache.__file__.startswith(code), f"{code} holds no yoloe_cache."
-index, names = yoloe_cache.PhotoIndex("index"), pathlib.Path("1.txt").read_text().splitlines()
-conf, times = json.loads(pathlib.Path("conf.json").read_text())["1"], []
-for _ in range(1 + int(repeats)):
-    start = time.perf_counter()
-    matches = index.search(names, conf=conf)
-    times.append(time.perf_counter() - start)
-found = [(one.path, one.detections.scores.tolist(), one.detections.boxes.tolist()) for one in matches]
-pathlib.Path(results).write_text(json.dumps(found))
-print(json.dumps({"query": statistics.median(times[1:])}))
-"""
 
 command = partial(process, "-m", "yoloe_cache.cli")
 child = partial(process, "-m", "benchmarks.search", "--step")
@@ -96,27 +75,7 @@ def choose_queries() -> Figures:
     return {}
 
 
-@contextmanager
-def writing_version_1() -> Iterator[None]:
-    """Write segments with a row for each object, and without what later versions say of a file."""
-    from cache_core import packing
-    from yoloe_cache.search import folder, segments
-
-    def set_entries(segment: Any, entries: list[Any]) -> None:
-        fields = [
-            {name: value for name, value in vars(one).items() if name != "pixels_version"} for one in entries
-        ]
-        segment._write(segment._files, json.dumps(fields).encode())
-
-    with (
-        patch.object(folder, "FORMAT_VERSION", 1),
-        patch.object(segments, "_packed", lambda table: packing.pack(table.arrays())),
-        patch.object(segments.Segment, "set_entries", set_entries),
-    ):
-        yield
-
-
-def grow(photos: int, version: int) -> Figures:
+def grow(photos: int) -> Figures:
     """Add noisy copies of the real photos' objects. Each copy's paths lead to the photos through a link."""
     import numpy as np
 
@@ -134,34 +93,22 @@ def grow(photos: int, version: int) -> Figures:
     clean = [level.codes.clip(NOISE - 127, 127 - NOISE) for level in table.levels]
     noise = random.integers(-NOISE, NOISE + 1, 2 * max(codes.size for codes in clean), np.int8)
     write = partial(Segment.write, folder.segments_folder(manifest.weights))
-    with writing_version_1() if version == 1 else nullcontext():
-        manifest.segments = [write(Table.of(frames, len(stored.levels)), entries).name]
-        for number in range(-(-(photos - len(entries)) // len(table.frames))):
-            for level, codes in zip(table.levels, clean, strict=True):
-                offsets = noise[random.integers(len(noise) // 2) :][: codes.size]
-                np.add(codes, offsets.reshape(codes.shape), out=level.codes)
-            copies = []
-            for copy in range(times):
-                link = Path(f"copies/{number}/{copy}").absolute()
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(Path("photos").absolute())
-                copies += [(f"{link}/{one.path.rpartition('/')[2]}", one) for one in entries]
-            placed = [replace(entry, path=path, first=place) for place, (path, entry) in enumerate(copies)]
-            manifest.segments.append(write(table, placed).name)
-        manifest.root = str(Path.cwd())
-        folder.write(manifest)
+    manifest.segments = [write(Table.of(frames, len(stored.levels)), entries).name]
+    for number in range(-(-(photos - len(entries)) // len(table.frames))):
+        for level, codes in zip(table.levels, clean, strict=True):
+            offsets = noise[random.integers(len(noise) // 2) :][: codes.size]
+            np.add(codes, offsets.reshape(codes.shape), out=level.codes)
+        copies = []
+        for copy in range(times):
+            link = Path(f"copies/{number}/{copy}").absolute()
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(Path("photos").absolute())
+            copies += [(f"{link}/{one.path.rpartition('/')[2]}", one) for one in entries]
+        placed = [replace(entry, path=path, first=place) for place, (path, entry) in enumerate(copies)]
+        manifest.segments.append(write(table, placed).name)
+    manifest.root = str(Path.cwd())
+    folder.write(manifest)
     real.delete()
-    return {}
-
-
-def convert() -> Figures:
-    """Do the last step of `index`, without its look at every photo's path."""
-    from yoloe_cache.search.folder import IndexFolder
-
-    folder = IndexFolder(Path("index"))
-    folder.write(manifest := folder.manifest())
-    for segment in folder.segments(manifest):
-        segment.upgrade()
     return {}
 
 
@@ -205,19 +152,6 @@ def searching(photos: int, size: int, repeats: int) -> None:
         )
 
 
-def beside_release(release: str, repeats: int) -> None:
-    """They can't take turns, since two copies of the index might not fit in memory."""
-    theirs = process("-c", OPEN_QUERIES, release, min(repeats, 3), "theirs.json")["query"]
-    unconverted = process("-c", OPEN_QUERIES, ROOT, 1, "unconverted.json")["query"]
-    print(f"converting the release's segments: {duration(child('convert')['seconds'])}")
-    ours = process("-c", OPEN_QUERIES, ROOT, repeats, "ours.json")["query"]
-    report("a query in an open process; the peer is the release", theirs, ours)
-    report("the same before converting", theirs, unconverted)
-    results = [json.loads(Path(f"{name}.json").read_text()) for name in ("theirs", "unconverted", "ours")]
-    verdict = "equal" if results[0] == results[1] == results[2] else "DIFFER FROM"
-    print(f"the {len(results[2])} photos, with their scores and boxes, {verdict} the release's")
-
-
 @contextmanager
 def stage(name: str) -> Iterator[None]:
     start = time.perf_counter()
@@ -225,7 +159,7 @@ def stage(name: str) -> Iterator[None]:
     print(f"({name} took {time.perf_counter() - start:.0f} s)", file=sys.stderr, flush=True)
 
 
-def main(parts: list[str], photos: int, size: int, repeats: int, release: str | None) -> None:
+def main(parts: list[str], photos: int, size: int, repeats: int) -> None:
     from benchmarks import scans
 
     with stage("preparing"):
@@ -237,10 +171,7 @@ def main(parts: list[str], photos: int, size: int, repeats: int, release: str | 
     child("choose_queries")
     shutil.copytree("index", "small")
     with stage(f"copying up to {size:,}"):
-        child("grow", size, 1 if release else 2)
-    if release:
-        with stage("the release"):
-            beside_release(release, repeats)
+        child("grow", size)
     if "searching" in parts:
         with stage("searching"):
             searching(photos, size, repeats)
@@ -254,7 +185,6 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("parts", nargs="*", help=f"Of {', '.join(PARTS)}. By default the first two.")
     parser.add_argument("--photos", type=int, default=150, help="How many are really indexed, up to 400.")
     parser.add_argument("--size", type=int, default=1_000_000, help="The large index's photos.")
-    parser.add_argument("--release", type=os.path.abspath, help="A checkout of a release with version 1.")
     parser.add_argument("--repeats", type=int, default=7, help="The first few may read from disk.")
     parser.add_argument("--keep", type=os.path.abspath, help="Keeps the model and its cache for later runs.")
     given = parser.parse_args()
@@ -265,11 +195,11 @@ def arguments() -> argparse.Namespace:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--step"]:
-        steps = {step.__name__: step for step in (prepare, choose_queries, grow, convert)}
+        steps = {step.__name__: step for step in (prepare, choose_queries, grow)}
         print(json.dumps(steps[sys.argv[2]](*map(int, sys.argv[3:]))))
     else:
         given = arguments()
         with workplace():
             if kept := given.keep:
                 os.environ.update(PROMPT_CACHE_URL=f"{kept}/cache", YOLOE_CACHE_WEIGHTS=f"{kept}/weights")
-            main(given.parts or list(PARTS[:2]), given.photos, given.size, given.repeats, given.release)
+            main(given.parts or list(PARTS[:2]), given.photos, given.size, given.repeats)
