@@ -97,6 +97,7 @@ def saved_boxes(page):
 def test_the_whole_job(server, restart, new_tab):
     page = new_tab()
     expect(page.locator(".card .name").nth(1)).to_have_text(f"1{ODD}.jpg")
+    expect(page.locator("#search")).to_be_focused()
     add_class(page, "red circle")
     expect(page.locator("#gallery .box")).to_have_count(PICTURES)
     slider(page, "red circle").press("End")

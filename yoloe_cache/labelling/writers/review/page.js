@@ -64,6 +64,7 @@ async function openPage() {
   await choose(place.mode in folder.modes && (label || !place.label) ? place.mode : "all", label);
   const viewed = view.items.find(item => (item.frame ?? item).id === place.viewed);
   if (viewed) openViewer(viewed);
+  else if (!folder.labels.length) byId("search")?.focus(); // Or the first class's letters would be shortcuts.
 }
 
 // Tells whether the key has a use here.
