@@ -65,7 +65,7 @@ def test_detections_are_indexed_like_arrays(detector):
     [
         (PICTURE, None, {}, "Say what to look for"),
         (PICTURE, "bus", {}, "For one class"),
-        (PICTURE, Path("labels.yaml"), {}, "read_classes"),
+        (PICTURE, Path("absent.yaml"), {}, "No such file.*absent.yaml"),
         (PICTURE, TWO, {"conf": 25}, "conf is a number from 0 to 1"),
         (PICTURE, TWO, {"max_det": 0}, "max_det"),
         (PICTURE, TWO, {"imgsz": 10**6}, "imgsz"),

@@ -274,7 +274,7 @@ def test_ultralytics_sees_in_a_copy_what_the_model_saw_even_if_the_source_is_rep
     picture = Picture(name := make())
     written(name, b"its successor")
     labelled = SimpleNamespace(frame=Frame(Source(name, name, "a"), picture))
-    folder = SimpleNamespace(writing=lambda name, _: nullcontext(Path(name)))
+    folder = SimpleNamespace(writing=lambda name: nullcontext(Path(name)))
     pixels, _ = picture.pixels, capfd.readouterr()
     image_files.write_image(folder, copy := f"copy-{name}", labelled, image_files.suits_ultralytics)
     assert not capfd.readouterr().err

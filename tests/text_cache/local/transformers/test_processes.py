@@ -103,7 +103,7 @@ def test_a_fork_does_not_wait_for_a_call_that_its_parent_is_making():
         pool.submit(responses.get_or_call, {}, lambda _: calling.set() or may_answer.wait())
         calling.wait()
         try:
-            with holding(responses._pending._lock):
+            with holding(responses._flights._lock):
                 in_a_fork(child)
         finally:
             may_answer.set()
