@@ -173,7 +173,8 @@ def _refuse_given(names: Iterable[str], reason: str) -> None:
     context = click.get_current_context()
     given = {name for name in names if context.get_parameter_source(name) is ParameterSource.COMMANDLINE}
     for option in context.command.params:
-        if option.name in given:
+        # Some versions of click count an argument with no values as given.
+        if option.name in given and context.params.get(option.name) != ():
             raise click.UsageError(f"{option.opts[0]} {reason}.")
 
 

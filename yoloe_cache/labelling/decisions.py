@@ -1,4 +1,4 @@
-"""The decisions files that the review page saves, and the edits that they stand for. See docs/formats.md."""
+"""The decisions files that 0.2.0's review page saved, and the edits that they stand for. See docs/formats.md."""
 
 import json
 import warnings
@@ -60,7 +60,7 @@ def read_decisions(folder: Path) -> Iterator[tuple[Path, Decision]]:
     for file in sorted(filter(Path.is_file, folder.glob(PATTERN))):
         try:
             yield from ((file, decision) for decision in _read(file))
-        except (ValueError, OSError) as error:
+        except (ValueError, msgspec.ValidationError, OSError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             warnings.warn(f"{file} is left alone, and none of it is used: {cause}.", stacklevel=1)
 

@@ -84,7 +84,7 @@ def read_coco(content: bytes, names: Mapping[int, str]) -> list[tuple[CocoImage,
     """Return each image with its objects. Categories count by name, because tools number them afresh."""
     try:
         coco = msgspec.convert(json.loads(content), _Coco, strict=False)
-    except (ValueError, RecursionError) as error:
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise ValueError(f"It is no COCO file of up to {MAX_COCO_BYTES >> 30} GiB: {error}.") from None
     categories, known = {category.id: category.name for category in coco.categories}, set(names.values())
     objects: dict[int | str, list[Detection]] = {image.id: [] for image in coco.images}

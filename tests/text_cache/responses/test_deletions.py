@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from contextlib import suppress
 
 import httpx2
@@ -81,7 +82,15 @@ def test_a_delete_erases_only_its_own_credentials_entries(responses, place, stre
 
 
 def test_a_wrapped_client_erases_its_entries_after_a_cookie_and_under_any_salt(responses):
-    sdk = openai.OpenAI(api_key="ann", base_url=URL, http_client=httpx2.Client(transport=transport()))
+    http = sys.modules[openai.DefaultHttpxClient.__mro__[1].__module__.partition(".")[0]]  # Or httpx.
+
+    def answer(request):
+        reply = transport().handler(request)
+        return http.Response(reply.status_code, headers=reply.headers.raw, content=reply.content)
+
+    sdk = openai.OpenAI(
+        api_key="ann", base_url=URL, http_client=http.Client(transport=http.MockTransport(answer))
+    )
     responses.wrap(sdk, salt="a").responses.create(**HI)
     responses.wrap(sdk, share_between_keys=True).responses.create(**HI)
     assert len(responses.list()) == 2
