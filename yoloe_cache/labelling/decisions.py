@@ -1,4 +1,4 @@
-"""The decisions files that 0.2.0's review page saved, and the edits that they stand for. See docs/formats.md."""
+"""Decisions files, which hand in corrections, and the edits that they stand for. See docs/formats.md."""
 
 import json
 import warnings
