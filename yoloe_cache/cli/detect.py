@@ -13,17 +13,12 @@ from cache_core.console import ModelCommand, help_section, json_option, size_opt
 from yoloe_cache.cli.classes import ClassOptions, class_options, embeddings_option
 from yoloe_cache.cli.detector import DetectorOptions, detector_options, lookup_summary
 from yoloe_cache.cli.options import (
-    class_conf_option,
-    conf_option,
     exclude_option,
     format_option,
-    iou_option,
-    max_det_option,
     media_options,
-    overlap_option,
     ray_option,
     save_dir_option,
-    tile_option,
+    selection_options,
 )
 from yoloe_cache.media.kinds import Clip
 
@@ -51,13 +46,7 @@ if TYPE_CHECKING:
     "--overwrite-edits", is_flag=True, help="Replace these sources' corrections with the model's labels."
 )
 @click.option("--only-reviewed", is_flag=True, help="Export only the pictures that a person finished.")
-@help_section("Which objects count")
-@conf_option
-@class_conf_option
-@iou_option
-@max_det_option
-@tile_option
-@overlap_option
+@selection_options
 @help_section("Sources and videos")
 @exclude_option
 @media_options

@@ -12,12 +12,7 @@ from cache_core.console import ModelCommand, help_section, print_result, printab
 from yoloe_cache.cli import scoring
 from yoloe_cache.cli.classes import ClassOptions, class_options, embeddings_option
 from yoloe_cache.cli.options import (
-    class_conf_option,
-    conf_option,
-    iou_option,
-    max_det_option,
-    overlap_option,
-    tile_option,
+    selection_options,
 )
 from yoloe_cache.messages import aligned
 
@@ -54,13 +49,7 @@ COLUMNS = {
     type=click.Path(file_okay=False, path_type=Path),
     help="Write a review page of the mistakes in this folder.",
 )
-@help_section("Which objects count")
-@conf_option
-@class_conf_option
-@iou_option
-@max_det_option
-@tile_option
-@overlap_option
+@selection_options
 @help_section("Model, cache and speed")
 @scoring.setup_options
 def evaluate(

@@ -1,11 +1,13 @@
 """The options for sources, thresholds and outputs that several commands share."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
-from cache_core.console import option_group
+from cache_core.console import help_section, option_group
 from yoloe_cache.families import OWL_VIT, YOLOE
 from yoloe_cache.labelling.formats import FORMATS
 from yoloe_cache.media.kinds import Clip
@@ -90,3 +92,11 @@ format_option = click.option(
     multiple=True,
     help=f"One of {', '.join(FORMATS)}. Repeatable. [default: images]",
 )
+
+
+def selection_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the section of options that decide which objects are reported."""
+    options = conf_option, class_conf_option, iou_option, max_det_option, tile_option, overlap_option
+    for option in reversed(options):
+        command = option(command)
+    return help_section("Which objects count")(command)

@@ -15,14 +15,9 @@ from cache_core.console import ModelCommand, help_section, size_option
 from yoloe_cache.cli.classes import ClassOptions, class_options, embeddings_option
 from yoloe_cache.cli.detector import DetectorOptions, detector_options
 from yoloe_cache.cli.options import (
-    class_conf_option,
-    conf_option,
     exclude_option,
-    iou_option,
-    max_det_option,
-    overlap_option,
     save_dir_option,
-    tile_option,
+    selection_options,
 )
 
 DEFAULT_MAX_BODY = 64 * MB
@@ -36,13 +31,7 @@ DEFAULT_MAX_BODY = 64 * MB
 @help_section("What to look for")
 @class_options
 @embeddings_option
-@help_section("Which objects count")
-@conf_option
-@class_conf_option
-@iou_option
-@max_det_option
-@tile_option
-@overlap_option
+@selection_options
 @help_section("Listening")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65_535), default=8321, show_default=True, help="0 for any.")
